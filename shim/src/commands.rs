@@ -1,0 +1,67 @@
+//! The agent's commands: each turns its arguments into a request to PID 1.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::{ffi::OsStrExt, net::UnixStream};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+
+pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
+    let arguments: Vec<&[u8]> = arguments.iter().map(|argument| argument.as_bytes()).collect();
+    match (name, &arguments[..]) {
+        ("setdata", [b"-a" | b"--array", rest @ ..]) if !rest.is_empty() => ask("setarray", rest)?,
+        ("setdata", [_, _]) => ask("setdata", &arguments)?,
+        ("setdata", _) => bail!("usage: setdata NAME VALUE, or setdata --array NAME ITEM…"),
+        ("getdata", [_]) => return print(&ask("getdata", &arguments)?),
+        ("getdata", _) => bail!("usage: getdata NAME"),
+        ("result", []) => return append_input(),
+        ("result", words) => ask("result", &[&[&words.join(&b' ')[..], b"\n"].concat()])?,
+        ("go", [b"--wait", time, host] | [host, b"--wait", time]) => ask("go", &[host, time])?,
+        ("go", [option, host]) if option.starts_with(b"--wait=") => {
+            ask("go", &[host, &option[b"--wait=".len()..]])?
+        }
+        ("go", [_]) => ask("go", &arguments)?,
+        ("go", _) => bail!("usage: go [--wait TIME] HOST"),
+        ("mail_result", [] | [_]) => ask("mail_result", &arguments)?,
+        ("mail_result", _) => bail!("usage: mail_result [ADDRESS]"),
+        _ => bail!("in a jail, call this program as one of {}", dago_wire::COMMANDS.join(", ")),
+    };
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints `getdata`'s answer, an item a line. A name that is not set fails without a word.
+fn print(answer: &[u8]) -> Result<ExitCode> {
+    let mut fields = answer.split(|&byte| byte == 0);
+    if fields.next() == Some(b"unset") {
+        return Ok(ExitCode::FAILURE);
+    }
+    let lines: Vec<u8> = fields.flat_map(|item| item.iter().chain(b"\n")).copied().collect();
+    io::stdout().write_all(&lines)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn append_input() -> Result<ExitCode> {
+    loop {
+        let mut piece = Vec::new();
+        if io::stdin().take(1 << 20).read_to_end(&mut piece)? == 0 {
+            return Ok(ExitCode::SUCCESS);
+        }
+        ask("result", &[&piece])?;
+    }
+}
+
+fn ask(verb: &str, fields: &[&[u8]]) -> Result<Vec<u8>> {
+    let mut socket = UnixStream::connect(dago_wire::SOCKET)
+        .with_context(|| format!("can't reach DAGO at {}", dago_wire::SOCKET))?;
+    socket.write_all(&[&[verb.as_bytes()], fields].concat().join(&0))?;
+    socket.shutdown(Shutdown::Write)?;
+    let mut answer = Vec::new();
+    socket.read_to_end(&mut answer)?;
+    match answer.split_first() {
+        Some((b'+', value)) => Ok(value.to_vec()),
+        Some((_, reason)) => bail!("{}", String::from_utf8_lossy(reason)),
+        None => bail!("DAGO gave no answer"),
+    }
+}

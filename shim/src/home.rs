@@ -1,0 +1,192 @@
+//! Unpacking the home, which is the working directory, and packing it again.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use dago_wire::control::Selection;
+use tar::{EntryType, Header};
+
+const BUFFER: usize = 64 << 10;
+
+/// Differs whenever a file was written or replaced. Unpacked times are whole seconds, so even a
+/// write within the same clock tick shows.
+#[derive(PartialEq)]
+struct Stamp([i64; 6]);
+
+impl Stamp {
+    fn of(file: &Metadata) -> Self {
+        let (inode, size) = (file.ino() as i64, file.size() as i64);
+        Self([inode, size, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
+    }
+}
+
+pub struct Home {
+    unpacked: HashMap<PathBuf, Stamp>,
+}
+
+impl Home {
+    /// The supervisor's scanner wrote `archive`: its paths are safe, and a folder precedes its files.
+    pub fn unpack(archive: File) -> Result<Self> {
+        let mut archive = tar::Archive::new(BufReader::with_capacity(BUFFER, archive));
+        let mut unpacked = HashMap::new();
+        let mut folders = Vec::new();
+        for entry in archive.entries()? {
+            let mut entry = entry?;
+            let path = entry.path()?.into_owned();
+            let stamp = create(&path, &mut entry)
+                .with_context(|| format!("can't unpack {}", path.display()))?;
+            if let Some(stamp) = stamp {
+                unpacked.insert(path, stamp);
+            } else if entry.header().entry_type().is_dir() {
+                folders.push((path, entry.header().mode()?));
+            }
+        }
+        // Last, since a folder may be read-only.
+        for (path, mode) in folders.into_iter().rev() {
+            fs::set_permissions(path, Permissions::from_mode(mode))?;
+        }
+        Ok(Self { unpacked })
+    }
+
+    /// Writes a tar. Returns a warning if something could not travel.
+    pub fn pack(&self, selection: Selection, pipe: File) -> Result<Option<String>> {
+        let root = fs::metadata(dago_wire::HOME)?;
+        let mut packer = Packer {
+            home: self,
+            selection,
+            device: root.dev(),
+            tar: tar::Builder::new(BufWriter::with_capacity(BUFFER, pipe)),
+            inodes: HashMap::new(),
+            left_behind: Vec::new(),
+        };
+        let result = Path::new(dago_wire::RESULT);
+        with_access(Path::new(dago_wire::HOME), &root, 0o500, || match selection {
+            Selection::Result if !result.is_file() => Ok(()),
+            Selection::Result => packer.add(result),
+            Selection::All | Selection::Changed => packer.add_contents(Path::new("")),
+        })
+        // Dropping the builder would write the end marker, and make half an archive look whole.
+        .inspect_err(|_| drop(packer.tar.get_mut().write_all(&[0xff; 512])))?;
+        packer.tar.into_inner()?.flush()?;
+        Ok(packer.left_behind.first().map(|first| {
+            let more = match packer.left_behind.len() - 1 {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            format!(
+                "left behind {:.200}{more}: special files and links out of the home don't travel",
+                first.to_string_lossy()
+            )
+        }))
+    }
+}
+
+fn create(path: &Path, entry: &mut tar::Entry<impl Read>) -> Result<Option<Stamp>> {
+    let target = entry.link_name()?.unwrap_or_default().into_owned();
+    match entry.header().entry_type() {
+        EntryType::Directory => fs::create_dir_all(path)?,
+        EntryType::Symlink => std::os::unix::fs::symlink(target, path)?,
+        EntryType::Link => fs::hard_link(target, path)?,
+        _ => {
+            let mut file = BufWriter::with_capacity(BUFFER, File::create_new(path)?);
+            io::copy(entry, &mut file)?;
+            let file = file.into_inner()?;
+            file.set_permissions(Permissions::from_mode(entry.header().mode()?))?;
+            file.set_modified(UNIX_EPOCH + Duration::from_secs(entry.header().mtime()?))?;
+            return Ok(Some(Stamp::of(&file.metadata()?)));
+        }
+    }
+    Ok(None)
+}
+
+/// Runs `work` with the `needed` permission bits set on a file that the agent closed to itself.
+fn with_access(
+    path: &Path,
+    file: &Metadata,
+    needed: u32,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    if file.mode() & needed == needed {
+        return work();
+    }
+    fs::set_permissions(path, Permissions::from_mode(file.mode() | needed))?;
+    let outcome = work();
+    fs::set_permissions(path, file.permissions())?;
+    outcome
+}
+
+struct Packer<'a> {
+    home: &'a Home,
+    selection: Selection,
+    device: u64,
+    tar: tar::Builder<BufWriter<File>>,
+    /// The first name of each file that has several.
+    inodes: HashMap<u64, PathBuf>,
+    left_behind: Vec<PathBuf>,
+}
+
+impl Packer<'_> {
+    fn add_contents(&mut self, folder: &Path) -> Result<()> {
+        let entries = fs::read_dir(Path::new(".").join(folder))?;
+        let mut names = entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
+        names.sort();
+        names.iter().try_for_each(|name| self.add(&folder.join(name)))
+    }
+
+    fn add(&mut self, path: &Path) -> Result<()> {
+        let file = fs::symlink_metadata(path)?;
+        let whole = self.selection == Selection::All;
+        if file.dev() != self.device {
+            return Ok(()); // A share.
+        }
+        let mut header = Header::new_gnu();
+        header.set_mode(file.mode() & 0o777);
+        header.set_mtime(file.mtime().max(0) as u64);
+        header.set_size(0);
+        if file.is_dir() {
+            if whole {
+                header.set_entry_type(EntryType::Directory);
+                self.tar.append_data(&mut header, path, io::empty())?;
+            }
+            return with_access(path, &file, 0o500, || self.add_contents(path));
+        }
+        if file.is_file() {
+            return self.add_file(path, &file, header);
+        }
+        match fs::read_link(path) {
+            _ if !whole => {}
+            Ok(target) if dago_wire::link_stays_inside(path, &target) => {
+                header.set_entry_type(EntryType::Symlink);
+                self.tar.append_link(&mut header, path, target)?;
+            }
+            _ => self.left_behind.push(path.to_owned()),
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, path: &Path, file: &Metadata, mut header: Header) -> Result<()> {
+        if self.selection == Selection::Changed
+            && self.home.unpacked.get(path) == Some(&Stamp::of(file))
+        {
+            return Ok(());
+        }
+        // The agent's own files always carry their bytes, so that a reader of the stream finds them.
+        let is_agents_own = path.as_os_str().as_encoded_bytes().starts_with(b"agent.");
+        if self.selection == Selection::All && file.nlink() > 1 && !is_agents_own {
+            let first = self.inodes.entry(file.ino()).or_insert_with(|| path.to_owned());
+            if first != path {
+                header.set_entry_type(EntryType::Link);
+                return Ok(self.tar.append_link(&mut header, path, first)?);
+            }
+        }
+        header.set_size(file.len());
+        with_access(path, file, 0o400, || {
+            Ok(self.tar.append_data(&mut header, path, File::open(path)?.take(file.len()))?)
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! PID 1: starts the program, reaps, serves the agent's socket and obeys the supervisor.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use dago_wire::control::{Channel, Notice, Order};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior};
+
+use crate::home::Home;
+use crate::requests::Server;
+use crate::{launch, processes, sys};
+
+/// Runs `command`, or the agent's code if it is empty.
+pub fn run(command: &[OsString]) -> Result<ExitCode> {
+    // The agent has the same UID. This keeps it out of our memory and descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let channel = Channel::from(sys::control_socket()?);
+    if let Err(error) = Init::start(&channel, command).and_then(Init::serve) {
+        channel.send(&Notice::Failed(format!("{error:#}")), &[])?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+struct Init<'a> {
+    channel: &'a Channel,
+    children: File,
+    home: Home,
+    /// Only an agent has requests, and only while it runs.
+    server: Option<Server>,
+    program: Option<Pid>,
+}
+
+impl<'a> Init<'a> {
+    fn start(channel: &'a Channel, command: &[OsString]) -> Result<Self> {
+        let Some((Order::Start { interpreter }, files)) = channel.receive()? else {
+            bail!("the supervisor did not say start");
+        };
+        let mut files = files.into_iter().map(File::from);
+        let home = Home::unpack(files.next().context("no archive came")?)?;
+        let children = sys::child_signals()?;
+        let (mut program, server) = match command {
+            [] => (launch::agent(interpreter.as_deref())?, Some(Server::bind()?)),
+            [name, arguments @ ..] => (launch::command(name, arguments)?, None),
+        };
+        let program = match launch::spawn(&mut program, files.next())? {
+            Ok(pid) => Some(pid),
+            Err(status) => channel.send(&Notice::Exited(status << 8), &[]).map(|()| None)?,
+        };
+        Ok(Self { channel, children, home, server, program })
+    }
+
+    fn serve(mut self) -> Result<()> {
+        loop {
+            let mut interests = vec![
+                PollFd::new(self.channel, PollFlags::IN),
+                PollFd::new(&self.children, PollFlags::IN),
+            ];
+            interests.extend(self.server.iter().flat_map(Server::interests));
+            retry_on_intr(|| poll(&mut interests, None))?;
+            if !interests[0].revents().is_empty() {
+                let Some((order, files)) = self.channel.receive()? else { return Ok(()) };
+                self.obey(order, files)?;
+            }
+            if self.children.read(&mut [0; 1024]).is_ok()
+                && let Some(status) = processes::reap(self.program)
+            {
+                self.program = None;
+                self.channel.send(&Notice::Exited(status), &[])?;
+            }
+            if let Some(request) = self.server.as_mut().and_then(Server::serve) {
+                self.channel.send(&Notice::Request(request), &[])?;
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order, mut files: Vec<OwnedFd>) -> Result<()> {
+        let done = Notice::Done { warning: None };
+        match order {
+            Order::Build | Order::Start { .. } => bail!("the supervisor said start twice"),
+            Order::Signal(signal) => {
+                self.program.inspect(|group| sys::kill(-group.as_raw_pid(), signal));
+            }
+            Order::Freeze => {
+                processes::freeze();
+                self.channel.send(&done, &[])?;
+            }
+            Order::Thaw => processes::thaw(),
+            Order::Stop => {
+                processes::stop();
+                (self.program, self.server) = (None, None);
+                self.channel.send(&done, &[])?;
+            }
+            Order::Pack(selection) => {
+                let pipe = files.pop().context("no pipe came")?;
+                let notice = match self.home.pack(selection, pipe.into()) {
+                    Ok(warning) => Notice::Done { warning },
+                    Err(error) => Notice::Failed(format!("{error:#}")),
+                };
+                self.channel.send(&notice, &[])?;
+            }
+            Order::Deny(reason) => self.server.iter_mut().for_each(|server| server.deny(&reason)),
+        }
+        Ok(())
+    }
+}
