@@ -1,0 +1,37 @@
+//! Builds what `dago-run` carries inside: the static shim and the compiled seccomp profile.
+
+mod seccomp;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+fn main() -> Result<()> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    for input in ["../shim", "../seccomp-profiles", "../Cargo.toml"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let profile = fs::read_to_string("../seccomp-profiles/default.json")?;
+    seccomp::compile(&profile, &out.join("default.bpf"))
+        .context("seccomp-profiles/default.json")?;
+    build_shim(&out)
+}
+
+/// The shim needs other compiler flags than its dependent, so it gets a cargo of its own.
+fn build_shim(out: &Path) -> Result<()> {
+    let target = env::var("TARGET")?;
+    let folder = env::var_os("DAGO_SHIM_TARGET_DIR").map_or(out.join("shim"), PathBuf::from);
+    let status = Command::new(env::var("CARGO")?)
+        .args(["build", "--locked", "--package=dago-shim", "--profile=shim", "--target", &target])
+        .arg("--target-dir")
+        .arg(&folder)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_BUILD_BUILD_DIR")
+        .status()?;
+    ensure!(status.success(), "the shim did not build; it needs a static C library (libc6-dev)");
+    fs::copy(folder.join(target).join("shim/dago-shim"), out.join("dago-shim"))?;
+    Ok(())
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    dago::cli::dago_run()
+}

@@ -1,0 +1,251 @@
+//! `dago`: its verbs, and those that are a few lines long.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use super::notebook::Notebook;
+use super::options::{self, Results};
+use super::origin::Origin;
+use super::screen::Screen;
+use super::{author, json, print, send, show, timeline};
+use crate::agent::source::Source;
+use crate::journey::{Site, dispatch, removal};
+use crate::policy::{Home, Host};
+use crate::ssh::{Client, Destination};
+use crate::sys::signals;
+use crate::text::say;
+
+/// Send a program over SSH to the machines that hold the data, and get its result back
+#[derive(clap::Parser)]
+#[command(
+    name = "dago",
+    version,
+    after_help = "Start with `dago new hello`, then `dago-run hello`."
+)]
+pub struct Arguments {
+    /// The folder with DAGO's settings and state [default: the XDG folders]
+    #[arg(
+        long,
+        global = true,
+        env = "DAGO_HOME",
+        value_name = "DIR",
+        help_heading = "Where things are"
+    )]
+    home: Option<PathBuf>,
+
+    /// Give ssh this file [default: the home's ssh_config if it has one, or else ~/.ssh/config]
+    #[arg(
+        long,
+        short = 'F',
+        global = true,
+        value_name = "FILE",
+        help_heading = "Where things are"
+    )]
+    ssh_config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Write a working agent into a new folder
+    New { name: PathBuf },
+    /// Make a tar of an agent, for scp or `ssh HOST run`
+    Pack {
+        /// A folder, a script or another archive
+        agent: PathBuf,
+        /// Where to write it; - is standard output [default: its name with .tar]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Copy a file or a folder into the home
+        #[arg(long = "in", value_name = "PATH")]
+        inputs: Vec<PathBuf>,
+        /// Set a variable of agent.data
+        #[arg(long, value_name = "NAME=VALUE", value_parser = options::assignment)]
+        set: Vec<(String, String)>,
+    },
+    /// Check an agent, and show its requests, state, result and files
+    Inspect {
+        agent: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run an agent or a command on a host, or on many
+    Send(Box<send::Arguments>),
+    /// List your journeys
+    Ls {
+        /// Only those whose ID starts with this
+        #[arg(default_value = "", hide_default_value = true, value_parser = id_prefix)]
+        id: String,
+        /// Ask this host, and not those that you have sent to from here
+        #[arg(long)]
+        host: Option<Destination>,
+        /// Not only the newest 100 of each host
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say where a journey is
+    Status {
+        #[command(flatten)]
+        journey: Which,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show a journey's output and result, and exit as its agent did
+    Wait {
+        #[command(flatten)]
+        journey: Which,
+        #[command(flatten)]
+        results: Results,
+        /// Leave out DAGO's own words and the labels
+        #[arg(long, short)]
+        quiet: bool,
+    },
+    /// Get a finished journey's archive: into a pipe, or as ID.tar
+    Fetch {
+        #[command(flatten)]
+        journey: Which,
+        #[command(flatten)]
+        results: Results,
+    },
+    /// End a journey, wherever it is
+    Kill(Which),
+    /// Remove a finished journey from every host
+    Rm(Which),
+    /// Show each visit and hop of a journey, with its times and resource use
+    Trail {
+        #[command(flatten)]
+        journey: Which,
+        /// Draw it as a timeline in this web page
+        #[arg(long, value_name = "FILE", conflicts_with = "json")]
+        html: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Look after this machine as a host
+    #[command(subcommand)]
+    Host(HostVerb),
+}
+
+#[derive(clap::Subcommand)]
+enum HostVerb {
+    /// Resume whatever a crash or a reboot left, and remove what is past its retention
+    Recover(Format),
+}
+
+#[derive(clap::Args)]
+struct Which {
+    /// The journey's ID, or the start of it
+    #[arg(value_parser = id_prefix)]
+    id: String,
+    /// The host that it was sent to, if that was not with `dago send` from here
+    #[arg(long)]
+    host: Option<Destination>,
+}
+
+#[derive(clap::Args)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn id_prefix(text: &str) -> Result<String> {
+    let is_hex = text.trim().bytes().all(|byte| byte.is_ascii_hexdigit());
+    ensure!(is_hex, "an ID has only the digits 0-9 and a-f; to name a host, use --host HOST");
+    Ok(text.trim().to_ascii_lowercase())
+}
+
+pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
+    let home = Home::find(home.as_deref())?;
+    let (mut client, has_own_config) = (Client::for_person(&home), ssh_config.is_some());
+    client.config = ssh_config.map(std::path::absolute).transpose()?.or(client.config);
+    let notebook = Notebook { home, client, has_own_config };
+    let find = |which: &Which| notebook.find(&which.id, which.host.as_ref());
+    let status = |which: &Which| find(which).and_then(|(origin, id)| origin.status(&id));
+    match verb {
+        Verb::New { name } => author::new(&name),
+        Verb::Pack { agent, output, inputs, set } => author::pack(
+            &Source { agent: Some(&agent), inputs: &inputs, set: &set, stdin: None },
+            output,
+        ),
+        Verb::Inspect { agent, format } => author::inspect(&agent, format.json),
+        Verb::Send(arguments) => send::main(*arguments, notebook),
+        Verb::Ls { id, host, all, format } => {
+            let (journeys, more) = match host {
+                Some(host) => Origin::There(notebook.client, host).list(&id, all)?,
+                None => notebook.list(&id, all)?,
+            };
+            show::listing(&journeys, more, format.json)
+        }
+        Verb::Status { journey, format } => show::status(&status(&journey)?, format.json),
+        Verb::Wait { journey, results, quiet } => wait(find(&journey)?, &results, quiet),
+        Verb::Fetch { journey, results } => fetch(find(&journey)?, results),
+        Verb::Kill(journey) => {
+            show::killed(&find(&journey).and_then(|(origin, id)| origin.kill(&id))?)
+        }
+        Verb::Rm(journey) => {
+            let (origin, id) = find(&journey)?;
+            origin.remove(&id)?;
+            id.parse().iter().for_each(|id| notebook.forget(id));
+            Ok(0)
+        }
+        Verb::Trail { journey, html: None, format } => show::trail(&status(&journey)?, format.json),
+        Verb::Trail { journey, html: Some(file), .. } => {
+            let written = std::fs::write(&file, timeline::page(&status(&journey)?)?);
+            written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
+        }
+        Verb::Host(HostVerb::Recover(format)) => recover(notebook.home, format.json),
+    }
+}
+
+fn wait((origin, prefix): (Origin, String), results: &Results, quiet: bool) -> Result<u8> {
+    results.prepare()?;
+    let status = origin.status(&prefix)?;
+    let id = status.id.context("the host gave no ID")?;
+    signals::catch_interrupts();
+    let mut screen =
+        if quiet || status.is_command { Screen::plain(true) } else { Screen::labelled() };
+    let end = origin
+        .wait(id.as_str(), &mut screen, results.wants_files())
+        .map_err(|error| send::way_back(&error, &id))?;
+    end.deliver(results, None)?;
+    results.write_report(&end.report)?;
+    Ok(show::ending(&end, quiet))
+}
+
+fn fetch((origin, id): (Origin, String), mut results: Results) -> Result<u8> {
+    results.prepare()?;
+    let end = origin.fetch(&id)?;
+    results.write_report(&end.report)?;
+    if !results.wants_files() {
+        if !io::stdout().is_terminal() {
+            return end.print_archive().map(|()| 0);
+        }
+        let file = format!("{}.tar", end.status.id.as_ref().map_or(&*id, |id| id.as_str()));
+        say(format_args!("writing {file}"));
+        results.save = Some(file.into());
+    }
+    end.archive().iter().try_for_each(|archive| results.write_files(archive, None)).map(|()| 0)
+}
+
+fn recover(home: Home, as_json: bool) -> Result<u8> {
+    let site = Site::open(Host::load(home)?)?;
+    let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
+    let dispatch::Resumed { started, queued, busy, problems } = found;
+    print(match as_json {
+        true => json(
+            &serde_json::json!({"resumed": started, "queued": queued, "busy": busy, "expired": expired, "problems": problems}),
+        )?,
+        false => format!(
+            "{started} resumed, {queued} queued, {busy} already at work, {expired} expired\n"
+        ),
+    })?;
+    problems.iter().for_each(say);
+    Ok(u8::from(!problems.is_empty()))
+}

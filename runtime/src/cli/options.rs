@@ -1,0 +1,140 @@
+//! The options that `dago-run` and `dago send` share: what goes in, and what is to come out.
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::agent::source::Source;
+use crate::agent::{Envelope, Report, Settings, returned};
+
+#[derive(clap::Args)]
+pub struct Work {
+    /// A tar file (plain, gzip or zstd), a folder or a script; - reads a tar from standard input
+    #[arg(conflicts_with = "command")]
+    pub agent: Option<PathBuf>,
+
+    /// A command to run in place of an agent
+    #[arg(last = true)]
+    pub command: Vec<String>,
+
+    /// Copy a file or a folder into the home
+    #[arg(long = "in", value_name = "PATH")]
+    pub inputs: Vec<PathBuf>,
+
+    /// Set a variable of agent.data
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment, conflicts_with = "command")]
+    pub set: Vec<(String, String)>,
+
+    #[command(flatten)]
+    pub results: Results,
+
+    /// Leave out DAGO's own words, but for errors
+    #[arg(long, short)]
+    pub quiet: bool,
+
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+pub fn assignment(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("write NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
+impl Work {
+    pub fn is_empty(&self) -> bool {
+        self.agent.is_none() && self.command.is_empty()
+    }
+
+    pub fn source(&self) -> Source<'_> {
+        Source { agent: self.agent.as_deref(), inputs: &self.inputs, set: &self.set, stdin: None }
+    }
+
+    /// For a new journey.
+    pub fn envelope(&self, owner: &str) -> Envelope {
+        let name =
+            if self.command.is_empty() { self.source().name() } else { self.command.join(" ") };
+        let mut envelope = Envelope::new(owner, &name);
+        envelope.command = self.command.clone();
+        envelope
+    }
+}
+
+#[derive(Default, clap::Args)]
+pub struct Results {
+    /// Put the regular files that the run made or changed in this folder
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+
+    /// Write the final archive to this file
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
+
+    /// Write how it ended and what it used to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+impl Results {
+    pub fn wants_files(&self) -> bool {
+        self.out.is_some() || self.save.is_some()
+    }
+
+    /// Fails now, and not after the run, if there will be nowhere to write.
+    pub fn prepare(&self) -> Result<()> {
+        if let Some(folder) = &self.out {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("can't make {}", folder.display()))?;
+            check_writable(folder, folder)?;
+        }
+        for file in self.save.iter().chain(&self.report) {
+            ensure!(!file.is_dir(), "{} is a folder; name a file", file.display());
+            check_writable(if file.exists() { file } else { folder_of(file) }, file)?;
+        }
+        Ok(())
+    }
+
+    /// `original` is the archive as it was sent, to tell what has changed.
+    pub fn write_files(&self, archive: &File, original: Option<&File>) -> Result<()> {
+        if let Some(folder) = &self.out {
+            returned::extract_changes(archive, original, folder)?;
+        }
+        self.save.iter().try_for_each(|path| save(archive, path))
+    }
+
+    pub fn write_report(&self, report: &Report) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        fs::write(path, super::json(report)?)
+            .with_context(|| format!("can't write {}", path.display()))
+    }
+}
+
+fn check_writable(path: &Path, shown: &Path) -> Result<()> {
+    let writable = rustix::fs::access(path, rustix::fs::Access::WRITE_OK);
+    writable.with_context(|| format!("can't write {}", shown.display()))
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// An earlier file of that name, which may be the agent itself, is replaced only by a whole one.
+pub fn save(mut archive: &File, path: &Path) -> Result<()> {
+    let mut write = || -> Result<()> {
+        archive.rewind()?;
+        if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+            io::copy(&mut archive, &mut File::create(path)?)?;
+            return Ok(());
+        }
+        let mut builder = tempfile::Builder::new();
+        let mut new =
+            builder.permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder_of(path))?;
+        io::copy(&mut archive, new.as_file_mut())?;
+        new.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("can't write {}", path.display()))
+}

@@ -1,0 +1,207 @@
+//! Asking about a journey at the host where it started, be that this one or another.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::PollFlags;
+
+use super::options::Results;
+use super::screen::{self, Screen};
+use crate::agent::output::Kind;
+use crate::agent::{Report, returned, scan};
+use crate::journey::follow::{self, Discard, Sink};
+use crate::journey::handover::{self, Backoff};
+use crate::journey::protocol::{self, Payload, Phase, Query, Removal, Reply, Request, Status};
+use crate::journey::{Caller, Site, removal};
+use crate::ssh::{Client, Destination, Fault, Trouble};
+use crate::units::Size;
+use crate::wait::{self, until_interrupted};
+
+/// The largest archive that a sender packs or takes back. Each host has its own, lower, limit.
+pub const MAX_ARCHIVE: Size = Size::mebibytes(64 << 10);
+/// How long `wait` goes on while the agent can't be reached: enough for a host to reboot.
+const OUT_OF_TOUCH: Duration = Duration::from_secs(300);
+
+pub enum Origin {
+    Here(Box<Site>, Caller),
+    There(Client, Destination),
+}
+
+/// A finished journey, collected.
+pub struct End {
+    pub status: Status,
+    pub report: Report,
+    /// The final archive if that was asked for, or else only `agent.result`.
+    payload: File,
+    is_archive: bool,
+    /// Whether the output was made safe for a terminal, and so the result is to be.
+    guarded: bool,
+}
+
+impl End {
+    pub fn archive(&self) -> Option<&File> {
+        self.is_archive.then_some(&self.payload)
+    }
+
+    pub fn print_archive(&self) -> Result<()> {
+        let (mut archive, mut stdout) = (self.archive().context("no archive came")?, io::stdout());
+        archive.rewind()?;
+        io::copy(&mut archive, &mut stdout)?;
+        Ok(stdout.flush()?)
+    }
+
+    pub fn result(&self) -> Result<io::Take<&File>> {
+        (&self.payload).rewind()?;
+        match self.archive() {
+            _ if self.status.is_command => Ok((&self.payload).take(0)),
+            Some(archive) => returned::result(archive),
+            None => Ok((&self.payload).take(u64::MAX)),
+        }
+    }
+
+    /// Writes the files that were asked for, and prints the result.
+    pub fn deliver(&self, results: &Results, original: Option<&File>) -> Result<()> {
+        self.archive().iter().try_for_each(|archive| results.write_files(archive, original))?;
+        screen::print_result(self.result()?, self.guarded)
+    }
+}
+
+/// Sends output to the screen, and the payload to a file.
+struct Collector<'a> {
+    screen: &'a mut Screen,
+    payload: File,
+    /// Set if the fault is at our own end, where trying again won't help.
+    failure: Option<io::Error>,
+}
+
+impl Collector<'_> {
+    fn own(&mut self, outcome: io::Result<()>) -> io::Result<()> {
+        outcome.map_err(|error| io::Error::other(self.failure.insert(error).to_string()))
+    }
+}
+
+impl Sink for Collector<'_> {
+    fn frame(&mut self, kind: Kind, bytes: &[u8]) -> io::Result<()> {
+        let outcome = match kind {
+            Kind::Data if self.payload.stream_position()? > MAX_ARCHIVE.0 => {
+                Err(io::ErrorKind::FileTooLarge.into())
+            }
+            Kind::Data => self.payload.write_all(bytes),
+            _ => self.screen.show(kind, bytes),
+        };
+        self.own(outcome)
+    }
+
+    fn beat(&mut self) -> io::Result<()> {
+        // sshd sends no signal when its client goes. Only the pipe shows it.
+        let is_closed = wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO)?;
+        self.own(if is_closed {
+            Err(io::ErrorKind::BrokenPipe.into())
+        } else {
+            until_interrupted()
+        })
+    }
+}
+
+impl Origin {
+    fn ask(&self, query: &mut Query, sink: &mut dyn Sink) -> Result<Status> {
+        let reply = match self {
+            Self::Here(site, caller) => follow::here(site, caller, query, sink)?,
+            Self::There(client, to) => follow::there(client, to, query, sink)?,
+        };
+        let Reply::Status(status) = reply else { bail!("the way to the agent runs in a circle") };
+        Ok(*status)
+    }
+
+    pub fn status(&self, id: &str) -> Result<Status> {
+        self.ask(&mut Query { id: id.to_owned(), ..Query::default() }, &mut Discard)
+    }
+
+    pub fn kill(&self, id: &str) -> Result<Status> {
+        self.ask(&mut Query { id: id.to_owned(), kill: true, ..Query::default() }, &mut Discard)
+    }
+
+    /// Shows all of the journey's output, and waits for its end. A cut connection is made anew,
+    /// and the output goes on from where it was.
+    pub fn wait(&self, id: &str, screen: &mut Screen, with_files: bool) -> Result<End> {
+        let mut in_touch = Instant::now();
+        let fetch = Some(if with_files { Payload::Archive } else { Payload::Result });
+        let mut query = Query { id: id.to_owned(), wait_from: Some(0), fetch, ..Query::default() };
+        let (mut pauses, mut has_said) = (Backoff::up_to(Duration::from_secs(5)), false);
+        loop {
+            let (asked, offset) = (Instant::now(), query.wait_from);
+            let why = match self.collect(&mut query, screen) {
+                Ok(Ok(end)) => return Ok(end),
+                Ok(Err(status)) => status.detail.unwrap_or_default(),
+                Err(error) => match Fault::trouble_of(&error) {
+                    None | Some(Trouble::Refused | Trouble::Unknown) => return Err(error),
+                    Some(_) => error.to_string(),
+                },
+            };
+            if query.wait_from != offset || asked.elapsed() > OUT_OF_TOUCH / 4 {
+                (in_touch, has_said) = (Instant::now(), false);
+            }
+            until_interrupted()?;
+            ensure!(in_touch.elapsed() < OUT_OF_TOUCH, why);
+            if !std::mem::replace(&mut has_said, true) {
+                screen.note(format_args!("{why}; trying again"));
+            }
+            pauses.wait(&mut until_interrupted)?;
+        }
+    }
+
+    /// The final archive of a journey that has ended.
+    pub fn fetch(&self, id: &str) -> Result<End> {
+        let mut query =
+            Query { id: id.to_owned(), fetch: Some(Payload::Archive), ..Query::default() };
+        self.collect(&mut query, &mut Screen::plain(true))?.or_else(|status| match status.state {
+            Phase::Unreachable => bail!(status.detail.unwrap_or_default()),
+            _ => bail!("the journey has not ended yet; `wait` for it first"),
+        })
+    }
+
+    /// The inner error is the status of a journey that has not ended, or can't be reached.
+    fn collect(&self, query: &mut Query, screen: &mut Screen) -> Result<Result<End, Status>> {
+        let temporary = || tempfile::tempfile().context("can't make a temporary file");
+        let mut collector = Collector { screen, payload: temporary()?, failure: None };
+        let status = self.ask(query, &mut collector);
+        let Collector { screen, mut payload, failure } = collector;
+        let status = failure.map_or(status, |failure| Err(failure.into()))?;
+        let Some(report) = status.report.clone() else { return Ok(Err(status)) };
+        screen.finish_lines()?;
+        let is_archive = query.fetch == Some(Payload::Archive);
+        if is_archive {
+            // Another machine wrote it.
+            let mut received = std::mem::replace(&mut payload, temporary()?);
+            received.rewind()?;
+            scan::scan(received, &payload, MAX_ARCHIVE).context("the archive that came back")?;
+        }
+        Ok(Ok(End { status, report, payload, is_archive, guarded: screen.is_labelled() }))
+    }
+
+    /// The caller's journeys whose ID starts with `prefix`, and how many more there are.
+    pub fn list(&self, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
+        let (client, to) = match self {
+            Self::Here(site, caller) => return follow::list(site, caller, prefix, all),
+            Self::There(client, to) => (client, to),
+        };
+        let request = Request::List { prefix: prefix.to_owned(), all };
+        Ok(handover::briefly(&mut until_interrupted, |watch| {
+            match protocol::hear(protocol::open(client, to, &request, watch)?, watch)? {
+                (_, Reply::Listing { journeys, more }) => Ok((journeys, more)),
+                _ => Err(protocol::out_of_turn(to)),
+            }
+        })?)
+    }
+
+    pub fn remove(&self, id: &str) -> Result<()> {
+        let request = Removal { id: id.to_owned(), pass: None, visited: Vec::new() };
+        match self {
+            Self::Here(site, caller) => removal::remove(site, caller, request)?,
+            Self::There(client, to) => removal::remove_there(client, to, request)?,
+        };
+        Ok(())
+    }
+}

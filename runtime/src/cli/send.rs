@@ -1,0 +1,272 @@
+//! `dago send`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::notebook::Notebook;
+use super::options::Work;
+use super::origin::{End, MAX_ARCHIVE, Origin};
+use super::screen::Screen;
+use super::{fanout, print, show};
+use crate::agent::source::Source;
+use crate::agent::{Id, Report};
+use crate::journey::handover::{self, Offered, Parcel, Settled};
+use crate::ssh::{Client, Destination};
+use crate::sys::signals;
+use crate::text::say;
+use crate::units::{Size, Span, Time};
+use crate::wait::{Timed, Watch, until_interrupted};
+
+/// A smaller upload shows no progress.
+const LARGE: u64 = 8 << 20;
+
+#[derive(clap::Args)]
+#[command(override_usage = "dago send [OPTIONS] HOST AGENT\n       \
+                            dago send [OPTIONS] HOST -- COMMAND...\n       \
+                            dago send [OPTIONS] --each HOSTS_FILE (AGENT | -- COMMAND...)")]
+#[command(
+    args_override_self = true,
+    after_help = "Limits and grants are requests: a host refuses what goes beyond its tier."
+)]
+pub struct Arguments {
+    /// Where to send it: a name from ~/.ssh/config, or [USER@]HOST[:PORT]
+    host: Option<String>,
+
+    /// Print the ID and return; `dago wait ID` comes back to it
+    #[arg(long, short, conflicts_with_all = ["rm", "out", "save", "report"])]
+    pub detach: bool,
+
+    /// Leave nothing on the hosts, once the result is here
+    #[arg(long)]
+    pub rm: bool,
+
+    /// Send it to every host in this file, one a line; --out then keeps a folder for each
+    #[arg(long, value_name = "HOSTS_FILE", conflicts_with_all = ["save", "report"])]
+    each: Option<PathBuf>,
+
+    /// With --each: how many hosts to work on at once
+    #[arg(long, short, value_name = "COUNT", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub jobs: u16,
+
+    /// With --each: print the table as JSON, and nothing else
+    #[arg(long, requires = "each")]
+    pub json: bool,
+
+    /// How long a host may take to answer
+    #[arg(long, value_name = "TIME", default_value = "10s")]
+    connect_timeout: Span,
+
+    #[command(flatten)]
+    pub work: Work,
+}
+
+/// What is sent, packed once.
+pub struct Shipment<'a> {
+    pub arguments: &'a Arguments,
+    pub notebook: &'a Notebook,
+    archive: File,
+}
+
+/// For a wait that was cut short by `error`.
+pub fn way_back(error: &anyhow::Error, id: &Id) -> anyhow::Error {
+    anyhow::anyhow!(
+        "{error:#}. The journey goes on: `dago wait {id}` comes back to it, and `dago kill {id}` ends it"
+    )
+}
+
+pub fn main(mut arguments: Arguments, mut notebook: Notebook) -> Result<u8> {
+    notebook.client.connect_timeout = arguments.connect_timeout.0;
+    if let Some(file) = arguments.each.clone() {
+        // With no host to name, the one word that is given is the agent.
+        ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
+        arguments.work.agent = arguments.host.take().map(PathBuf::from);
+        let hosts = fanout::read_hosts(&file)?;
+        notebook.client.may_ask = false;
+        return fanout::send(&Shipment::pack(&arguments, &notebook)?, &hosts);
+    }
+    let host: Destination =
+        arguments.host.as_ref().context("name a host, or give --each HOSTS_FILE")?.parse()?;
+    let shipment = Shipment::pack(&arguments, &notebook)?;
+    let work = &arguments.work;
+    let mut progress = Progress::new(work.quiet);
+    let handed = shipment.hand_in(&host, &mut |sent, size| progress.show(sent, size));
+    progress.clear();
+    let id = handed.inspect_err(|why| {
+        drop(work.results.write_report(&Report::refusal(None, &host.to_string(), why)))
+    })?;
+    if arguments.detach {
+        return Ok(print(format!("{id}\n")).map(|()| 0)?);
+    }
+
+    let is_labelled = work.command.is_empty() && !work.quiet;
+    let mut screen = if is_labelled {
+        Screen::labelled()
+    } else {
+        Screen::plain(work.quiet || !work.command.is_empty())
+    };
+    screen.note(format_args!("journey {id}"));
+    let end = shipment.wait(&host, &id, &mut screen)?;
+    end.deliver(&work.results, Some(&shipment.archive()?))?;
+    work.results.write_report(&end.report)?;
+    let status = show::ending(&end, work.quiet);
+    shipment.clean_up(&host, &id).map(|()| status)
+}
+
+impl<'a> Shipment<'a> {
+    fn pack(arguments: &'a Arguments, notebook: &'a Notebook) -> Result<Self> {
+        let work = &arguments.work;
+        ensure!(
+            work.agent.is_some() == work.command.is_empty(),
+            "name an agent, or give -- COMMAND"
+        );
+        work.results.prepare()?;
+        let stdin = (!work.command.is_empty() && !io::stdin().is_terminal())
+            .then(read_stdin)
+            .transpose()?;
+        let archive = tempfile::tempfile().context("can't make a temporary file")?;
+        let contents =
+            Source { stdin: stdin.as_ref(), ..work.source() }.pack(&archive, MAX_ARCHIVE)?;
+        if work.command.is_empty() {
+            contents.papers()?;
+        }
+        signals::catch_interrupts();
+        Ok(Self { arguments, notebook, archive })
+    }
+
+    /// With a position of its own, for one thread.
+    pub fn archive(&self) -> io::Result<File> {
+        File::open(format!("/proc/self/fd/{}", self.archive.as_raw_fd()))
+    }
+
+    /// Starts a journey at `host`. `progress` hears how many bytes of how many have gone.
+    pub fn hand_in(&self, host: &Destination, progress: &mut dyn FnMut(u64, u64)) -> Result<Id> {
+        let (client, archive) = (&self.notebook.client, self.archive()?);
+        let mut envelope = self.arguments.work.envelope("");
+        envelope.requests = self.arguments.work.settings.clone();
+        let mut parcel =
+            Parcel { envelope: &envelope, archive: &archive, output: None, committed: None };
+        let size = archive.metadata()?.len();
+        let watch = &mut || {
+            progress((&archive).stream_position()?, size);
+            until_interrupted()
+        };
+        let offered =
+            handover::briefly(watch, |watch| handover::offer(client, host, &parcel, watch));
+        until_interrupted().context("nothing was sent")?;
+        let (link, id) = match offered? {
+            Offered::Ready(link, id) => (link, id),
+            Offered::Settled(_) => bail!("{host} answered for a journey that it was never sent"),
+        };
+        self.notebook.add(&id, host, &envelope.name)?;
+        parcel.committed = Some(Time::now());
+        let settled =
+            handover::commit(link, watch).or_else(|_| repeat(client, host, &parcel, watch));
+        match settled.with_context(|| {
+            format!("it is not known whether {host} took it; `dago status {id}` will tell")
+        })? {
+            Settled::Have { .. } => Ok(id),
+            Settled::Never(why) => {
+                self.notebook.forget(&id);
+                bail!(why)
+            }
+        }
+    }
+
+    fn origin(&self, host: &Destination) -> Origin {
+        Origin::There(self.notebook.client.clone(), host.clone())
+    }
+
+    pub fn wait(&self, host: &Destination, id: &Id, screen: &mut Screen) -> Result<End> {
+        let with_files = self.arguments.work.results.wants_files();
+        let end = self.origin(host).wait(id.as_str(), screen, with_files);
+        end.map_err(|error| way_back(&error, id))
+    }
+
+    /// Carries out `--rm`.
+    pub fn clean_up(&self, host: &Destination, id: &Id) -> Result<()> {
+        if self.arguments.rm {
+            self.origin(host)
+                .remove(id.as_str())
+                .with_context(|| format!("--rm failed; try `dago rm {id}` later"))?;
+            self.notebook.forget(id);
+        }
+        Ok(())
+    }
+}
+
+fn repeat(
+    client: &Client,
+    host: &Destination,
+    parcel: &Parcel,
+    watch: Watch,
+) -> Result<Settled, crate::ssh::Fault> {
+    handover::briefly(watch, |watch| handover::repeat(client, host, parcel, watch))
+}
+
+/// All of it, since the command may wait in a queue, or run again after a crash.
+fn read_stdin() -> Result<File> {
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut copy, mut hint) =
+        (tempfile::tempfile()?, Some(Instant::now() + Duration::from_secs(3)));
+    let watch = &mut || {
+        if hint.take_if(|due| Instant::now() > *due).is_some() {
+            say(
+                "reading standard input to its end, to send it along; add </dev/null if there is none",
+            );
+        }
+        Ok(())
+    };
+    io::copy(
+        &mut Timed { file: &stdin, patience: Duration::MAX, watch }.take(MAX_ARCHIVE.0 + 1),
+        &mut copy,
+    )?;
+    copy.rewind()?;
+    Ok(copy)
+}
+
+/// A line that is redrawn on a terminal, and repeated now and then anywhere else.
+struct Progress {
+    quiet: bool,
+    on_terminal: bool,
+    last: Option<Instant>,
+}
+
+impl Progress {
+    fn new(quiet: bool) -> Self {
+        Self { quiet, on_terminal: io::stderr().is_terminal(), last: None }
+    }
+
+    fn show(&mut self, sent: u64, size: u64) {
+        let interval = Duration::from_millis(if self.on_terminal { 100 } else { 2000 });
+        if self.quiet
+            || size < LARGE
+            || sent == 0
+            || self.last.is_some_and(|last| last.elapsed() < interval)
+        {
+            return;
+        }
+        self.last = Some(Instant::now());
+        let words = format!(
+            "dago: sent {} of {} ({}%)",
+            Size(sent).rounded(),
+            Size(size).rounded(),
+            sent * 100 / size
+        );
+        let _ = write!(
+            io::stderr(),
+            "{}",
+            if self.on_terminal { format!("\r{words}\x1b[K") } else { words + "\n" }
+        );
+    }
+
+    fn clear(&self) {
+        if self.on_terminal && self.last.is_some() {
+            let _ = write!(io::stderr(), "\r\x1b[K");
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The jail, seen from outside. It knows nothing of agents or SSH.
+//!
+//! This side runs as the account. It must not open a path that the jail's program chose, and must
+//! not believe what PID 1 says about limits.
+
+mod cgroup;
+mod delegation;
+mod ids;
+mod init;
+mod lease;
+mod machine;
+mod meter;
+mod mounts;
+pub mod net;
+mod privileges;
+mod shares;
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use dago_wire::control::{Channel, Notice, Order};
+use nix::sched::CloneFlags;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub use ids::{UidRange, account};
+pub use lease::NoFreeUid;
+pub use machine::{Machine, Protection};
+pub use meter::Usage;
+pub use shares::Share;
+
+use self::cgroup::Cgroup;
+use self::lease::Lease;
+use self::meter::{Census, Meter};
+use self::net::{Port, Relay};
+use crate::sys::{self, TaskClock};
+use crate::units::{Cores, Size};
+
+/// The UID and GID that the program sees.
+const INSIDE_ID: u32 = 1000;
+
+/// Everything about a jail, decided and checked beforehand.
+#[derive(Debug, Clone)]
+pub struct Spec {
+    pub hostname: String,
+    pub memory: Size,
+    pub cpu: Cores,
+    pub pids: u32,
+    pub storage: Size,
+    pub open_files: u32,
+    pub ports: Vec<Port>,
+    /// Their sources exist, and are canonical.
+    pub shares: Vec<Share>,
+    pub keep_groups: bool,
+}
+
+/// What PID 1 is to start.
+pub struct Program<'a> {
+    /// Empty for an agent.
+    pub command: &'a [String],
+    pub environment: Vec<String>,
+    /// Whether standard error is to be the same pipe as standard output, which keeps their order.
+    pub one_output: bool,
+}
+
+/// The outer ends of the program's standard streams. None blocks.
+pub struct Pipes {
+    pub stdin: File,
+    pub stdout: File,
+    pub stderr: File,
+}
+
+/// A standing jail. Dropping it ends every process inside, then frees its cgroup, then its UID.
+pub struct Jail {
+    init: sys::Child,
+    pub channel: Channel,
+    pub relay: Relay,
+    meter: Meter,
+    cgroup: Option<Cgroup>,
+    lease: Lease,
+}
+
+impl Jail {
+    pub fn build(spec: &Spec, machine: &Machine, program: &Program) -> Result<(Self, Pipes)> {
+        // The relay and the shares may need many descriptors.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        sys::signals::keep_children();
+
+        let lease = machine.ids.lease()?;
+        let cgroup =
+            machine.cgroup.as_deref().map(|parent| Cgroup::create(parent, spec)).transpose()?;
+        let (channel, inner) = Channel::pair()?;
+        let namespaces = CloneFlags::CLONE_NEWUSER
+            | CloneFlags::CLONE_NEWNS
+            | CloneFlags::CLONE_NEWPID
+            | CloneFlags::CLONE_NEWIPC
+            | CloneFlags::CLONE_NEWUTS
+            | CloneFlags::CLONE_NEWCGROUP
+            | CloneFlags::CLONE_NEWNET;
+        let folder = cgroup.as_ref().map(Cgroup::as_fd);
+        let init = sys::clone(namespaces, folder, channel.as_fd(), || {
+            init::run(spec, machine, program, &inner);
+        })
+        .context("can't make namespaces; see \"User namespaces\" in docs/host.md")?;
+        drop(inner);
+
+        // The lease names PID 1 before PID 1 can have the UID.
+        lease.record(init.pid())?;
+        let mapping = machine.ids.start_mapping(init.pid(), &lease)?;
+        let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
+        mapping.wait()?;
+        // If PID 1 has failed already, its notice says why.
+        let _ = channel.send(&Order::Build, &[]);
+
+        let mut files = match channel.receive()? {
+            Some((Notice::Built, files)) => files.into_iter(),
+            Some((Notice::Failed(why), _)) => bail!("can't build the jail: {why}"),
+            _ => bail!("the jail's first process was killed; is the memory limit too low?"),
+        };
+        let mut next = || files.next().context("the jail sent too few descriptors");
+        let mut pipe = || -> Result<File> {
+            let end: OwnedFd = next()?;
+            rustix::io::ioctl_fionbio(&end, true)?;
+            Ok(end.into())
+        };
+        let pipes = Pipes { stdin: pipe()?, stdout: pipe()?, stderr: pipe()? };
+        let meter = Meter::new(spec, Census::new(next()?, clock), next()?);
+        let relay = Relay::new(&spec.ports, files)?;
+        Ok((Self { init, channel, relay, meter, cgroup, lease }, pipes))
+    }
+
+    /// The program's UID, as the host sees it.
+    pub fn uid(&self) -> u32 {
+        self.lease.uid
+    }
+
+    /// Tells PID 1 to unpack `archive` and start the program.
+    pub fn start(&self, archive: &File, interpreter: Option<String>) -> Result<()> {
+        let procs = self.cgroup.as_ref().map(Cgroup::entrance).transpose()?;
+        let files: Vec<_> =
+            [Some(archive), procs.as_ref()].into_iter().flatten().map(File::as_fd).collect();
+        self.channel.send(&Order::Start { interpreter }, &files)
+    }
+
+    /// What the jail has used so far.
+    pub fn measure(&mut self) -> Result<&Usage> {
+        self.meter.measure(self.cgroup.as_ref())
+    }
+
+    /// How long the next [`Self::measure`] can wait.
+    pub fn next_measure(&self) -> Duration {
+        self.meter.interval(self.cgroup.is_some())
+    }
+
+    /// Freezes or thaws all but PID 1. Returns false if there is no cgroup to do it with.
+    pub fn freeze(&self, frozen: bool) -> Result<bool> {
+        self.cgroup
+            .as_ref()
+            .map(|cgroup| cgroup.freeze(frozen))
+            .transpose()
+            .map(|done| done.is_some())
+    }
+
+    /// Ends every process now, PID 1 too.
+    pub fn kill(&mut self) {
+        self.init.end();
+    }
+
+    /// Ends every process, and returns all that they used.
+    pub fn end(mut self) -> Usage {
+        let reaped = *self.init.end();
+        self.meter.close(self.cgroup.as_ref(), &reaped)
+    }
+}

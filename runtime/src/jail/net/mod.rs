@@ -1,0 +1,115 @@
+//! The jail's network: loopback, and a veth to a gateway that holds only the allowed listeners.
+
+mod relay;
+mod veth;
+
+use std::fmt::{self, Write};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::OwnedFd;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, ensure};
+use rustix::net::{AddressFamily, SocketType};
+
+pub use relay::Relay;
+
+pub const MAX_PORTS: usize = 100;
+
+/// From the range that RFC 2544 keeps for tests, so that no real destination has them.
+const AGENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const FIRST_NAMED: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 1);
+
+/// An allowed TCP destination: `4444` on the host's loopback, or `db.lab:5432`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Port {
+    /// A name in lower case, or an IPv4 address. `None` is the host's loopback.
+    host: Option<String>,
+    number: u16,
+}
+
+crate::units::stored_as_text!(Port);
+
+impl FromStr for Port {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let lower = text.trim().to_ascii_lowercase();
+        let (host, number) = lower.rsplit_once(':').unwrap_or(("host", &lower));
+        let number = number.trim().parse().ok().filter(|&number| number > 0);
+        let number =
+            number.with_context(|| format!("{text:?} is not a port; write 4444 or NAME:4444"))?;
+        let host = host.trim();
+        ensure!(crate::text::is_plain_name(host), "{host:?} is not a host name or an IPv4 address");
+        let own = |address: Ipv4Addr| address.octets()[..2] == AGENT.octets()[..2];
+        ensure!(
+            !host.parse().is_ok_and(|address| own(address) || Ipv4Addr::is_unspecified(&address)),
+            "the jail can't reach {host} by its address; give it a name"
+        );
+        let host = (!matches!(host, "host" | "localhost" | "127.0.0.1")).then(|| host.to_owned());
+        Ok(Self { host, number })
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.host.iter().try_for_each(|host| write!(out, "{host}:"))?;
+        write!(out, "{}", self.number)
+    }
+}
+
+/// The address that stands for `port`'s host inside the jail.
+fn address(port: &Port, all: &[Port]) -> Ipv4Addr {
+    let Some(host) = &port.host else { return GATEWAY };
+    let index = all.iter().take_while(|other| other.host != port.host).count();
+    host.parse().unwrap_or(Ipv4Addr::from_bits(FIRST_NAMED.to_bits() + index as u32))
+}
+
+/// Each address that the jail can connect to, with where it leads. Those of the gateway come first.
+fn entrances(ports: &[Port]) -> Vec<(SocketAddrV4, &Port)> {
+    let named = ports.iter().map(|port| (address(port, ports), port));
+    let local =
+        ports.iter().filter(|port| port.host.is_none()).map(|port| (Ipv4Addr::LOCALHOST, port));
+    let mut all: Vec<_> =
+        named.chain(local).map(|(ip, port)| (SocketAddrV4::new(ip, port.number), port)).collect();
+    all.sort_by_key(|(entrance, _)| entrance.ip().is_loopback());
+    all
+}
+
+pub(super) fn hosts_file(hostname: &str, ports: &[Port]) -> String {
+    let mut lines = format!("127.0.0.1 localhost\n::1 ip6-localhost\n{GATEWAY} host\n");
+    for (index, port) in ports.iter().enumerate() {
+        let is_new =
+            |name: &&String| !ports[..index].iter().any(|other| other.host.as_ref() == Some(name));
+        if let Some(name) =
+            port.host.as_ref().filter(is_new).filter(|name| name.parse::<Ipv4Addr>().is_err())
+        {
+            let _ = writeln!(lines, "{} {name}", address(port, ports));
+        }
+    }
+    if !lines.split_whitespace().any(|name| name.eq_ignore_ascii_case(hostname)) {
+        let _ = writeln!(lines, "127.0.0.1 {hostname}");
+    }
+    lines
+}
+
+/// Runs in the jail's network namespace. Returns a listener for each of the [`entrances`].
+pub(super) fn set_up(ports: &[Port]) -> Result<Vec<OwnedFd>> {
+    crate::sys::raise_loopback()?;
+    let (local, routed): (Vec<_>, Vec<_>) = entrances(ports)
+        .into_iter()
+        .map(|(entrance, _)| entrance)
+        .partition(|at| at.ip().is_loopback());
+    let mut listeners = if routed.is_empty() { Vec::new() } else { veth::connect(&routed)? };
+    for entrance in &local {
+        listeners.push(listen(entrance)?);
+    }
+    Ok(listeners)
+}
+
+fn listen(entrance: &SocketAddrV4) -> Result<OwnedFd> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None)?;
+    rustix::net::bind(&socket, entrance).with_context(|| format!("can't listen on {entrance}"))?;
+    rustix::net::listen(&socket, 4096)?;
+    Ok(socket)
+}

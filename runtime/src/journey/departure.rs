@@ -1,0 +1,112 @@
+//! Getting an agent that has left the jail to its next host.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::handover::{self, Backoff, Offered, Parcel, Settled};
+use super::stay::patiently;
+use super::worker::Worker;
+use crate::spool::{Part, Pointer, Record, State};
+use crate::ssh::{Destination, Link, Trouble};
+use crate::units::Time;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Makes `record` the departure record. It must be on disk before the commit is said.
+pub(super) fn begin(record: &mut Record, to: &Destination) {
+    record.state = State::Departing { to: to.to_string(), since: Time::now() };
+    record.sent_to.insert(to.to_string());
+}
+
+impl Worker<'_> {
+    /// Says "commit" on a link that has heard "ready". With no answer, the record stays `Departing`.
+    pub(super) fn commit(&mut self, link: Link) -> Result<()> {
+        let to = link.to.clone();
+        patiently(|| Ok(self.journey.sync()?))?;
+        match handover::commit(link, &mut crate::wait::until_interrupted) {
+            Ok(settled) => self.settle(&to, settled),
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn settle(&mut self, to: &Destination, settled: Settled) -> Result<()> {
+        match settled {
+            Settled::Have { host_id } => {
+                self.record.state = State::Moved(Pointer { to: to.to_string(), host_id });
+                self.save()
+            }
+            Settled::Never(why) => self.fail(why),
+        }
+    }
+
+    fn with_parcel<T>(
+        &self,
+        committed: Option<Time>,
+        send: impl FnOnce(&Parcel) -> T,
+    ) -> Result<T> {
+        let (envelope, hop) = (self.record.envelope.onward(), self.record.envelope.hop);
+        let (archive, output) =
+            (self.journey.open(hop, Part::Departure)?, self.journey.open(hop, Part::Output)?);
+        Ok(send(&Parcel {
+            envelope: &envelope,
+            archive: &archive,
+            output: Some(&output),
+            committed,
+        }))
+    }
+
+    /// Offers a parked agent until `to` is ready, the time is up, or it is killed.
+    pub(super) fn unpark(&mut self, to: &Destination, until: Time, mut why: String) -> Result<()> {
+        let (mut pauses, mark) = (Backoff::up_to(LONGEST_PAUSE), self.journey.kill_mark());
+        let watch = &mut || if mark.exists() { Err(io::Error::other("killed")) } else { Ok(()) };
+        loop {
+            let _ = pauses.wait(&mut || {
+                if Time::now() < until { watch() } else { Err(io::ErrorKind::TimedOut.into()) }
+            });
+            let offered = self.with_parcel(None, |parcel| {
+                handover::offer(&self.site.client(), to, parcel, watch)
+            })?;
+            match offered {
+                _ if mark.exists() => return self.kill(),
+                Ok(Offered::Ready(link, _)) => {
+                    begin(&mut self.record, to);
+                    self.save()?;
+                    return self.commit(link);
+                }
+                Ok(Offered::Settled(settled)) => return self.settle(to, settled),
+                Err(fault) if fault.trouble == Trouble::Refused => return self.fail(fault),
+                Err(fault) if Time::now() >= until => {
+                    return self.fail(format!("the wait for {to} is over: {fault}"));
+                }
+                Err(fault) if fault.why != why => {
+                    why = fault.why;
+                    self.record.state =
+                        State::Parked { to: to.to_string(), until, why: why.clone() };
+                    self.save()?;
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Asks `to` until it says that it has the agent or never will. No other answer is safe to act on.
+    pub(super) fn resolve(&mut self, to: &Destination, since: Time) -> Result<()> {
+        let (mut pauses, retention) =
+            (Backoff::up_to(LONGEST_PAUSE), self.site.host.config.spool.retention);
+        loop {
+            let repeat =
+                |parcel: &Parcel| handover::repeat(&self.site.client(), to, parcel, &mut || Ok(()));
+            match self.with_parcel(Some(since), repeat)? {
+                Ok(settled) => return self.settle(to, settled),
+                Err(fault) if since.age() > retention.0 => {
+                    return self.fail(format!(
+                        "{to} has not said in {retention} whether it took the agent: {fault}"
+                    ));
+                }
+                Err(_) => pauses.wait(&mut || Ok(()))?,
+            }
+        }
+    }
+}

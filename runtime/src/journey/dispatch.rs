@@ -1,0 +1,154 @@
+//! Starts a worker for each visit that is due and has none. This is both the queue and recovery,
+//! and it needs no daemon: arrivals, finishing visits and waiting senders all call it.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use super::{Site, worker};
+use crate::agent::Id;
+use crate::spool::{Label, Lock, Record, Stage, State, Ticket};
+use crate::sys;
+
+/// What one pass found.
+#[derive(Debug, Default)]
+pub struct Resumed {
+    pub started: usize,
+    pub queued: usize,
+    /// Visits that had a live process already.
+    pub busy: usize,
+    /// Why some visits could not be taken up. They stay as they are.
+    pub problems: Vec<String>,
+}
+
+pub fn resume(site: &Site) -> Result<Resumed> {
+    resume_locked(site, &site.spool.lock()?)
+}
+
+pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
+    let (mut resumed, mut queue, mut running) = (Resumed::default(), Vec::new(), 0);
+    for label in site.spool.tickets(lock)? {
+        if label.stage == Stage::Queued {
+            queue.push(label);
+        } else if let Some(orphan) = site.spool.take(lock, &label)? {
+            match take_up(site, lock, orphan, &mut resumed) {
+                Ok(requeued) => queue.extend(requeued),
+                Err(error) => resumed.problems.push(format!("{}: {error:#}", label.id)),
+            }
+        } else {
+            resumed.busy += 1;
+            running += u32::from(label.stage == Stage::Running);
+        }
+    }
+    let (bounds, usage) = (&site.host.config.spool, site.spool.usage(lock)?);
+    for label in queue {
+        // A visit leaves more than it brought, so none starts while results fill the spool.
+        let has_room = usage.total() < bounds.max_size.0
+            && usage.of(&label.sender) < bounds.max_size_per_sender.0;
+        if running < site.host.config.max_agents
+            && has_room
+            && let Some(ticket) = site.spool.take(lock, &label)?
+        {
+            start_worker(site, lock, ticket, Stage::Running)?;
+            running += 1;
+            resumed.started += 1;
+        } else {
+            resumed.queued += 1;
+        }
+    }
+    Ok(resumed)
+}
+
+/// Deals with a ticket whose process has died. Returns its label if it goes back into the queue.
+fn take_up(
+    site: &Site,
+    lock: &Lock,
+    mut ticket: Ticket,
+    resumed: &mut Resumed,
+) -> Result<Option<Label>> {
+    match record_of(site, &ticket.label)?.map(|record| record.state) {
+        None => withdraw(site, lock, ticket)?,
+        Some(State::Queued | State::Running) => {
+            ticket.restage(lock, Stage::Queued)?;
+            return Ok(Some(ticket.label));
+        }
+        Some(_) => {
+            start_worker(site, lock, ticket, Stage::Sending)?;
+            resumed.started += 1;
+        }
+    }
+    Ok(None)
+}
+
+/// The visit that a ticket may work on. A ticket of an offer that was never accepted has none.
+pub(super) fn record_of(site: &Site, label: &Label) -> Result<Option<Record>> {
+    Ok(site.spool.journey(&label.id).load(label.hop)?.filter(|record| record.ticket == label.stamp))
+}
+
+/// Removes the ticket of a visit that never got a record, and what it left.
+pub(super) fn withdraw(site: &Site, lock: &Lock, ticket: Ticket) -> Result<()> {
+    let (journey, hop) = (site.spool.journey(&ticket.label.id), ticket.label.hop);
+    if !journey.hops()?.contains(&hop) {
+        journey.remove_visit(hop)?;
+        journey.remove_if_empty();
+    }
+    Ok(ticket.remove(lock)?)
+}
+
+/// Lets a queued visit that is marked as killed end now, without waiting for a place.
+pub(super) fn expedite(site: &Site, id: &Id) -> Result<()> {
+    let lock = site.spool.lock()?;
+    resume_locked(site, &lock)?;
+    for label in
+        site.spool.tickets(&lock)?.iter().filter(|one| one.id == *id && one.stage == Stage::Queued)
+    {
+        if let Some(ticket) = site.spool.take(&lock, label)? {
+            start_worker(site, &lock, ticket, Stage::Sending)?;
+        }
+    }
+    Ok(())
+}
+
+/// The ticket's lock passes to the worker as its standard input, so it is never free in between.
+fn start_worker(site: &Site, lock: &Lock, mut ticket: Ticket, stage: Stage) -> Result<()> {
+    ticket.restage(lock, stage)?;
+    let program = std::env::current_exe().ok().filter(|path| path.exists());
+    let mut command = Command::new(program.unwrap_or("/proc/self/exe".into()));
+    command.arg0("dago-run").arg(worker::FLAG).arg(ticket.label.to_string());
+    command.arg(&site.host.home.config).arg(&site.host.home.state).current_dir("/");
+    let errors = site.spool.error_log().map_or_else(|_| Stdio::null(), Stdio::from);
+    command.stdin(ticket.into_file()).stdout(Stdio::null()).stderr(errors);
+    sys::spawn_detached(&mut command).context("can't start a worker")
+}
+
+/// Whether a visit of the ticket's journey, other than its own, is unfinished here.
+fn has_sibling(site: &Site, lock: &Lock, label: &Label) -> Result<bool> {
+    let is_sibling = |other: &Label| other.id == label.id && other.stamp != label.stamp;
+    Ok(site
+        .spool
+        .tickets(lock)?
+        .iter()
+        .any(|other| is_sibling(other) && other.stage != Stage::Incoming))
+}
+
+/// A journey that comes back counts by its ticket again, until that retires.
+pub(super) fn uncharge(site: &Site, lock: &Lock, label: &Label) -> Result<()> {
+    if !has_sibling(site, lock, label)? {
+        site.spool.charge(lock, &label.sender, -(site.spool.journey(&label.id).size() as i64))?;
+    }
+    Ok(())
+}
+
+/// Ends the ticket of a visit that needs nothing more, and starts whatever waited for its place.
+pub(super) fn retire(site: &Site, ticket: Ticket) -> Result<()> {
+    let (lock, journey) = (site.spool.lock()?, site.spool.journey(&ticket.label.id));
+    if !has_sibling(site, &lock, &ticket.label)? {
+        // The last visit says all that the earlier ones did.
+        let hops = journey.hops()?;
+        hops.iter().rev().skip(1).try_for_each(|&hop| journey.remove_visit(hop))?;
+        site.spool.charge(&lock, &ticket.label.sender, journey.size() as i64)?;
+    }
+    ticket.remove(&lock)?;
+    resume_locked(site, &lock).map(drop)
+}

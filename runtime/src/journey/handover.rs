@@ -1,0 +1,146 @@
+//! The sender's side of a hand-over: offer, hear "ready", and commit. Between the two, the caller
+//! writes its durable note of the departure.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::time::{Duration, Instant};
+
+use super::protocol::{self, Decision, Offer, Reply, Request};
+use crate::agent::{Envelope, Id};
+use crate::ssh::{Client, Destination, Fault, Link, Trouble, stream};
+use crate::units::Time;
+use crate::wait::{self, Watch};
+
+/// How long we try again while connections are dropped, as sshd does in a crowd.
+const THROUGH_A_CROWD: Duration = Duration::from_secs(30);
+/// How long we try again at a closed port or a full queue.
+const AT_A_CLOSED_DOOR: Duration = Duration::from_millis(1500);
+
+pub struct Parcel<'a> {
+    pub envelope: &'a Envelope,
+    pub archive: &'a File,
+    /// The journey's output so far.
+    pub output: Option<&'a File>,
+    /// When "commit" may first have been said.
+    pub committed: Option<Time>,
+}
+
+pub enum Offered {
+    /// The host waits for [`commit`]. Dropping the link withdraws the offer.
+    Ready(Link, Id),
+    Settled(Settled),
+}
+
+/// The two answers that end a hand-over.
+pub enum Settled {
+    Have { host_id: String },
+    Never(String),
+}
+
+fn settled(from: &Destination, reply: Reply) -> Result<Settled, Fault> {
+    match reply {
+        Reply::Have { host_id, .. } => Ok(Settled::Have { host_id }),
+        Reply::Never { why } => Ok(Settled::Never(format!("{from} refused: {why}"))),
+        _ => Err(protocol::out_of_turn(from)),
+    }
+}
+
+pub fn offer(
+    client: &Client,
+    to: &Destination,
+    parcel: &Parcel,
+    watch: Watch,
+) -> Result<Offered, Fault> {
+    let files = [Some(parcel.archive), parcel.output];
+    let offer = Offer {
+        envelope: parcel.envelope.clone(),
+        bytes: files
+            .iter()
+            .flatten()
+            .filter_map(|file| file.metadata().ok())
+            .map(|file| file.len())
+            .sum(),
+        committed: parcel.committed.map(|since| since.age().as_secs()),
+    };
+    let link = match protocol::hear(
+        protocol::open(client, to, &Request::Offer(offer.into()), watch)?,
+        watch,
+    )? {
+        (link, Reply::Send) => link,
+        (_, reply) => return settled(to, reply).map(Offered::Settled),
+    };
+    let sent = files.into_iter().try_for_each(|file| match file {
+        Some(mut file) => file.rewind().and_then(|()| stream::send_file(link.writer(watch), file)),
+        None => stream::send_file(link.writer(watch), io::empty()),
+    });
+    // A host that refuses hangs up, but says why first.
+    if let Some(error) = sent.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        return Err(link.fault(&error));
+    }
+    match protocol::hear(link, watch)? {
+        (link, Reply::Ready { id }) => Ok(Offered::Ready(link, id)),
+        (_, reply) => settled(to, reply).map(Offered::Settled),
+    }
+}
+
+/// A fault here leaves it open whether the host has the agent. Only another offer can tell.
+pub fn commit(link: Link, watch: Watch) -> Result<Settled, Fault> {
+    if let Err(error) = stream::send(link.writer(watch), &Decision::Commit) {
+        return Err(link.fault(&error));
+    }
+    let (link, reply) = protocol::hear(link, watch)?;
+    settled(&link.to, reply)
+}
+
+/// Offers again what has been committed, and commits again if the host turns out not to have it.
+pub fn repeat(
+    client: &Client,
+    to: &Destination,
+    parcel: &Parcel,
+    watch: Watch,
+) -> Result<Settled, Fault> {
+    match offer(client, to, parcel, watch)? {
+        Offered::Ready(link, _) => commit(link, watch),
+        Offered::Settled(settled) => Ok(settled),
+    }
+}
+
+/// Runs `attempt` again, for a short while, if its fault may pass.
+pub fn briefly<T>(
+    watch: Watch,
+    mut attempt: impl FnMut(Watch) -> Result<T, Fault>,
+) -> Result<T, Fault> {
+    let (start, mut pauses) = (Instant::now(), Backoff::up_to(Duration::from_secs(2)));
+    loop {
+        let fault = match attempt(watch) {
+            Err(fault) => fault,
+            done => return done,
+        };
+        let patience = match fault.trouble {
+            Trouble::Dropped => THROUGH_A_CROWD,
+            Trouble::Closed => AT_A_CLOSED_DOOR,
+            Trouble::Unreachable | Trouble::Refused | Trouble::Unknown => Duration::ZERO,
+        };
+        if start.elapsed() >= patience || pauses.wait(watch).is_err() {
+            return Err(fault);
+        }
+    }
+}
+
+/// Pauses that grow, and differ, so that many senders don't all come back at once.
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub fn up_to(longest: Duration) -> Self {
+        Self { next: Duration::from_millis(200), longest }
+    }
+
+    pub fn wait(&mut self, watch: Watch) -> io::Result<()> {
+        let pause = self.next.mul_f64(0.5 + fastrand::f64() / 2.0);
+        self.next = self.next.mul_f64(1.5).min(self.longest);
+        wait::sleep(pause, watch)
+    }
+}

@@ -1,0 +1,133 @@
+//! A host's side of the protocol: one conversation on a pair of streams.
+
+use std::io::{self, Read, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::arrival::{self, Arrival, NoRoom};
+use super::follow::{self, Sink};
+use super::protocol::{self, Decision, Offer, Reply, Request};
+use super::{Caller, Site, dispatch, removal};
+use crate::agent::Envelope;
+use crate::agent::output::{Kind, write_frame};
+use crate::spool::Sender;
+use crate::ssh::stream::{self, IncomingFile};
+use crate::ssh::{Fault, Trouble};
+use crate::units::Time;
+
+const BEAT_INTERVAL: Duration = Duration::from_secs(5);
+
+/// `opened` is the site and the caller's key, or why there is none: the caller is told that too.
+pub fn converse(
+    opened: Result<(Site, String)>,
+    mut input: impl Read,
+    mut output: impl Write,
+) -> Result<()> {
+    let reply = opened.and_then(|(site, key)| {
+        let caller = Caller::Key(key.clone());
+        Ok(match protocol::read_request(&mut input)? {
+            Request::Offer(offer) => take_offer(&site, &key, *offer, &mut input, &mut output)?,
+            Request::Follow(mut query) => follow::here(
+                &site,
+                &caller,
+                &mut query,
+                &mut Relay { output: &mut output, beaten: Instant::now() },
+            )?,
+            Request::List { prefix, all } => {
+                let (journeys, more) = follow::list(&site, &caller, &prefix, all)?;
+                Reply::Listing { journeys, more }
+            }
+            Request::Remove(removal) => {
+                Reply::Visited { hosts: removal::remove(&site, &caller, removal)? }
+            }
+        })
+    });
+    let refusal = |error: anyhow::Error| match Fault::trouble_of(&error) {
+        Some(Trouble::Unknown) => Reply::Unknown { why: format!("{error:#}") },
+        _ => Reply::Refused { passing: error.is::<NoRoom>(), why: format!("{error:#}") },
+    };
+    Ok(stream::send(output, &reply.unwrap_or_else(refusal))?)
+}
+
+fn take_offer(
+    site: &Site,
+    key: &str,
+    offer: Offer,
+    mut input: impl Read,
+    mut output: impl Write,
+) -> Result<Reply> {
+    let Offer { mut envelope, bytes, committed } = offer;
+    if envelope.hop == 0 {
+        (envelope.owner, envelope.sent) = (key.to_owned(), Time::now());
+    }
+    envelope.check()?;
+    let earlier = arrival::earlier_answer(site, &site.spool.lock()?, &envelope)?;
+    if let Some(answer) = earlier {
+        // Whoever accepted it may have died before starting it.
+        let _ = dispatch::resume(site);
+        return Ok(answer);
+    }
+    if committed.is_some_and(|seconds| seconds > site.host.config.spool.retention.0.as_secs()) {
+        return never(
+            site,
+            &envelope,
+            "the hop is older than this host's memory, so it may have run here already",
+        );
+    }
+
+    let mut was_cut = false;
+    let stored = Arrival::begin(site, envelope.clone(), bytes).and_then(|mut arrival| {
+        stream::send(&mut output, &Reply::Send)?;
+        let mut archive = IncomingFile::new(&mut input);
+        arrival.store_archive(&mut archive).inspect_err(|_| was_cut = archive.was_cut)?;
+        arrival.store_output(IncomingFile::new(&mut input)).map(|()| arrival)
+    });
+    let arrival = match stored {
+        Ok(arrival) => arrival,
+        // A sender that has committed can act on nothing less than a promise.
+        Err(error) if committed.is_some() && !was_cut && is_lasting(&error) => {
+            return never(site, &envelope, &format!("{error:#}"));
+        }
+        Err(error) => return Err(error),
+    };
+    stream::send(&mut output, &Reply::Ready { id: envelope.id() })?;
+    let Decision::Commit = stream::receive(&mut input).context("the offer was withdrawn")?;
+    arrival.accept(key)
+}
+
+fn is_lasting(error: &anyhow::Error) -> bool {
+    !error.is::<NoRoom>() && !error.chain().any(|cause| cause.is::<io::Error>())
+}
+
+/// Promises on disk, so that a commit that is still on its way in another connection finds it.
+fn never(site: &Site, envelope: &Envelope, why: &str) -> Result<Reply> {
+    let (lock, sender) = (site.spool.lock()?, Sender::of(""));
+    if let Some(answer) = arrival::earlier_answer(site, &lock, envelope)? {
+        return Ok(answer);
+    }
+    arrival::check_size(site, &lock, &[], &sender, 0)?;
+    site.spool.charge(&lock, &sender, 4096)?;
+    site.spool.journey(&envelope.id()).promise_never(envelope.hop, why)?;
+    Ok(Reply::Never { why: why.to_owned() })
+}
+
+/// Passes frames back to whoever asked.
+struct Relay<W> {
+    output: W,
+    beaten: Instant,
+}
+
+impl<W: Write> Sink for Relay<W> {
+    fn frame(&mut self, kind: Kind, bytes: &[u8]) -> io::Result<()> {
+        write_frame(&mut self.output, kind, bytes)
+    }
+
+    fn beat(&mut self) -> io::Result<()> {
+        if self.beaten.elapsed() < BEAT_INTERVAL {
+            return Ok(());
+        }
+        self.beaten = Instant::now();
+        stream::send(&mut self.output, &Reply::Beat)
+    }
+}

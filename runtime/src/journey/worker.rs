@@ -1,0 +1,250 @@
+//! The process that owns one visit. It takes the visit's record from state to state until nothing
+//! is left to do. It has no tie to any connection, and can be killed at any point.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::follow::{self, Discard};
+use super::handover::Backoff;
+use super::protocol::Query;
+use super::stay::{self, Exit, Stay, patiently};
+use super::{Caller, Site, arrival, dispatch, removal};
+use crate::agent::output::{Kind, Log};
+use crate::agent::{Address, Report};
+use crate::jail::NoFreeUid;
+use crate::policy::{Home, Host, Plan};
+use crate::services::mail;
+use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
+use crate::units::Time;
+use crate::visit::{Job, Output, Selection, Visit};
+use crate::{text, wait};
+
+/// Either program becomes a worker when this is its first argument. It is not for people.
+pub const FLAG: &str = "--internal-worker";
+
+/// `arguments` are the ticket's label and the home's two folders. The ticket is standard input.
+pub fn main(arguments: &[OsString]) -> Result<()> {
+    let [label, config, state] = arguments else { bail!("{FLAG} is for DAGO's own use") };
+    let label = label.to_string_lossy();
+    let work = || {
+        let lock = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        let site = Site::open(Host::load(Home { config: config.into(), state: state.into() })?)?;
+        let ticket = site.spool.adopt(label.parse()?, lock);
+        match dispatch::record_of(&site, &ticket.label)? {
+            Some(record) => Worker::new(&site, ticket, record).work()?,
+            None => dispatch::withdraw(&site, &site.spool.lock()?, ticket)?,
+        }
+        removal::sweep_if_due(&site, true)
+    };
+    work().with_context(|| format!("{} {label}", Time::now()))
+}
+
+pub(super) struct Worker<'a> {
+    pub site: &'a Site,
+    pub journey: Journey,
+    pub record: Record,
+    ticket: Ticket,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(site: &'a Site, ticket: Ticket, record: Record) -> Self {
+        Self { site, journey: site.spool.journey(&ticket.label.id), record, ticket }
+    }
+
+    fn work(mut self) -> Result<()> {
+        if matches!(self.record.state, State::Queued | State::Running) {
+            self.visit()?;
+        }
+        while !self.is_done() {
+            self.give_up_place()?;
+            match self.record.state.clone() {
+                State::Parked { to, until, why } => self.unpark(&to.parse()?, until, why)?,
+                State::Departing { to, since } => self.resolve(&to.parse()?, since)?,
+                State::Ended { kept, mail_due: Some(to) } => self.mail(kept, &to)?,
+                state => bail!("a visit that has left the jail is {state:?}"),
+            }
+        }
+        self.retire()
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.record.state, State::Moved(_) | State::Ended { mail_due: None, .. })
+    }
+
+    /// Drops the files that nobody can ask for any more, and the ticket.
+    pub fn retire(self) -> Result<()> {
+        let unneeded: &[Part] = match self.record.state {
+            State::Ended { kept: Part::Departure, .. } => &[Part::Arrival],
+            State::Ended { .. } => &[Part::Departure],
+            _ => &Part::ALL,
+        };
+        self.journey.sync()?;
+        self.journey.discard(self.record.envelope.hop, unneeded)?;
+        let must_chase =
+            matches!(self.record.state, State::Moved(_)) && self.journey.kill_mark().exists();
+        dispatch::retire(self.site, self.ticket)?;
+        if must_chase {
+            // The kill came while the hop was open, so it is ours to pass on.
+            let mut query =
+                Query { id: self.record.envelope.id().to_string(), kill: true, ..Query::default() };
+            follow::here(self.site, &Caller::Account, &mut query, &mut Discard)?;
+        }
+        Ok(())
+    }
+
+    /// What remains may take long, and needs no jail.
+    fn give_up_place(&mut self) -> Result<()> {
+        self.journey.sync()?;
+        if self.kept() != Part::Arrival {
+            self.journey.discard(self.record.envelope.hop, &[Part::Arrival])?;
+        }
+        let lock = self.site.spool.lock()?;
+        self.ticket.relabel(&lock, Stage::Sending, self.journey.size())?;
+        dispatch::resume_locked(self.site, &lock).map(drop)
+    }
+
+    /// The archive that has the agent's latest state.
+    fn kept(&self) -> Part {
+        match self.record.state {
+            State::Queued | State::Running => Part::Arrival,
+            State::Ended { kept, .. } => kept,
+            _ => Part::Departure,
+        }
+    }
+
+    pub fn save(&self) -> Result<()> {
+        patiently(|| self.journey.save(&self.record))
+    }
+
+    fn log(&self) -> io::Result<Log> {
+        Log::for_appending(self.journey.open_to_write(self.record.envelope.hop, Part::Output)?)
+    }
+
+    fn visit(&mut self) -> Result<()> {
+        if self.journey.kill_mark().exists() {
+            return self.kill();
+        }
+        if self.record.attempts >= self.site.host.config.spool.max_attempts {
+            let attempts = self.record.attempts;
+            return self
+                .fail(format!("crashes cut the visit short {attempts} times (max_attempts)"));
+        }
+        self.record.attempts += 1;
+        (self.record.state, self.record.started) = (State::Running, Time::now());
+        self.save()?;
+        match self.run_in_jail() {
+            Ok(Some(link)) => self.commit(link),
+            Ok(None) => Ok(()),
+            Err(_) if self.journey.kill_mark().exists() => self.kill(),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Returns the link that waits for the commit, if the agent departs.
+    fn run_in_jail(&mut self) -> Result<Option<crate::ssh::Link>> {
+        let (journey, hop) = (self.journey.clone(), self.record.envelope.hop);
+        let plan = arrival::plan(self.site, &self.record.envelope, &self.record.papers)?;
+        let arrival = journey.open(hop, Part::Arrival)?;
+        let mut visit = self.start(&plan, &arrival)?;
+        let folder = &mut |_: &mut Record| Ok(journey.clone());
+        match (Stay { host: &self.site.host, plan: &plan, record: &mut self.record, folder })
+            .conduct(&mut visit)
+        {
+            Exit::Left(link) => Ok(link),
+            Exit::Over { mail } => {
+                let archive = patiently(|| Ok(journey.open_to_write(hop, Part::Departure)?))?;
+                let selection = if self.record.envelope.command.is_empty() {
+                    Selection::All
+                } else {
+                    Selection::Changed
+                };
+                let report = stay::conclude(visit, Some(selection), &arrival, &archive)?;
+                archive.sync_all()?;
+                self.end(Part::Departure, report, mail).map(|()| None)
+            }
+        }
+    }
+
+    /// Waits for a UID if other homes of the account have leased them all.
+    fn start<'p>(&self, plan: &'p Plan, archive: &File) -> Result<Visit<'p>> {
+        let (machine, attempt) = (self.site.host.unattended_machine()?, self.record.attempts);
+        patiently(|| Ok(self.log()?.append(Kind::Host, self.site.name().as_bytes())?))?;
+        if attempt > 1 {
+            let words = format!("the visit was cut short, and runs again (attempt {attempt})");
+            patiently(|| Ok(self.log()?.append(Kind::Note, words.as_bytes())?))?;
+        }
+        let (mut pauses, kill_mark) =
+            (Backoff::up_to(Duration::from_secs(1)), self.journey.kill_mark());
+        loop {
+            let Record { envelope, papers, .. } = &self.record;
+            let job =
+                Job { envelope, papers, archive, attempt, kill_mark: Some(kill_mark.clone()) };
+            match Visit::start(plan, &machine, job, Output::Log(self.log()?)) {
+                Err(error) if error.is::<NoFreeUid>() && !kill_mark.exists() => {
+                    pauses.wait(&mut || Ok(()))?
+                }
+                started => return started,
+            }
+        }
+    }
+
+    /// The report of the visit as far as it got.
+    fn report_so_far(&self) -> Report {
+        let blank = || Report::refusal(Some(&self.record.envelope.id()), self.site.name(), "");
+        self.record.stop().map_or_else(blank, |stop| stop.report.clone())
+    }
+
+    pub fn fail(&mut self, why: impl Display) -> Result<()> {
+        self.end(self.kept(), self.report_so_far().failed(why), None)
+    }
+
+    pub fn kill(&mut self) -> Result<()> {
+        self.end(self.kept(), self.report_so_far().killed(), None)
+    }
+
+    fn end(&mut self, kept: Part, report: Report, asked: Option<Address>) -> Result<()> {
+        let mail_due = stay::recipient(self.site.tier(), &self.record, asked, &report);
+        self.journey.open(self.record.envelope.hop, Part::Output)?.sync_all()?;
+        self.record.set_stop(report, None);
+        self.record.state = State::Ended { kept, mail_due };
+        self.save()
+    }
+
+    /// Tries until sendmail takes it, or until the journey is due to be removed.
+    fn mail(&mut self, kept: Part, to: &Address) -> Result<()> {
+        let (config, mut pauses) =
+            (&self.site.host.config, Backoff::up_to(Duration::from_secs(600)));
+        let stop = self.record.stop().context("the visit is not in its trail")?;
+        let mut last_words = String::new();
+        loop {
+            let archive = self.journey.open(self.record.envelope.hop, kept)?;
+            let Err(error) =
+                mail::send(&config.sendmail, to, self.record.name(), &stop.report, &archive)
+            else {
+                break;
+            };
+            let words = format!("{error:#}");
+            if words != last_words {
+                text::say(format_args!(
+                    "{} {}: mail to {to} waits: {words}",
+                    Time::now(),
+                    self.ticket.label.id
+                ));
+                last_words = words;
+            }
+            if stop.ended.age() > config.spool.retention.0 {
+                break;
+            }
+            pauses.wait(&mut wait::until_interrupted)?;
+        }
+        self.record.state = State::Ended { kept, mail_due: None };
+        self.save()
+    }
+}

@@ -1,0 +1,117 @@
+//! `host.toml`.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::agent::{Settings, parse_toml};
+use crate::jail::{Protection, UidRange};
+use crate::units::{Size, Span};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Whether there is a file at all.
+    #[serde(skip)]
+    pub exists: bool,
+    pub name: String,
+    /// Whom to ask about this host.
+    pub owner: Option<String>,
+    pub uids: Option<UidRange>,
+    pub max_agents: u32,
+    pub waive: Vec<Protection>,
+    pub sendmail: PathBuf,
+    pub spool: Bounds,
+    pub tier: Tiers,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tiers {
+    pub default: Settings,
+}
+
+/// The bounds of the spool.
+#[derive(Debug, Clone, Deserialize, serde::Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Bounds {
+    /// Unfinished visits beyond `max_agents`.
+    pub max_queue: u32,
+    pub max_queue_per_sender: u32,
+    pub max_size: Size,
+    pub max_size_per_sender: Size,
+    /// How long a finished journey is kept.
+    pub retention: Span,
+    /// How often a visit may be started, if crashes cut it short.
+    pub max_attempts: u32,
+    /// The longest `go --wait`.
+    pub max_wait: Span,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self {
+            max_queue: 1000,
+            max_queue_per_sender: 250,
+            max_size: Size::mebibytes(8 << 10),
+            max_size_per_sender: Size::mebibytes(2 << 10),
+            retention: Span::seconds(7 * 86_400),
+            max_attempts: 3,
+            max_wait: Span::seconds(7 * 86_400),
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
+        Self {
+            exists: false,
+            name: name
+                .filter(|name| crate::text::is_plain_name(name))
+                .unwrap_or("localhost".into()),
+            owner: None,
+            uids: None,
+            max_agents: 64,
+            waive: Vec::new(),
+            sendmail: "/usr/sbin/sendmail".into(),
+            spool: Bounds::default(),
+            tier: Tiers::default(),
+        }
+    }
+}
+
+impl Config {
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        let shown = path.display().to_string();
+        let bytes = match std::fs::read(path) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(Self::default());
+            }
+            read => {
+                read.with_context(|| format!("can't read {shown}; mend that, or pass --home"))?
+            }
+        };
+        let config: Self = parse_toml(&shown, &bytes, |text| toml::from_str(text))?;
+        config.check().context(shown)?;
+        Ok(Self { exists: true, ..config })
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(
+            crate::text::is_plain_name(&self.name),
+            "name = {:?} is not a host name; use letters, digits, - and .",
+            self.name
+        );
+        ensure!(self.max_agents > 0, "max_agents must be 1 or more");
+        ensure!(self.spool.max_attempts > 0, "max_attempts must be 1 or more");
+        for share in &self.tier.default.shares {
+            ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
+        }
+        Ok(())
+    }
+}

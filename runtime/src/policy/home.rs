@@ -1,0 +1,53 @@
+//! Where the configuration and the state are.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+#[derive(Debug, Clone)]
+pub struct Home {
+    pub config: PathBuf,
+    pub state: PathBuf,
+}
+
+impl Home {
+    /// `--home` holds both. Without it they are in the XDG folders.
+    pub fn find(given: Option<&Path>) -> Result<Self> {
+        if let Some(folder) = given {
+            let folder = std::path::absolute(folder).context("--home")?;
+            ensure!(!folder.is_file(), "--home names a folder, and {} is a file", folder.display());
+            return Ok(Self { config: folder.clone(), state: folder });
+        }
+        let xdg = |variable, default| {
+            let set = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+            set.unwrap_or_else(|| env::home_dir().unwrap_or("/".into()).join(default)).join("dago")
+        };
+        Ok(Self {
+            config: xdg("XDG_CONFIG_HOME", ".config"),
+            state: xdg("XDG_STATE_HOME", ".local/state"),
+        })
+    }
+
+    pub fn host_toml(&self) -> PathBuf {
+        self.config.join("host.toml")
+    }
+
+    pub fn ssh_config(&self) -> PathBuf {
+        self.config.join("ssh_config")
+    }
+
+    pub fn spool(&self) -> PathBuf {
+        self.state.join("spool")
+    }
+
+    /// The sockets of warm SSH connections.
+    pub fn connections(&self) -> PathBuf {
+        self.state.join("ssh")
+    }
+
+    /// The sender's notes of what went where.
+    pub fn sent(&self) -> PathBuf {
+        self.state.join("sent")
+    }
+}

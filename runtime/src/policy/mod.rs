@@ -1,0 +1,49 @@
+//! From `host.toml`, flags and requests to an immutable [`Plan`]. All deciding happens here.
+
+mod config;
+mod home;
+mod plan;
+mod shares;
+
+pub use config::{Bounds, Config};
+pub use home::Home;
+pub use plan::{Plan, Storage};
+
+use anyhow::{Result, bail};
+
+use crate::jail::Machine;
+
+/// A host: its folders and its configuration.
+#[derive(Debug, Clone)]
+pub struct Host {
+    pub home: Home,
+    pub config: Config,
+}
+
+impl Host {
+    pub fn load(home: Home) -> Result<Self> {
+        Ok(Self { config: Config::load(&home.host_toml())?, home })
+    }
+
+    /// The machine for a jail that nobody watches. A protection that it lacks must be waived.
+    pub fn unattended_machine(&self) -> Result<Machine> {
+        self.require_waivers(Machine::probe(self.config.uids, true)?)
+    }
+
+    /// The machine for a local run. With no `host.toml`, whatever it has will do.
+    pub fn local_machine(&self) -> Result<Machine> {
+        let machine = Machine::probe(self.config.uids, false)?;
+        if self.config.exists { self.require_waivers(machine) } else { Ok(machine) }
+    }
+
+    fn require_waivers(&self, machine: Machine) -> Result<Machine> {
+        let unwaived =
+            machine.missing.iter().filter(|one| !self.config.waive.contains(&one.protection));
+        let reasons: Vec<String> =
+            unwaived.map(|one| format!("\"{}\" is missing: {}", one.protection, one.why)).collect();
+        if !reasons.is_empty() {
+            bail!("{}. To run without, name it under `waive` in host.toml", reasons.join(". "));
+        }
+        Ok(machine)
+    }
+}

@@ -1,0 +1,100 @@
+//! All that a host knows of one visit.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Part;
+use crate::agent::archive::Papers;
+use crate::agent::{Address, Envelope, Report, Stop};
+use crate::units::Time;
+
+/// `Queued → Running → (Parked →) Departing → Moved`, or to `Ended` from any but the last.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Running,
+    /// It has left the jail, and `to` has not been ready for it yet.
+    Parked {
+        to: String,
+        until: Time,
+        why: String,
+    },
+    /// The departure record. `to` may have it, so it never runs here again, nor goes elsewhere.
+    Departing {
+        to: String,
+        since: Time,
+    },
+    Moved(Pointer),
+    /// `kept` is the archive that the owner gets.
+    Ended {
+        kept: Part,
+        mail_due: Option<Address>,
+    },
+}
+
+/// The way to a host that took the agent.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pointer {
+    pub to: String,
+    pub host_id: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub state: State,
+    /// As it arrived. Once the agent has left the jail, the trail ends with this visit.
+    pub envelope: Envelope,
+    pub papers: Papers,
+    /// The stamp of the one ticket that may work on it.
+    pub ticket: u64,
+    pub arrived: Time,
+    pub started: Time,
+    pub attempts: u32,
+    /// Every key that has handed this journey to this host.
+    pub peers: BTreeSet<String>,
+    /// Every host that this host has handed it to.
+    pub sent_to: BTreeSet<String>,
+}
+
+impl Record {
+    pub fn new(envelope: Envelope, papers: Papers, ticket: u64) -> Self {
+        let (now, (peers, sent_to)) = (Time::now(), Default::default());
+        let state = State::Queued;
+        Self {
+            state,
+            envelope,
+            papers,
+            ticket,
+            arrived: now,
+            started: now,
+            attempts: 0,
+            peers,
+            sent_to,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.papers.manifest.name.as_ref().unwrap_or(&self.envelope.name)
+    }
+
+    /// This visit in the trail, once it has left the jail.
+    pub fn stop(&self) -> Option<&Stop> {
+        self.envelope.trail.get(self.envelope.hop as usize)
+    }
+
+    /// Makes this visit the last of the trail, in place of an earlier account of it.
+    pub fn set_stop(&mut self, report: Report, to: Option<String>) {
+        let (arrived, started, attempt) = (self.arrived, self.started, self.attempts);
+        self.envelope.trail.truncate(self.envelope.hop as usize);
+        self.envelope.trail.push(Stop {
+            arrived,
+            started,
+            ended: Time::now(),
+            attempt,
+            to,
+            report,
+        });
+    }
+}

@@ -1,0 +1,95 @@
+//! The room that finished visits take, for each sender, kept as a running sum so that an arrival
+//! never has to count. Unfinished ones are counted by their tickets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Lock, Spool, load, remove, replace};
+use crate::agent::Id;
+
+/// A journey's owner, in a form that fits in a file name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Sender(pub(super) String);
+
+impl Sender {
+    pub fn of(owner: &str) -> Self {
+        Self(hex::encode(&Sha256::digest(owner)[..10]))
+    }
+}
+
+impl fmt::Display for Sender {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    bytes: BTreeMap<Sender, u64>,
+}
+
+impl Usage {
+    pub fn total(&self) -> u64 {
+        self.bytes.values().sum()
+    }
+
+    pub fn of(&self, sender: &Sender) -> u64 {
+        self.bytes.get(sender).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, sender: &Sender, change: i64) {
+        match self.of(sender).saturating_add_signed(change) {
+            0 => self.bytes.remove(sender),
+            bytes => self.bytes.insert(sender.clone(), bytes),
+        };
+    }
+}
+
+impl Spool {
+    fn usage_path(&self) -> PathBuf {
+        self.root.join("usage.json")
+    }
+
+    pub fn usage(&self, lock: &Lock) -> Result<Usage> {
+        // It is not synced, so a power cut may have spoilt it.
+        load(&self.usage_path()).ok().flatten().map_or_else(|| self.recount(lock), Ok)
+    }
+
+    /// Mends whatever crashes have done to the sums.
+    pub fn recount(&self, lock: &Lock) -> Result<Usage> {
+        let (tickets, mut usage) = (self.tickets(lock)?, Usage::default());
+        for id in self.ids()?.iter().filter(|id| tickets.iter().all(|ticket| ticket.id != **id)) {
+            let journey = self.journey(id);
+            let owner = journey.latest().ok().flatten().map(|record| record.envelope.owner);
+            usage.add(&Sender::of(&owner.unwrap_or_default()), journey.size() as i64);
+        }
+        self.save_usage(&usage);
+        Ok(usage)
+    }
+
+    pub fn charge(&self, lock: &Lock, sender: &Sender, change: i64) -> Result<()> {
+        let mut usage = self.usage(lock)?;
+        usage.add(sender, change);
+        self.save_usage(&usage);
+        Ok(())
+    }
+
+    /// Removes a journey that has no ticket.
+    pub fn remove_journey(&self, lock: &Lock, id: &Id) -> Result<()> {
+        let journey = self.journey(id);
+        let owner = journey.latest()?.map(|record| record.envelope.owner);
+        self.charge(lock, &Sender::of(&owner.unwrap_or_default()), -(journey.size() as i64))?;
+        Ok(journey.remove()?)
+    }
+
+    fn save_usage(&self, usage: &Usage) {
+        if replace(&self.usage_path(), usage, |_| Ok(())).is_err() {
+            let _ = remove(&self.usage_path());
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Every unsafe block of the runtime, each behind a safe function.
+#![allow(unsafe_code)]
+
+mod kernel;
+mod process;
+pub mod signals;
+
+pub use kernel::{
+    TaskClock, join_new_keyring, load_seccomp, raise_loopback, restrict_mount, restrict_mount_at,
+};
+pub use process::{Child, clone, keep_across_exec, spawn_detached};

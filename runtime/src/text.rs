@@ -1,0 +1,38 @@
+//! Other people's text, made safe to show.
+
+use std::fmt::Display;
+use std::io::Write;
+
+/// `text` on one line, with whatever could steer a terminal spelled out.
+pub fn printable(text: &str) -> String {
+    let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character.is_control() || reorders(character) {
+            true => safe.extend(character.escape_default()),
+            false => safe.push(character),
+        }
+    }
+    safe
+}
+
+/// DAGO's own words, on standard error. Nobody may be listening, and that is no error.
+pub fn say(words: impl Display) {
+    let line = format!("dago: {}\n", printable(&format!("{words:#}")));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Whether `text` is a host or user name that no program can take for an option or a pattern.
+pub fn is_plain_name(text: &str) -> bool {
+    text.len() <= 253
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn controls_are_spelled_out_and_letters_kept() {
+        assert_eq!(super::printable("é\x1b[2J\r\n\u{202e}"), r"é\u{1b}[2J\r\n\u{202e}");
+    }
+}

@@ -1,0 +1,375 @@
+//! The supervisor of one visit: a [`Plan`] in, a [`Report`] out.
+//!
+//! It is one poll loop in one thread, under the account's UID. It never unpacks an archive, and
+//! takes nothing that PID 1 says about limits on trust.
+
+mod ending;
+mod streams;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use dago_wire::control::{Notice, Order};
+pub use dago_wire::control::{Request, Selection};
+use rustix::event::{PollFd, PollFlags};
+
+use self::ending::Ending;
+pub use self::streams::Output;
+use self::streams::Streams;
+use crate::agent::archive::{Contents, Papers};
+use crate::agent::{Envelope, Id, Limit, Reason, Report, scan};
+use crate::jail::{Jail, Machine, Program, Protection, Usage};
+use crate::policy::Plan;
+use crate::sys::signals;
+use crate::units::Size;
+use crate::wait::{self, Timed};
+
+/// How long a program has to end by itself after Ctrl-C.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long PID 1 may stay silent when it has an order. It may have a hundredth of a core.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How long we go on relaying what the program sent just before its end.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What is to run.
+pub struct Job<'a> {
+    pub envelope: &'a Envelope,
+    pub papers: &'a Papers,
+    pub archive: &'a File,
+    pub attempt: u32,
+    /// The visit is killed as soon as this file exists.
+    pub kill_mark: Option<PathBuf>,
+}
+
+pub struct Visit<'a> {
+    plan: &'a Plan,
+    jail: Jail,
+    streams: Streams,
+    id: Id,
+    missing: Vec<Protection>,
+    kill_mark: Option<PathBuf>,
+    started: Instant,
+    next_check: Instant,
+    interrupted: Option<Instant>,
+    usage: Usage,
+    limits_hit: BTreeSet<Limit>,
+    /// How it ended, and after how long. The first cause stands.
+    ending: Option<(Ending, Duration)>,
+    /// A request that came while we waited for something else.
+    request: Option<Request>,
+}
+
+impl<'a> Visit<'a> {
+    pub fn start(plan: &'a Plan, machine: &Machine, job: Job, output: Output) -> Result<Self> {
+        let program = Program {
+            command: &job.envelope.command,
+            environment: environment(plan, &job),
+            one_output: output.is_one_file(),
+        };
+        let (jail, pipes) = Jail::build(&plan.jail, machine, &program)?;
+        let streams =
+            Streams::new(pipes, output, plan.max_output, !job.envelope.command.is_empty());
+        jail.start(job.archive, job.papers.manifest.interpreter.clone())?;
+        let started = Instant::now();
+        Ok(Self {
+            next_check: started + jail.next_measure().min(plan.cpu_time.0).min(plan.wall_time.0),
+            plan,
+            jail,
+            streams,
+            id: job.envelope.id(),
+            missing: machine.missing.iter().map(|missing| missing.protection).collect(),
+            kill_mark: job.kill_mark,
+            started,
+            interrupted: None,
+            usage: Usage::default(),
+            limits_hit: BTreeSet::new(),
+            ending: None,
+            request: None,
+        })
+    }
+
+    /// Runs until the agent asks to leave, or (`None`) until the visit is over.
+    pub fn run(&mut self) -> Option<Request> {
+        signals::catch_suspend(true);
+        while self.ending.is_none() && self.request.is_none() {
+            if let Err(error) = self.turn() {
+                self.fail(&error);
+            }
+        }
+        signals::catch_suspend(false);
+        self.request.take().filter(|_| self.ending.is_none())
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let mut interests = vec![PollFd::new(&self.jail.channel, PollFlags::IN)];
+        interests.extend(self.streams.interests());
+        let first_of_relay = interests.len();
+        interests.extend(self.jail.relay.interests());
+        wait::poll(&mut interests, self.next_check.saturating_duration_since(Instant::now()))?;
+        let ready: Vec<bool> = interests.iter().map(|one| !one.revents().is_empty()).collect();
+
+        self.jail.relay.advance(ready[first_of_relay..].iter().copied());
+        self.jail.relay.take_failures().iter().for_each(|failure| self.streams.note(failure));
+        self.streams.advance()?;
+        if ready[0] {
+            self.receive()?;
+        }
+        if signals::take_suspend() {
+            self.freeze()?;
+            let _ = nix::sys::signal::raise(nix::sys::signal::SIGSTOP);
+            self.thaw()?;
+        }
+        self.check()
+    }
+
+    /// Takes one notice. Returns it if it answers an order.
+    fn receive(&mut self) -> Result<Option<Notice>> {
+        match self.jail.channel.receive()?.context("the jail's PID 1 was killed")?.0 {
+            Notice::Request(request) => self.request = Some(request),
+            Notice::Exited(status) => {
+                // A limit that made it fail comes first.
+                self.measure()?;
+                self.end(signals::interrupt().map_or(Ending::Exited(status), Ending::Interrupted));
+            }
+            Notice::Failed(why) => bail!(why),
+            answer => return Ok(Some(answer)),
+        }
+        Ok(None)
+    }
+
+    /// Ends the visit if a limit is met, or if somebody wants it ended.
+    fn check(&mut self) -> Result<()> {
+        if let Some(signal) = signals::interrupt() {
+            if self.interrupted.is_none() {
+                self.jail.channel.send(&Order::Signal(signal), &[])?;
+            }
+            if self.interrupted.get_or_insert_with(Instant::now).elapsed() > GRACE {
+                self.end(Ending::Interrupted(signal));
+            }
+        }
+        if self.streams.is_over_limit() {
+            self.meet(Limit::Output);
+        }
+        if Instant::now() < self.next_check {
+            return Ok(());
+        }
+        self.measure()?;
+        let wall_left = self.plan.wall_time.0.saturating_sub(self.started.elapsed());
+        if wall_left.is_zero() {
+            self.meet(Limit::WallTime);
+        }
+        if self.kill_mark.as_ref().is_some_and(|mark| mark.exists()) {
+            self.end(Ending::Killed);
+        }
+        let cpu_left = self.plan.cpu_time.0.saturating_sub(self.usage.cpu) / 2;
+        let interval = self.jail.next_measure().min(cpu_left.max(Duration::from_millis(5)));
+        self.next_check = Instant::now() + interval.min(wall_left);
+        Ok(())
+    }
+
+    fn measure(&mut self) -> Result<()> {
+        self.usage = self.jail.measure()?.clone();
+        let Usage { out_of_memory, out_of_pids, out_of_storage, cpu, .. } = self.usage;
+        for (is_met, limit) in [
+            (out_of_memory, Limit::Memory),
+            (cpu >= self.plan.cpu_time.0, Limit::CpuTime),
+            (out_of_pids, Limit::Pids),
+            (out_of_storage, Limit::Storage),
+        ] {
+            if is_met {
+                self.meet(limit);
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes a limit for the report, and ends the visit if it is of that kind.
+    pub fn meet(&mut self, limit: Limit) {
+        self.limits_hit.insert(limit);
+        if !matches!(limit, Limit::Pids | Limit::Storage | Limit::MaxHops) {
+            self.end(Ending::Limit(limit));
+        }
+    }
+
+    fn end(&mut self, ending: Ending) {
+        self.ending.get_or_insert((ending, self.started.elapsed()));
+    }
+
+    fn fail(&mut self, error: &anyhow::Error) {
+        // The kernel may have killed PID 1 for want of memory.
+        let _ = self.measure();
+        self.end(Ending::Failed(format!("{error:#}")));
+    }
+
+    /// Keeps the limits in force while the caller waits for something else. Fails once the visit
+    /// is over.
+    pub fn watch(&mut self) -> io::Result<()> {
+        if let Err(error) = self.check() {
+            self.fail(&error);
+        }
+        self.ending.as_ref().map_or(Ok(()), |_| Err(io::Error::other("the visit was ended")))
+    }
+
+    fn await_answer(&mut self) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            if wait::ready(&self.jail.channel, PollFlags::IN, Duration::from_secs(1))?
+                && let Some(answer) = self.receive()?
+            {
+                if let Notice::Done { warning: Some(warning) } = answer {
+                    self.streams.note(&warning);
+                }
+                return Ok(());
+            }
+        }
+        bail!("the jail's PID 1 does not answer")
+    }
+
+    fn order(&mut self, order: &Order) -> Result<()> {
+        self.jail.channel.send(order, &[])?;
+        self.await_answer()
+    }
+
+    fn freeze(&mut self) -> Result<()> {
+        if self.jail.freeze(true)? { Ok(()) } else { self.order(&Order::Freeze) }
+    }
+
+    fn thaw(&mut self) -> Result<()> {
+        if self.jail.freeze(false)? { Ok(()) } else { self.jail.channel.send(&Order::Thaw, &[]) }
+    }
+
+    /// Holds the agent still, with all its output passed on, so that it can be packed.
+    pub fn pause(&mut self) -> Result<()> {
+        self.freeze()?;
+        self.streams.drain()?;
+        self.measure()?;
+        self.watch()?;
+        self.streams.require_stored()
+    }
+
+    /// Tells the agent why its request failed, and lets it go on.
+    pub fn deny(&mut self, why: &anyhow::Error) {
+        let why = Order::Deny(format!("{why:#}").chars().take(2000).collect());
+        if self.ending.is_none()
+            && let Err(error) = self.thaw().and_then(|()| self.jail.channel.send(&why, &[]))
+        {
+            self.fail(&error);
+        }
+    }
+
+    /// Ends the agent's processes. PID 1 stays, to pack. A visit that had not ended ends well.
+    pub fn stop(&mut self) {
+        self.end(Ending::Exited(0));
+        if self.order(&Order::Stop).is_err() {
+            self.jail.kill();
+        }
+        if let Err(error) = self.streams.drain() {
+            self.streams.note(&format!("output is missing: {error:#}"));
+        }
+        if self.streams.is_over_limit() {
+            self.limits_hit.insert(Limit::Output);
+            if let Some((ending @ Ending::Exited(_), _)) = &mut self.ending {
+                *ending = Ending::Limit(Limit::Output);
+            }
+        }
+        let start = Instant::now();
+        while self.jail.relay.has_outgoing() && start.elapsed() < LAST_WORDS {
+            let mut interests: Vec<_> = self.jail.relay.interests().collect();
+            let _ = wait::poll(&mut interests, LAST_WORDS / 10);
+            let ready: Vec<bool> = interests.iter().map(|one| !one.revents().is_empty()).collect();
+            self.jail.relay.advance(ready.into_iter());
+        }
+    }
+
+    /// Has PID 1 pack the home, and writes it to `archive` through the scanner.
+    pub fn pack(&mut self, selection: Selection, archive: &File) -> Result<Contents> {
+        let (from, to) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        let order = self.jail.channel.send(&Order::Pack(selection), &[to.as_fd()]);
+        order.map_err(|_| anyhow!("the jail's PID 1 is gone"))?;
+        drop(to);
+        // The tmpfs bounds its pages and its inodes apart, and the scanner counts both.
+        let storage = Size(2 * self.plan.jail.storage.0);
+        let (from, running) = (File::from(from), self.ending.is_none());
+        let watch = &mut || if running { self.watch() } else { Ok(()) };
+        let contents =
+            scan::scan(Timed { file: &from, patience: PATIENCE, watch }, archive, storage);
+        // If we stopped reading early, this makes PID 1 stop writing.
+        drop(from);
+        match (contents, self.await_answer()) {
+            (Ok(contents), answer) => answer.map(|()| contents),
+            (Err(_), Err(its)) if !its.to_string().contains("Broken pipe") => Err(its),
+            (Err(ours), _) => Err(ours),
+        }
+    }
+
+    /// DAGO's own words, into the agent's output.
+    pub fn note(&mut self, words: &str) {
+        self.streams.note(words);
+    }
+
+    /// The report so far. If the visit has not ended, it is that of one that moves on.
+    pub fn report(&self) -> Report {
+        let report = Report {
+            id: Some(self.id.clone()),
+            host: self.plan.jail.hostname.clone(),
+            uid: Some(self.jail.uid()),
+            reason: Reason::Moved,
+            exit_status: 0,
+            signal: None,
+            message: None,
+            limits_hit: self.limits_hit.iter().copied().collect(),
+            cpu_seconds: seconds(self.usage.cpu),
+            peak_memory_bytes: self.usage.peak_memory,
+            wall_seconds: seconds(
+                self.ending.as_ref().map_or(self.started.elapsed(), |(_, after)| *after),
+            ),
+            missing: self.missing.clone(),
+        };
+        match &self.ending {
+            Some((ending, _)) => ending.describe(report, self.plan),
+            None => report,
+        }
+    }
+
+    /// Takes the jail down, then waits until all output has been taken.
+    pub fn finish(self) -> Report {
+        let report = self.report();
+        let usage = self.jail.end();
+        self.streams.flush();
+        Report { cpu_seconds: seconds(usage.cpu), peak_memory_bytes: usage.peak_memory, ..report }
+    }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}
+
+fn environment(plan: &Plan, job: &Job) -> Vec<String> {
+    let defaults = [
+        ("HOME", dago_wire::HOME),
+        ("USER", "agent"),
+        ("LOGNAME", "agent"),
+        ("LANG", "C.UTF-8"),
+        ("PATH", PATH),
+    ];
+    let mut variables: BTreeMap<&str, String> =
+        defaults.map(|(name, value)| (name, value.into())).into();
+    variables.extend(plan.env.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    variables.extend([
+        ("DAGO_HOST", plan.jail.hostname.clone()),
+        ("DAGO_ID", job.envelope.id().to_string()),
+        ("DAGO_HOP", job.envelope.hop.to_string()),
+        ("DAGO_ATTEMPT", job.attempt.to_string()),
+    ]);
+    // A plain command has no use for them, and `go` would hide the compiler of that name.
+    if job.envelope.command.is_empty() {
+        variables.entry("PATH").and_modify(|path| *path = format!("{}:{path}", dago_wire::BIN));
+    }
+    variables.iter().map(|(name, value)| format!("{name}={value}")).collect()
+}
