@@ -1,0 +1,41 @@
+//! What the suites share. `tests/run SUITE` runs one, with `dago` and `dago-run` on its PATH.
+
+mod host;
+mod lab;
+mod process;
+mod ran;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use host::{Host, HostBuilder};
+pub use lab::{ACCOUNT, Lab};
+pub use process::{Process, processes};
+pub use ran::{Ran, Run, Running};
+
+/// Only a hang takes this long, even under emulation.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// A file of the project, such as `examples/checker`.
+pub fn project(path: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(path)
+}
+
+/// Waits until `probe` gives something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "it never happened that {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Waits until `holds` does.
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}

@@ -1,0 +1,3 @@
+//! The tests that run as an unprivileged user.
+
+mod delivery;
