@@ -1,5 +1,7 @@
 //! What the suites share. `tests/run SUITE` runs one, with `dago` and `dago-run` on its PATH.
 
+mod echo;
+mod gate;
 mod host;
 mod lab;
 mod process;
@@ -8,13 +10,15 @@ mod ran;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use echo::{ask, echo_server};
+pub use gate::Gate;
 pub use host::{Host, HostBuilder};
 pub use lab::{ACCOUNT, Lab};
 pub use process::{Process, processes};
 pub use ran::{Ran, Run, Running};
 
 /// Only a hang takes this long, even under emulation.
-const PATIENCE: Duration = Duration::from_secs(240);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A file of the project, such as `examples/checker`.
 pub fn project(path: &str) -> PathBuf {

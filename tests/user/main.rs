@@ -1,3 +1,16 @@
 //! The tests that run as an unprivileged user.
 
+mod agents;
+mod bad_archives;
+mod commands;
+mod crashes;
 mod delivery;
+mod ending;
+mod hops;
+mod isolation;
+mod limits;
+mod mail;
+mod network;
+mod queue;
+mod sending;
+mod way_back;

@@ -73,7 +73,8 @@ impl Meter {
         let pids = self.census.pids()?;
         let count = self.census.count(&pids);
         self.usage.cpu = self.usage.cpu.max(count.cpu);
-        self.usage.out_of_pids |= count.threads > self.pids_limit;
+        // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
+        self.usage.out_of_pids |= count.threads + u64::from(!pids.contains(&2)) > self.pids_limit;
         // Mapped files of the tmpfs are both shared memory and stored.
         self.memory = count.private + count.shared.max(stored);
         // The quick sum counts pages that forks share many times over, and so is only a bound.

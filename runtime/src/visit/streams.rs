@@ -129,6 +129,8 @@ impl Streams {
             Output::Log(_) => Frame { kind: Kind::Note, bytes: words.into() },
         };
         self.pending.push_back(frame);
+        // Now, since the output may be about to travel. The next turn meets any error again.
+        let _ = self.write();
     }
 
     /// Waits until all output is taken, be it by a slow reader or a full disk. Ctrl-C ends the wait.

@@ -1,0 +1,73 @@
+//! The agent's files and commands, on one host.
+
+use dago_tests::{Lab, Run};
+
+#[test]
+fn an_archive_a_folder_and_a_script_all_run() {
+    let lab = Lab::new();
+    let tar = lab.agent("a", "echo out; result one two; echo three | result; exit 42");
+    for agent in ["a.tar", "a", "a/agent.code"] {
+        lab.dago_run(&[agent]).exits(42).prints("out\none two\nthree\n").reports("reason", "exit");
+    }
+    lab.command("dago-run").arg("-").feed(tar).exits(42);
+}
+
+#[test]
+fn state_is_set_at_the_start_and_saved_at_the_end() {
+    let lab = Lab::new();
+    lab.write("a/agent.data", "count=3\nplace=\" \"\nlist=(one 'two words') # a comment\n");
+    lab.agent("a", r#"echo "$count [$place] ${list[1]}"; setdata count $((count + 1)); getdata count; ! getdata unset"#);
+    lab.dago_run(&["a", "--save", "next.tar"]).ok().prints("3 [ ] two words\n4\n");
+    lab.dago_run(&["next.tar"]).ok().prints("4 [ ] two words\n5\n");
+    lab.dago_run(&["next.tar", "--set", "count=9"]).ok().says("10\n");
+}
+
+#[test]
+fn state_is_parsed_and_never_run() {
+    let lab = Lab::new();
+    lab.agent(
+        "a",
+        r#"if [ "$v" ]; then printf %s "$v"; else setdata v '$(echo ran) `echo ran` '\'; fi"#,
+    );
+    lab.dago_run(&["a", "--save", "next.tar"]).ok();
+    lab.dago_run(&["next.tar"]).ok().prints("$(echo ran) `echo ran` '");
+    for data in ["v=$(echo ran)", "echo ran", "PATH=/tmp", "BASH_ENV=x", "LD_PRELOAD=x", "IFS=x"] {
+        lab.write("a/agent.data", format!("fine=1\n{data}\n"));
+        lab.dago_run(&["a"]).refuses("agent.data, line 2").prints("");
+    }
+}
+
+#[test]
+fn a_manifest_may_narrow_its_limits_and_not_widen_them() {
+    let lab = Lab::new();
+    lab.agent("a", "ulimit -n");
+    lab.write("a/agent.toml", "open_files = 100");
+    lab.dago_run(&["a"]).ok().prints("100\n");
+    lab.dago_run(&["a", "--open-files", "50"])
+        .refuses("asks for open_files = 100, and 50 is granted");
+    lab.write("a/agent.toml", "shares = ['/etc/ssh']");
+    lab.dago_run(&["a"]).refuses("not granted");
+}
+
+#[test]
+fn host_toml_gives_the_default_tier_and_its_errors_name_the_line() {
+    let lab = Lab::new();
+    let config = "waive = ['cgroup']\n[tier.default]\nopen_files = 99\nenv = {SITE = 'lab'}\n";
+    lab.write("sender/host.toml", config);
+    lab.jail(&[], "ulimit -n; echo $SITE").ok().prints("99\nlab\n");
+    lab.jail(&["--open-files", "200"], "ulimit -n").ok().prints("200\n");
+    lab.write("sender/host.toml", format!("{config}memroy = '1G'\n"));
+    lab.jail(&[], "true").refuses("host.toml, line 5: unknown field `memroy`");
+}
+
+#[test]
+fn new_writes_an_agent_that_packs_inspects_and_runs() {
+    let lab = Lab::new();
+    lab.dago(&["new", "hello"]).ok();
+    lab.dago(&["new", "hello"]).refuses("there already");
+    lab.dago(&["pack", "hello", "--set", "route=nowhere"]).ok();
+    let seen = lab.dago(&["inspect", "hello.tar", "--json"]).ok().json();
+    assert_eq!((&seen["name"], &seen["data"]["route"]), (&"hello".into(), &"nowhere".into()));
+    lab.dago(&["inspect", "hello.tar"]).ok().says("agent.code");
+    lab.dago_run(&["hello.tar"]).ok().says("hello from").says("nowhere was skipped");
+}

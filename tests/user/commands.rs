@@ -1,0 +1,77 @@
+//! `dago-run -- COMMAND`: the jail as a grader uses it.
+
+use dago_tests::{Lab, Run};
+use serde_json::Value;
+
+#[test]
+fn standard_input_and_output_pass_through_unchanged() {
+    let bytes: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(3 << 20).collect();
+    let ran = Lab::new().command("dago-run").args(["-q", "--", "cat"]).feed(&bytes).ok();
+    assert!(ran.bytes == bytes && ran.stderr.is_empty());
+}
+
+#[test]
+fn the_report_tells_a_crash_from_exit_139() {
+    let lab = Lab::new();
+    lab.jail(&[], "exit 139").exits(139).reports("reason", "exit").reports("signal", Value::Null);
+    lab.jail(&[], "kill -SEGV $$").exits(139).reports("reason", "signal").reports("signal", 11);
+    lab.jail(&[], "exit 124").reports("reason", "exit").reports("exit_status", 124);
+    lab.dago_run(&["--", "no-such-program"]).exits(127).says("no-such-program");
+}
+
+#[test]
+fn the_report_has_every_key_of_the_design() {
+    let report = Lab::new().jail(&[], "true").ok().report;
+    let keys = "id host uid reason exit_status signal limits_hit cpu_seconds peak_memory_bytes wall_seconds missing";
+    assert!(keys.split(' ').all(|key| report.get(key).is_some()), "{report}");
+}
+
+#[test]
+fn out_gets_only_the_regular_files_that_were_made_or_changed() {
+    let lab = Lab::new();
+    for name in ["same", "data/edited", "data/kept"] {
+        lab.write(name, "old");
+    }
+    let script = "printf new >data/edited; mkdir -p a/b; cat same >a/b/made; ln -s /etc/passwd link; ln -s same inner; mkfifo fifo";
+    lab.jail(&["--in", "same", "--in", "data", "--out", "out"], script).ok();
+    lab.bash("cd out; find . ! -type d | sort; cat data/edited a/b/made")
+        .prints("./a/b/made\n./data/edited\nnewold");
+    assert_eq!(lab.read("data/edited"), "old");
+}
+
+#[test]
+fn out_follows_no_link_that_is_there_already() {
+    let lab = Lab::new();
+    lab.write("precious/file", "mine");
+    lab.bash("mkdir out; ln -s ../precious out/folder; ln -s ../precious/file out/file").ok();
+    lab.jail(&["--out", "out"], "echo theirs >file").ok();
+    lab.jail(&["--out", "out"], "mkdir folder; echo theirs >folder/file")
+        .refuses("is not a folder");
+    assert_eq!(
+        (lab.read("precious/file"), lab.read("out/file")),
+        ("mine".into(), "theirs\n".into())
+    );
+}
+
+#[test]
+fn files_come_out_of_a_run_that_met_a_limit() {
+    let lab = Lab::new();
+    lab.jail(&["--out", "out", "--max-output", "1K"], "echo so far >log; head -c 1M /dev/zero")
+        .exits(137);
+    assert_eq!(lab.read("out/log"), "so far\n");
+}
+
+#[test]
+fn arguments_and_variables_stay_text() {
+    let text = "a 'b' \"$(c)\" `d`\n*";
+    let ran = Lab::new().dago_run(&[
+        "--env",
+        &format!("V={text}"),
+        "--",
+        "sh",
+        "-c",
+        "printf %s%s \"$V\" \"$0\"",
+        text,
+    ]);
+    ran.ok().prints(&text.repeat(2));
+}

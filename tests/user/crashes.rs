@@ -1,0 +1,74 @@
+//! A crash before each step that a host takes on its spool, in turn: every sync, rename and removal.
+
+use dago_tests::{Gate, Host, Lab, Run, until};
+
+/// Sends one journey from `a` to `b` for each step of `victim`, and returns how many there were.
+fn crash_at_each_step(victim: &str) -> usize {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    gate.open();
+    lab.write("crash_at.c", include_str!("crash_at.c"));
+    lab.bash("cc -Wall -Werror -shared -fPIC -o crash_at.so crash_at.c").ok();
+    let preload =
+        format!("SetEnv LD_PRELOAD={} CRASH_AT={}", lab.at("crash_at.so"), lab.at("counter"));
+    let hosts = ["a", "b"].map(|name| {
+        lab.build_host(name)
+            .tier(&gate.tier())
+            .sshd(if name == victim { &preload } else { "" })
+            .start()
+    });
+    lab.agent(
+        "agent",
+        &format!("{}; result $DAGO_HOST; [ $DAGO_HOP = 1 ] || go --wait 1h b", gate.wait()),
+    );
+    let is_at_rest = |host: &Host| host.recover().is_object() && host.spool("tickets").is_empty();
+    lab.dago(&["send", "a", "agent", "--rm"]).ok();
+
+    for step in 1.. {
+        lab.write("counter", vec![0; step]);
+        let id = lab.dago(&["send", "--detach", "a", "agent"]).line();
+        // The processes that recovery starts have no preload, so first the others have their turn.
+        until("the crash came, or the journey ended", || {
+            lab.read("counter").is_empty()
+                || hosts.iter().all(|host| host.spool("tickets").is_empty())
+        });
+        let has_crashed = lab.read("counter").is_empty();
+        lab.write("counter", "");
+        until("both hosts came to rest", || hosts.iter().all(is_at_rest));
+
+        lab.dago(&["wait", "-q", &id]).ok().prints("a\nb\n");
+        let trail = lab.dago(&["trail", "--json", &id]).json();
+        assert_eq!(trail.as_array().unwrap().len(), 2, "step {step}");
+        // A visit may run again if it was cut short, but never once the next has begun.
+        let visits: Vec<String> =
+            gate.heard().into_iter().filter(|line| line.starts_with(&id)).collect();
+        assert!(visits.is_sorted(), "step {step}: {visits:?}");
+        for hop in 0..2 {
+            let runs = visits.iter().filter(|line| line.ends_with(&format!(" {hop}"))).count();
+            let most =
+                if hosts[hop].name == victim { trail[hop]["attempt"].as_u64().unwrap() } else { 1 };
+            assert!((1..=most).contains(&(runs as u64)), "step {step}: {visits:?}");
+        }
+        lab.command("dago").args(["rm", &id]).run().ok();
+        for host in &hosts {
+            assert_eq!(
+                [host.spool("journeys"), host.spool("incoming")].concat(),
+                [""; 0],
+                "step {step}"
+            );
+        }
+        if !has_crashed {
+            return step;
+        }
+    }
+    unreachable!()
+}
+
+#[test]
+fn the_host_that_hands_over_may_crash_at_any_step() {
+    assert!(crash_at_each_step("a") > 20);
+}
+
+#[test]
+fn the_host_that_takes_over_may_crash_at_any_step() {
+    assert!(crash_at_each_step("b") > 20);
+}

@@ -1,0 +1,128 @@
+//! The limits, on whatever this machine has. tests/cgroup/ repeats those that a cgroup holds.
+//! Every hog is bounded, so that it ends even if its limit fails.
+
+use dago_tests::Lab;
+use serde_json::json;
+
+/// Four processes that each hold 40 MB for a while.
+const HOGS: &str = "for i in 1 2 3 4; do /usr/bin/python3 -c \"
+import time; held = b'x' * 40_000_000; open('/tmp/$i', 'w'); time.sleep(60)\" & done
+until [ $(ls /tmp | wc -l) = 4 ]; do sleep 0.1; done";
+
+#[test]
+fn memory_is_summed_over_all_processes() {
+    let lab = Lab::new();
+    let control = lab.jail(&["--memory", "400M"], &format!("{HOGS}; sleep 1")).ok();
+    assert!(
+        control.report["peak_memory_bytes"].as_u64().unwrap() > 160_000_000,
+        "{}",
+        control.report
+    );
+    let hog = lab.jail(&["--memory", "100M"], &format!("{HOGS}; wait"));
+    hog.exits(137)
+        .reports("reason", "memory")
+        .reports("limits_hit", json!(["memory"]))
+        .says("--memory");
+}
+
+#[test]
+fn pages_that_forks_share_count_once() {
+    let forks = "import os, time\nheld = b'x' * 50_000_000\nfor _ in range(8):\n  if not os.fork(): break\ntime.sleep(1)";
+    Lab::new().python(&["--memory", "150M"], forks).ok();
+}
+
+#[test]
+fn a_fork_loop_is_stopped() {
+    let lab = Lab::new();
+    let forks =
+        "import os, time\nfor _ in range(100):\n  if not os.fork(): time.sleep(60); os._exit(0)";
+    lab.python(&["--pids", "120", "--memory", "2G"], forks).ok();
+    let ran = lab.python(&["--pids", "16"], forks).exits(1).says("BlockingIOError");
+    ran.reports("limits_hit", json!(["pids"])).says("the process limit of 16");
+}
+
+#[test]
+fn cpu_time_is_summed_over_children_that_have_ended() {
+    let lab = Lab::new();
+    let burn = "for i in 1 2 3 4 5; do /usr/bin/python3 -c '
+import time
+while time.process_time() < 0.3: pass'; done";
+    let control = lab.jail(&["--cpu-time", "30s"], burn).ok();
+    assert!(control.report["cpu_seconds"].as_f64().unwrap() >= 1.4, "{}", control.report);
+    lab.jail(&["--cpu-time", "1s"], burn).exits(124).reports("reason", "cpu_time");
+}
+
+#[test]
+fn wall_time_ends_a_sleeper() {
+    let lab = Lab::new();
+    lab.jail(&["--wall-time", "200s"], "sleep 0.5").ok();
+    let ran = lab.jail(&["--wall-time", "200ms"], "trap '' TERM INT; sleep 60");
+    ran.exits(124).reports("reason", "wall_time").says("--wall-time");
+}
+
+#[test]
+fn one_storage_limit_covers_home_tmp_and_shm() {
+    let lab = Lab::new();
+    let fill = "set -e; for d in ~ /tmp /dev/shm; do head -c 3M /dev/zero >$d/file; done";
+    lab.jail(&["--storage", "10M"], fill).ok();
+    let ran = lab.jail(&["--storage", "8M"], fill).fails().says("No space left");
+    ran.reports("limits_hit", json!(["storage"])).says("the storage limit of 8MiB");
+    lab.jail(&["--storage", "1M"], "touch {1..1000}").fails().says("No space left");
+}
+
+#[test]
+fn output_is_cut_at_its_limit() {
+    let lab = Lab::new();
+    let talk = "head -c 1M /dev/zero";
+    assert_eq!(lab.jail(&["--max-output", "1M"], talk).ok().bytes.len(), 1 << 20);
+    let ran = lab.jail(&["--max-output", "64K"], talk).exits(137).reports("reason", "output");
+    assert_eq!(ran.bytes.len(), 64 << 10);
+}
+
+#[test]
+fn open_files_are_limited() {
+    let lab = Lab::new();
+    let open = "files = [open('/dev/null') for _ in range(100)]";
+    lab.python(&[], open).ok();
+    lab.python(&["--open-files", "50"], open).exits(1).says("Too many open files");
+    lab.jail(&["--open-files", "50"], "ulimit -n 51").fails();
+}
+
+#[test]
+fn a_crash_leaves_no_core() {
+    let lab = Lab::new();
+    lab.bash("ulimit -c 100").ok();
+    lab.jail(&[], "ulimit -c 100").fails();
+    lab.jail(&[], "sh -c 'kill -SEGV $$'; ls").ok().prints("").never_says("core dumped");
+}
+
+#[test]
+fn the_priority_is_lower_and_stays_so() {
+    let lab = Lab::new();
+    lab.jail(&[], "nice; nice -n 2 nice; nice -n -5 nice").prints("10\n12\n10\n");
+    lab.jail(&[], "chrt --fifo 1 true").fails();
+}
+
+#[test]
+fn budgets_shared_with_the_account_are_capped() {
+    let lab = Lab::new();
+    let take = |count| {
+        format!(
+            "import ctypes; assert all(ctypes.CDLL(None).inotify_init() > 0 for _ in range({count}))"
+        )
+    };
+    lab.python(&[], &take(8)).ok();
+    lab.python(&[], &take(9)).exits(1);
+    lab.jail(&[], "ulimit -Hi; ulimit -Hq; ulimit -Hl").ok().prints("1024\n102400\n64\n");
+}
+
+#[test]
+fn a_limit_that_makes_no_sense_is_refused() {
+    let lab = Lab::new();
+    for size in ["256M", "256m", "256MiB", "256 MB"] {
+        lab.jail(&["--storage", size], "df --output=size -BM /tmp").ok().says("256M");
+    }
+    lab.jail(&["--memory", "lots"], "true").refuses("--memory");
+    lab.jail(&["--memory", "256"], "true").refuses("the least is 4MiB");
+    lab.jail(&["--cpu", "0"], "true").refuses("--cpu");
+}

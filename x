@@ -1,0 +1,41 @@
+#!/bin/bash
+# ./x demo | test | bench | soak | ...: install what the task needs, then run it from the Justfile.
+set -euo pipefail
+cd "$(dirname "$0")"
+tools=${XDG_CACHE_HOME:-$HOME/.cache}/dago-tools
+export PATH=$tools/bin:$HOME/.cargo/bin:$PATH DAGO_TOOLS=$tools
+
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+install_packages() {
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "./x: installing the Debian packages ${missing[*]}" >&2
+  echo "./x: Debian may start the services that they bring; DAGO's tasks use none of them" >&2
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+command -v cargo >/dev/null || {
+  echo "./x: DAGO needs Rust 1.89 or later; install it with rustup" >&2
+  exit 1
+}
+case ${1:-} in
+  test | lint | suite) lists=(tests/packages/*.txt) ;;
+  bench | soak) lists=(tests/packages/{base,"$1"}.txt) ;;
+  *) lists=(tests/packages/base.txt) ;;
+esac
+mapfile -t packages < <(sed 's/#.*//' "${lists[@]}" | grep -o '\S\+' | sort -u)
+if command -v apt-get >/dev/null; then
+  install_packages "${packages[@]}"
+else
+  echo "./x: this is not Debian or Ubuntu; install your system's ${packages[*]}" >&2
+fi
+if ! command -v just >/dev/null; then
+  echo "./x: building just into $tools" >&2
+  CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --locked --debug --root "$tools" just@1.40.0
+fi
+exec just "$@"
