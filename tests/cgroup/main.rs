@@ -13,6 +13,9 @@ fn turn(linger: bool) -> MutexGuard<'static, ()> {
     let turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     let verb = if linger { "enable-linger" } else { "disable-linger" };
     Command::new("loginctl").args([verb, ACCOUNT]).run().ok();
+    let manager =
+        format!("systemctl {} user@$(id -u {ACCOUNT})", if linger { "start" } else { "stop" });
+    Command::new("sh").args(["-c", &manager]).run().ok();
     turn
 }
 
@@ -54,7 +57,8 @@ fn limits_are_held(lab: &Lab, host: &Host) {
     };
     let (held, free) = (share("--cpu 0.2"), share("--cpu 1"));
     println!("--cpu 0.2 took {held:.2} of a core, and --cpu 1 took {free:.2}");
-    assert!(held < 0.25 && free > held);
+    // Building the jail counts as CPU time too, and under emulation that takes a while.
+    assert!(held < 0.3 && free > 2.0 * held);
 
     let forks = "exec sh -c 'for i in $(seq 20); do sleep 60 & done'";
     send("--pids 30", forks).ok();

@@ -187,7 +187,8 @@ impl Drop for Lab {
     }
 }
 
-fn account() -> User {
+/// The entry of [`ACCOUNT`].
+pub fn account() -> User {
     User::from_name(ACCOUNT).unwrap().expect("run the suites with tests/run")
 }
 

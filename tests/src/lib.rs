@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use echo::{ask, echo_server};
 pub use gate::Gate;
 pub use host::{Host, HostBuilder};
-pub use lab::{ACCOUNT, Lab};
+pub use lab::{ACCOUNT, Lab, account};
 pub use process::{Process, processes};
 pub use ran::{Ran, Run, Running};
 

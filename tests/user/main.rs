@@ -6,6 +6,7 @@ mod commands;
 mod crashes;
 mod delivery;
 mod ending;
+mod examples;
 mod hops;
 mod isolation;
 mod limits;

@@ -31,6 +31,7 @@ pub struct Client {
     for_person: bool,
     /// Whether ssh may ask for a passphrase or about a new host key.
     pub may_ask: bool,
+    keeps_warm: bool,
 }
 
 /// What kind of failure it was, and so whether trying again can help.
@@ -77,6 +78,7 @@ impl Client {
             connections: home.connections(),
             for_person: false,
             may_ask: false,
+            keeps_warm: true,
         }
     }
 
@@ -114,7 +116,9 @@ impl Client {
         ];
         options.extend((!self.may_ask).then(|| "BatchMode=yes".into()));
         options.extend((!self.for_person).then(|| "StrictHostKeyChecking=yes".into()));
-        if let Some(socket) = self.control_path(to) {
+        if !self.keeps_warm {
+            options.push("ControlPath=none".into());
+        } else if let Some(socket) = self.control_path(to) {
             let path = format!("ControlPath=\"{socket}\"");
             options.extend([path, "ControlMaster=auto".into(), "ControlPersist=60".into()]);
         }
@@ -131,7 +135,16 @@ impl Client {
         };
         let (input, output) =
             (pipe(child.stdout.take().map(Into::into))?, pipe(child.stdin.take().map(Into::into))?);
-        Ok(Link { to: to.clone(), child, input, output, log })
+        Ok(Link { to: to.clone(), client: self.clone(), child, input, output, log })
+    }
+
+    /// ssh silences a jump host when it is to keep the connection. One that it won't keep shows why
+    /// the jump fails, if it still does.
+    fn fault_of_jump(&self, to: &Destination) -> Option<Fault> {
+        let once = Self { keeps_warm: false, may_ask: false, ..self.clone() };
+        let link = self.keeps_warm.then(|| once.start(to, "info"))?.ok()?;
+        let error = link.reader(&mut wait::until_interrupted).read_exact(&mut [0]).err()?;
+        Some(link.fault(&error))
     }
 
     /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
@@ -165,6 +178,7 @@ impl Client {
 /// A running ssh. Dropping it ends it.
 pub struct Link {
     pub to: Destination,
+    client: Client,
     child: Child,
     input: File,
     output: File,
@@ -204,7 +218,8 @@ impl Link {
         let mut log = Vec::new();
         let _ = self.log.rewind().and_then(|()| (&self.log).take(1 << 20).read_to_end(&mut log));
         let log = String::from_utf8_lossy(&log);
-        let words: Vec<&str> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let tells = |line: &&str| !line.is_empty() && !IDLE.iter().any(|idle| line.contains(idle));
+        let words: Vec<&str> = log.lines().map(str::trim).filter(tells).collect();
         let words = words[words.len().saturating_sub(2)..].join("; ");
         let said = |signs: &[&str]| signs.iter().any(|sign| log.contains(sign));
         let (trouble, why) = match status.and_then(|status| status.code()) {
@@ -220,9 +235,14 @@ impl Link {
             _ if words.is_empty() => (Trouble::Dropped, format!("the connection to {to} was cut")),
             _ => (Trouble::Dropped, format!("the connection to {to} was cut: {words}")),
         };
-        Fault { trouble, why }
+        let by_jump = trouble == Trouble::Dropped && said(&[JUMP_CLOSED]);
+        by_jump.then(|| self.client.fault_of_jump(&to)).flatten().unwrap_or(Fault { trouble, why })
     }
 }
+
+const JUMP_CLOSED: &str = "closed by UNKNOWN port";
+/// ssh's lines that add nothing to those around them.
+const IDLE: [&str; 3] = [JUMP_CLOSED, "kex_exchange_identification", "stdio forwarding failed"];
 
 /// ssh's words for failures that the next moment won't mend.
 const LASTING: [&str; 11] = [

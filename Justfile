@@ -1,0 +1,38 @@
+# Run these through ./x, which installs what they need.
+
+set shell := ["bash", "-euo", "pipefail", "-c"]
+set positional-arguments
+
+[private]
+default:
+    @just --list --unsorted
+
+# Send the integrity checker twice round three hosts on loopback
+demo:
+    @cargo build --quiet --locked --package dago
+    @examples/checker/demo "${CARGO_TARGET_DIR:-target}/debug"
+
+# Run the linters and every test
+test: lint
+    cargo test --quiet --locked
+    for suite in tests/*/main.rs; do suite=$(basename "${suite%/*}"); [[ $suite == bench ]] || tests/run "$suite"; done
+    tests/installs
+
+# Run one suite of tests/, as in `./x suite user hops`
+suite name *arguments:
+    @tests/run "$@"
+
+# Run rustfmt, clippy and shellcheck
+lint:
+    cargo fmt --all --check
+    cargo clippy --quiet --locked --workspace --all-targets -- -D warnings
+    git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
+
+# Run 500 journeys, or DAGO_JOURNEYS, through random faults
+soak:
+    DAGO_SEED=${DAGO_SEED:-$RANDOM} DAGO_JOURNEYS=${DAGO_JOURNEYS:-500} tests/run soak --nocapture
+
+# Time DAGO beside bubblewrap and crun
+bench:
+    @cargo build --quiet --locked --release --package dago
+    @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'"
