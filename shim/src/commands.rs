@@ -1,6 +1,6 @@
 //! The agent's commands: each turns its arguments into a request to PID 1.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::{ffi::OsStrExt, net::UnixStream};
@@ -26,6 +26,10 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
         ("go", _) => bail!("usage: go [--wait TIME] HOST"),
         ("mail_result", [] | [_]) => ask("mail_result", &arguments)?,
         ("mail_result", _) => bail!("usage: mail_result [ADDRESS]"),
+        ("dago-shim", [b"ask"]) => return relay(),
+        ("dago-shim", [b"explain", name]) => {
+            return Ok(crate::diagnose::explain(OsStr::from_bytes(name)));
+        }
         _ => bail!("in a jail, call this program as one of {}", dago_wire::COMMANDS.join(", ")),
     };
     Ok(ExitCode::SUCCESS)
@@ -52,13 +56,28 @@ fn append_input() -> Result<ExitCode> {
     }
 }
 
-fn ask(verb: &str, fields: &[&[u8]]) -> Result<Vec<u8>> {
+/// For languages without Unix sockets: the request is standard input, the answer standard output.
+fn relay() -> Result<ExitCode> {
+    let mut request = Vec::new();
+    io::stdin().read_to_end(&mut request)?;
+    let mut output = io::stdout();
+    output.write_all(&exchange(&request)?)?;
+    output.flush()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn exchange(request: &[u8]) -> Result<Vec<u8>> {
     let mut socket = UnixStream::connect(dago_wire::SOCKET)
         .with_context(|| format!("can't reach DAGO at {}", dago_wire::SOCKET))?;
-    socket.write_all(&[&[verb.as_bytes()], fields].concat().join(&0))?;
+    socket.write_all(request)?;
     socket.shutdown(Shutdown::Write)?;
     let mut answer = Vec::new();
     socket.read_to_end(&mut answer)?;
+    Ok(answer)
+}
+
+fn ask(verb: &str, fields: &[&[u8]]) -> Result<Vec<u8>> {
+    let answer = exchange(&[&[verb.as_bytes()], fields].concat().join(&0))?;
     match answer.split_first() {
         Some((b'+', value)) => Ok(value.to_vec()),
         Some((_, reason)) => bail!("{}", String::from_utf8_lossy(reason)),

@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use dago_wire::control::Selection;
 use tar::{EntryType, Header};
 
+use crate::mend::Originals;
+
 const BUFFER: usize = 64 << 10;
 
 /// Differs whenever a file was written or replaced. Unpacked times are whole seconds, so even a
@@ -27,6 +29,7 @@ impl Stamp {
 
 pub struct Home {
     unpacked: HashMap<PathBuf, Stamp>,
+    originals: Originals,
 }
 
 impl Home {
@@ -50,7 +53,13 @@ impl Home {
         for (path, mode) in folders.into_iter().rev() {
             fs::set_permissions(path, Permissions::from_mode(mode))?;
         }
-        Ok(Self { unpacked })
+        Ok(Self { unpacked, originals: Originals::default() })
+    }
+
+    /// Makes an agent's code fit to run.
+    pub fn mend(&mut self) -> Result<()> {
+        self.originals = Originals::mend(self.unpacked.keys())?;
+        Ok(())
     }
 
     /// Writes a tar. Returns a warning if something could not travel.
@@ -145,7 +154,7 @@ impl Packer<'_> {
             return Ok(()); // A share.
         }
         let mut header = Header::new_gnu();
-        header.set_mode(file.mode() & 0o777);
+        header.set_mode(self.home.originals.mode(&file) & 0o777);
         header.set_mtime(file.mtime().max(0) as u64);
         header.set_size(0);
         if file.is_dir() {
@@ -183,6 +192,10 @@ impl Packer<'_> {
                 header.set_entry_type(EntryType::Link);
                 return Ok(self.tar.append_link(&mut header, path, first)?);
             }
+        }
+        if let Some(text) = self.home.originals.text(path, file) {
+            header.set_size(text.len() as u64);
+            return Ok(self.tar.append_data(&mut header, path, text)?);
         }
         header.set_size(file.len());
         with_access(path, file, 0o400, || {

@@ -14,7 +14,7 @@ use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior};
 
 use crate::home::Home;
 use crate::requests::Server;
-use crate::{launch, processes, sys};
+use crate::{diagnose, launch, processes, sys};
 
 /// Runs `command`, or the agent's code if it is empty.
 pub fn run(command: &[OsString]) -> Result<ExitCode> {
@@ -34,6 +34,10 @@ struct Init<'a> {
     /// Only an agent has requests, and only while it runs.
     server: Option<Server>,
     program: Option<Pid>,
+    name: OsString,
+    cgroup: Option<File>,
+    /// How the program ended, while `program` is the process that explains it.
+    held_status: Option<i32>,
 }
 
 impl<'a> Init<'a> {
@@ -42,17 +46,21 @@ impl<'a> Init<'a> {
             bail!("the supervisor did not say start");
         };
         let mut files = files.into_iter().map(File::from);
-        let home = Home::unpack(files.next().context("no archive came")?)?;
+        let mut home = Home::unpack(files.next().context("no archive came")?)?;
         let children = sys::child_signals()?;
         let (mut program, server) = match command {
-            [] => (launch::agent(interpreter.as_deref())?, Some(Server::bind()?)),
+            [] => {
+                home.mend()?;
+                (launch::agent(interpreter.as_deref())?, Some(Server::bind()?))
+            }
             [name, arguments @ ..] => (launch::command(name, arguments)?, None),
         };
-        let program = match launch::spawn(&mut program, files.next())? {
+        let (name, cgroup) = (program.get_program().to_owned(), files.next());
+        let program = match launch::spawn(&mut program, cgroup.as_ref())? {
             Ok(pid) => Some(pid),
             Err(status) => channel.send(&Notice::Exited(status << 8), &[]).map(|()| None)?,
         };
-        Ok(Self { channel, children, home, server, program })
+        Ok(Self { channel, children, home, server, program, name, cgroup, held_status: None })
     }
 
     fn serve(mut self) -> Result<()> {
@@ -70,12 +78,26 @@ impl<'a> Init<'a> {
             if self.children.read(&mut [0; 1024]).is_ok()
                 && let Some(status) = processes::reap(self.program)
             {
-                self.program = None;
-                self.channel.send(&Notice::Exited(status), &[])?;
+                self.ended(status)?;
             }
             if let Some(request) = self.server.as_mut().and_then(Server::serve) {
                 self.channel.send(&Notice::Request(request), &[])?;
             }
+        }
+    }
+
+    fn ended(&mut self, status: i32) -> Result<()> {
+        self.program = None;
+        if self.held_status.is_none() && diagnose::is_suspect(&self.name, status) {
+            // What it left running must not act, or leave the host, after its end.
+            processes::stop();
+            self.server = None;
+            self.program = launch::explain(&self.name, self.cgroup.take());
+        }
+        let status = *self.held_status.get_or_insert(status);
+        match self.program {
+            Some(_) => Ok(()),
+            None => self.channel.send(&Notice::Exited(status), &[]),
         }
     }
 

@@ -4,11 +4,15 @@
 //! It runs under the agent's UID and seccomp filter, with no capabilities. The supervisor checks
 //! all that it says, so no protection rests on it.
 
+mod bindings;
 mod commands;
+mod diagnose;
 mod home;
 mod init;
 mod launch;
+mod mend;
 mod processes;
+mod program;
 mod requests;
 mod sys;
 

@@ -1,8 +1,8 @@
-//! The agent's socket. docs/formats.md has the protocol.
+//! The agent's socket. docs/languages.md has the protocol.
 
 use std::collections::VecDeque;
 use std::fs::{self, OpenOptions};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -17,6 +17,7 @@ use rustix::event::{PollFd, PollFlags};
 const MAX_CALLERS: usize = 64;
 /// The longest host, time or address.
 const MAX_FIELD: usize = 320;
+const MAX_EXCESS_A_TURN: u64 = 1 << 20;
 
 enum Stage {
     Asking(Vec<u8>),
@@ -97,7 +98,11 @@ impl Server {
         let progress = match &mut caller.stage {
             Stage::Asking(request) => {
                 let room = data::MAX_BYTES + 1 - request.len();
-                match (&caller.stream).take(room as u64).read_to_end(request) {
+                // The excess is read too: a caller hears the refusal only once it has sent all.
+                let read = (&caller.stream).take(room as u64).read_to_end(request);
+                let mut excess = (&caller.stream).take(MAX_EXCESS_A_TURN);
+                match read.and_then(|_| io::copy(&mut excess, &mut io::sink())) {
+                    Ok(MAX_EXCESS_A_TURN) => Ok(true),
                     Ok(_) => return self.carry_out(caller.stream, request),
                     Err(error) => Err(error),
                 }

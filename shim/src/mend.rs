@@ -1,0 +1,90 @@
+//! Makes code run that lacks its run bit or was saved on Windows.
+//!
+//! It is mended where it lies, so that a script finds its neighbours. What travels on is the
+//! original, unless the agent has changed the file.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use dago_wire::{CODE, unix_text};
+
+use crate::program;
+
+const BOM: &[u8] = "\u{feff}".as_bytes();
+const RUNNABLE: u32 = 0o500;
+
+/// How the mended files came, by inode.
+#[derive(Default)]
+pub struct Originals {
+    modes: HashMap<u64, u32>,
+    texts: HashMap<u64, Vec<u8>>,
+}
+
+impl Originals {
+    /// Mends `agent.code`. If that was saved on Windows, so were the scripts among `files`.
+    pub fn mend<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Self> {
+        let mut originals = Self::default();
+        let code = Path::new(CODE);
+        originals.make_runnable(code).context("can't read agent.code")?;
+        if !saved_on_windows(&program::head(code)?) {
+            return Ok(originals);
+        }
+        originals.convert(code).context("can't mend the line ends of agent.code")?;
+        for path in files.filter(|path| is_windows_script(path)) {
+            (originals.make_runnable(path).and_then(|()| originals.convert(path)))
+                .with_context(|| format!("can't mend the line ends of {}", path.display()))?;
+        }
+        Ok(originals)
+    }
+
+    fn make_runnable(&mut self, path: &Path) -> io::Result<()> {
+        let file = fs::metadata(path)?;
+        if file.mode() & RUNNABLE != RUNNABLE {
+            self.modes.insert(file.ino(), file.mode());
+            fs::set_permissions(path, Permissions::from_mode(file.mode() | RUNNABLE))?;
+        }
+        Ok(())
+    }
+
+    fn convert(&mut self, path: &Path) -> io::Result<()> {
+        let (found, text) = (fs::metadata(path)?, fs::read(path)?);
+        if self.texts.contains_key(&found.ino()) {
+            return Ok(());
+        }
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let mut file = File::create(path)?;
+        file.write_all(&unix_text(&text))?;
+        file.set_modified(found.modified()?)?;
+        self.texts.insert(found.ino(), text);
+        file.set_permissions(found.permissions())
+    }
+
+    /// The mode that `file` travels with.
+    pub fn mode(&self, file: &Metadata) -> u32 {
+        let original = self.modes.get(&file.ino()).filter(|&mode| mode | RUNNABLE == file.mode());
+        original.copied().unwrap_or(file.mode())
+    }
+
+    /// The bytes that travel in place of those at `path`, if any.
+    pub fn text(&self, path: &Path, file: &Metadata) -> Option<&[u8]> {
+        let text = self.texts.get(&file.ino()).filter(|text| file.len() <= text.len() as u64)?;
+        (fs::read(path).ok()? == unix_text(text)).then_some(text)
+    }
+}
+
+/// Judged by the first line, so that binary data at the end of a script stays whole.
+fn saved_on_windows(head: &[u8]) -> bool {
+    let line = program::first_line(head);
+    !line.contains(&0) && (line.ends_with(b"\r") || line.starts_with(BOM))
+}
+
+fn is_windows_script(path: &Path) -> bool {
+    let head = program::head(path).unwrap_or_default();
+    let is_script = head.strip_prefix(BOM).unwrap_or(&head).starts_with(b"#!")
+        || path.extension().is_some_and(|extension| extension == "sh" || extension == "bash");
+    is_script && saved_on_windows(&head)
+}
