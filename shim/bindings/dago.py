@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _socket
 import gc
 import io
-import socket
 
-# Importing typing would take longer than all the rest.
+# Importing socket or typing would about double the time that Python takes to start.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -27,16 +27,17 @@ def ask(verb: str, *fields: str | bytes | float) -> bytes:
     encoded = [_encode(field) for field in (verb, *fields)]
     if verb != "result" and any(b"\0" in field for field in encoded):
         raise Error(f"{verb}: a value holds a NUL byte; encode it, or keep it in a file")
-    with socket.socket(socket.AF_UNIX) as link:
+    link = _socket.socket(_socket.AF_UNIX)
+    try:
         link.settimeout(None)
-        try:
-            link.connect(_SOCKET)
-        except OSError as error:
-            raise Error(f"{verb}: can't reach DAGO at {_SOCKET}: {error.strerror}") from None
+        link.connect(_SOCKET)
         link.sendall(b"\0".join(encoded))
-        link.shutdown(socket.SHUT_WR)
-        with link.makefile("rb") as reader:
-            answer = reader.read()
+        link.shutdown(_socket.SHUT_WR)
+        answer = b"".join(iter(lambda: link.recv(1 << 16), b""))
+    except (ConnectionError, FileNotFoundError) as error:
+        raise Error(f"{verb}: can't reach DAGO at {_SOCKET}: {error.strerror}") from None
+    finally:
+        link.close()
     if not answer.startswith(b"+"):
         raise Error(f"{verb}: {_decode(answer[1:]) or 'DAGO gave no answer'}")
     return answer[1:]

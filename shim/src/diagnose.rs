@@ -30,9 +30,9 @@ pub fn wrong_kind(name: &OsStr) -> Option<String> {
     Some(format!("it is built for {kind}, and {image} is Linux on {ours}; build it for that"))
 }
 
-/// The program, interpreter or loader that the image lacks to run `name`.
-pub fn missing_file(name: &OsStr) -> Option<String> {
-    let (mut name, mut role) = (name.to_owned(), "program");
+/// The program, interpreter or loader that the image lacks to run `name`, which is the `role`.
+pub fn missing_file(name: &OsStr, mut role: &str) -> Option<String> {
+    let mut name = name.to_owned();
     for _ in 0..=MAX_INTERPRETERS {
         let Some(path) = program::locate(&name) else { return Some(lacks(role, &name)) };
         let head = program::head(&path).ok()?;
@@ -71,7 +71,7 @@ pub fn is_suspect(name: &OsStr, status: i32) -> bool {
 pub fn explain(name: &OsStr) -> ExitCode {
     // A program that is gone has removed itself, and so it ran.
     if program::locate(name).is_some()
-        && let Some(why) = missing_file(name).or_else(|| missing_library(name))
+        && let Some(why) = missing_file(name, "program").or_else(|| missing_library(name))
     {
         eprintln!("dago: can't run {}: {why}", name.display());
     }

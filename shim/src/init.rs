@@ -56,7 +56,8 @@ impl<'a> Init<'a> {
             [name, arguments @ ..] => (launch::command(name, arguments)?, None),
         };
         let (name, cgroup) = (program.get_program().to_owned(), files.next());
-        let program = match launch::spawn(&mut program, cgroup.as_ref())? {
+        let role = if command.is_empty() { "interpreter" } else { "program" };
+        let program = match launch::spawn(&mut program, role, cgroup.as_ref())? {
             Ok(pid) => Some(pid),
             Err(status) => channel.send(&Notice::Exited(status << 8), &[]).map(|()| None)?,
         };
@@ -88,7 +89,9 @@ impl<'a> Init<'a> {
 
     fn ended(&mut self, status: i32) -> Result<()> {
         self.program = None;
-        if self.held_status.is_none() && diagnose::is_suspect(&self.name, status) {
+        let may_be_frozen = self.server.as_ref().is_some_and(Server::is_waiting);
+        if self.held_status.is_none() && !may_be_frozen && diagnose::is_suspect(&self.name, status)
+        {
             // What it left running must not act, or leave the host, after its end.
             processes::stop();
             self.server = None;

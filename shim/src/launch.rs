@@ -42,6 +42,11 @@ fn code(interpreter: Option<&str>) -> Result<Command> {
         interpreter.is_some() || !program::first_line(&head).contains(&0),
         "agent.code is not a script in UTF-8 or a Linux program"
     );
+    // All of it would be one comment.
+    ensure!(
+        !head.starts_with(b"#") || head.contains(&b'\n') || !head.contains(&b'\r'),
+        "the lines of agent.code end in CR alone; save it with LF or CRLF"
+    );
 
     let words = interpreter_line(&head, interpreter);
     let mut command = Command::new(words[0]);
@@ -95,7 +100,7 @@ fn assignments(data: &Data, has_arrays: bool) -> Vec<u8> {
 
 /// Starts `command` in a process group of its own. If the program is at fault, says why and gives
 /// the status that a shell would.
-pub fn spawn(command: &mut Command, cgroup: Option<&File>) -> Result<Result<Pid, i32>> {
+pub fn spawn(command: &mut Command, role: &str, cgroup: Option<&File>) -> Result<Result<Pid, i32>> {
     let name = command.get_program().to_owned();
     let refuse = |status, why| {
         eprintln!("dago: can't run {}: {why}", name.display());
@@ -109,7 +114,7 @@ pub fn spawn(command: &mut Command, cgroup: Option<&File>) -> Result<Result<Pid,
         Ok(child) => Ok(Ok(Pid::from_child(&child))),
         Err(error) => match error.kind() {
             ErrorKind::NotFound => {
-                refuse(127, diagnose::missing_file(&name).unwrap_or(error.to_string()))
+                refuse(127, diagnose::missing_file(&name, role).unwrap_or(error.to_string()))
             }
             ErrorKind::OutOfMemory | ErrorKind::WouldBlock => {
                 Err(error).with_context(|| format!("can't start {}", name.display()))

@@ -82,6 +82,11 @@ impl Server {
         Some(request)
     }
 
+    /// Whether the supervisor has a request, for which it may have frozen the agent.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
     /// Tells the caller that waits why it stays.
     pub fn deny(&mut self, reason: &str) {
         if let Some(stream) = self.waiting.take() {

@@ -18,6 +18,7 @@ const STEERING_NAMES: &str = "_ CDPATH DIRSTACK ENV EPOCHREALTIME EPOCHSECONDS E
     RANDOM SECONDS SHELL SHELLOPTS SHLVL SRANDOM TEXTDOMAIN TEXTDOMAINDIR TIMEFORMAT TMOUT TMPDIR \
     UID USER";
 const STEERING_PREFIXES: [&str; 4] = ["BASH", "LD_", "LC_", "DAGO_"];
+const BARE_CR: &str = "a line ends in CR alone; save the file with LF or CRLF";
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Value {
@@ -41,6 +42,7 @@ pub struct Data(BTreeMap<String, Value>);
 impl Data {
     pub fn parse(text: &[u8]) -> Result<Self> {
         ensure!(text.len() <= MAX_BYTES, "agent.data is over 16MiB; keep bulk in other files");
+        ensure!(!text.contains(&0), "agent.data holds a NUL byte; save it as UTF-8");
         let text = crate::unix_text(text);
         let mut parser = Parser { text: &text, at: 0, strings: 0 };
         parser.assignments().with_context(|| {
@@ -114,6 +116,7 @@ impl Parser<'_> {
     fn assignments(&mut self) -> Result<Data> {
         let mut data = Data::default();
         while self.skip_space(b" \t\n;").is_some() {
+            ensure!(self.peek() != Some(b'\r'), BARE_CR);
             let name = String::from_utf8_lossy(self.take(usize::MAX, in_name)).into_owned();
             ensure!(self.eat(b"="), "expected NAME=VALUE, with no space around the =");
             let value = if self.eat(b"(") { self.array()? } else { Value::Text(self.word()?) };
@@ -150,6 +153,7 @@ impl Parser<'_> {
                     word.extend(self.take(usize::MAX, |byte| byte != b'\''));
                     self.next('\'')?;
                 }
+                b'\r' => bail!(BARE_CR),
                 b'"' => self.double_quoted(&mut word)?,
                 b'$' if self.eat(b"'") => self.escaped(&mut word)?,
                 b'\\' if self.eat(b"\n") => {}
@@ -211,7 +215,7 @@ impl Parser<'_> {
         loop {
             self.take(usize::MAX, |byte| space.contains(&byte));
             if self.eat(b"#") {
-                self.take(usize::MAX, |byte| byte != b'\n');
+                self.take(usize::MAX, |byte| byte != b'\n' && byte != b'\r');
             } else if !self.eat(b"\\\n") {
                 return self.peek();
             }
