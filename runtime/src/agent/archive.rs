@@ -92,10 +92,14 @@ impl Contents {
 
     /// Checks that this is an agent that can run.
     pub fn papers(&self) -> Result<Papers> {
-        ensure!(self.has_code, "there is no agent.code, the file that holds the agent's program");
+        ensure!(
+            self.has_code,
+            "there is no agent.code, the agent's program, at the top; pack with tar -C FOLDER ."
+        );
         self.data()?;
         self.small(RESULT)?;
-        let contact = String::from_utf8_lossy(self.small(Address::FILE)?);
+        let contact = str::from_utf8(self.small(Address::FILE)?)
+            .context("agent.contact is not UTF-8; save it so")?;
         let contact =
             Some(contact.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty());
         Ok(Papers {
@@ -247,10 +251,13 @@ impl<'a> Writer<'a> {
     /// Leaves the file's position at its start.
     pub fn finish(mut self) -> Result<Contents> {
         self.tar.into_inner()?.into_inner().map_err(io::IntoInnerError::into_error)?.rewind()?;
-        let mut top = self.seen.keys().filter(|path| path.components().count() == 1);
-        if let (Some(only), None) = (top.next(), top.next()) {
-            self.contents.wrapper = self.seen.contains_key(&only.join(CODE)).then(|| only.clone());
-        }
+        let codes = self.seen.keys().filter(|path| path.ends_with(CODE));
+        let folder = codes.filter_map(|path| path.parent()).min_by_key(|path| path.iter().count());
+        let wraps = |folder: &&Path| {
+            !folder.as_os_str().is_empty()
+                && self.seen.keys().all(|path| path.starts_with(folder) || folder.starts_with(path))
+        };
+        self.contents.wrapper = folder.filter(wraps).map(Path::to_owned);
         Ok(self.contents)
     }
 }

@@ -1,15 +1,18 @@
 //! Reads a tar that someone else wrote, plain or compressed, as a stream.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::EntryType;
 
 use super::archive::{self, Contents, Entry, Kind, MAX_ENTRIES, Writer};
+use super::compressed::{Decoder, Format};
+use super::pax::{Records, Sparse};
 use crate::units::Size;
 
 const BLOCK: usize = 512;
@@ -19,25 +22,29 @@ const MAX_HEADERS: u64 = 1 << 20;
 const USUAL_HEADERS: u64 = 8 << 10;
 /// Tar pads the end to its record size.
 const MAX_PADDING: u64 = 16 << 20;
-/// The largest zstd window, as a power of two: what `zstd -19` uses, times four.
-const MAX_WINDOW_LOG: u32 = 25;
+const TOO_LARGE: &str = "it is far larger than the storage limit allows";
 
-const GZIP: &[u8] = b"\x1f\x8b";
-const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
-const OTHER_FORMATS: [(&[u8], &str); 7] = [
-    (b"PK\x03\x04", "a zip file"),
-    (b"PK\x05\x06", "a zip file"),
-    (b"\xfd7zXZ\0", "compressed with xz"),
-    (b"BZh91AY", "compressed with bzip2"),
-    (b"7z\xbc\xaf", "a 7z file"),
-    (b"Rar!\x1a", "a RAR file"),
-    (b"%PDF-", "a PDF document"),
-];
+/// What a file is, if it is an archive of a kind that is not read.
+fn other_format(head: &[u8]) -> Option<&'static str> {
+    Some(match head {
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => "a zip file",
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => "compressed with xz",
+        [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] => "compressed with bzip2",
+        [0x04, 0x22, 0x4d, 0x18, ..] => "compressed with lz4",
+        [b'L', b'Z', b'I', b'P', 1, ..] => "compressed with lzip",
+        [0x1f, 0x9d, ..] => "compressed with compress",
+        [b'7', b'z', 0xbc, 0xaf, ..] => "a 7z file",
+        [b'0', b'7', b'0', b'7', b'0', b'1' | b'2' | b'7', ..] => "a cpio archive",
+        _ if head.starts_with(b"Rar!\x1a") => "a RAR file",
+        _ if head.starts_with(b"!<arch>\n") => "an ar archive or a Debian package",
+        _ if head.starts_with(b"%PDF-") => "a PDF document",
+        _ => return None,
+    })
+}
 
 /// Whether a file that starts with `head` is an archive of any format.
 pub(super) fn is_archive(head: &[u8]) -> bool {
-    let mut marks = [GZIP, ZSTD].into_iter().chain(OTHER_FORMATS.map(|(mark, _)| mark));
-    marks.any(|mark| head.starts_with(mark)) || is_tar(head)
+    Format::of(head).is_some() || other_format(head).is_some() || is_tar(head)
 }
 
 fn is_tar(head: &[u8]) -> bool {
@@ -61,12 +68,19 @@ pub fn scan(input: impl Read, output: &File, storage: Size) -> Result<Contents> 
     writer.finish()
 }
 
-/// [`scan`] for an agent as people pack one: without macOS's extra files, or a folder around it.
+/// [`scan`] for an agent as people pack one: without macOS's extra files, or folders around it.
 pub fn scan_agent(input: impl Read, output: &File, storage: Size) -> Result<Contents> {
     let mut writer = Writer::new(output, storage)?;
     entries(input, storage, |entry, body| {
         match is_from_macos(&archive::normalise(&entry.path).unwrap_or_default()) {
             true => Ok(()),
+            // Python's `arcname=""` calls the top folder so.
+            false if entry.kind == Kind::Folder && entry.path == Path::new("/") => Ok(()),
+            // Python's `TarInfo` gives a folder the mode of a file, with which nobody can enter it.
+            false if entry.kind == Kind::Folder && entry.mode & 0o500 == 0o400 => writer.add(
+                &Entry { mode: entry.mode | (entry.mode & 0o444) >> 2, ..entry.clone() },
+                body,
+            ),
             false => writer.add(entry, body),
         }
     })?;
@@ -78,7 +92,8 @@ pub fn scan_agent(input: impl Read, output: &File, storage: Size) -> Result<Cont
     wrapped.rewind()?;
     let mut writer = Writer::new(output, storage)?;
     entries(wrapped, storage, |entry, body| {
-        let mut entry = Entry { path: entry.path.strip_prefix(wrapper)?.into(), ..entry.clone() };
+        let Ok(path) = entry.path.strip_prefix(wrapper) else { return Ok(()) };
+        let mut entry = Entry { path: path.into(), ..entry.clone() };
         if let Kind::HardLink(target) = &mut entry.kind {
             *target = target.strip_prefix(wrapper)?.into();
         }
@@ -99,22 +114,28 @@ pub fn entries(
     mut each: impl FnMut(&Entry, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
     let most = most_bytes(storage);
-    let (allowed, ended) = (Cell::new(0), Cell::new(false));
+    let (allowed, ended, headers) = (Cell::new(0), Cell::new(false), RefCell::new(None));
     let stream = decompress(BufReader::with_capacity(128 << 10, input.take(most)))?;
-    let mut archive =
-        tar::Archive::new(Metered { stream, left: most, allowed: &allowed, ended: &ended });
+    let metered = Metered { stream, left: most, allowed: &allowed, ended: &ended, copy: &headers };
+    let mut archive = tar::Archive::new(metered);
     let mut entries = archive.entries()?;
     let cut = "the archive is cut short; send it again, whole";
     let explain = |error: anyhow::Error| if ended.get() { anyhow::anyhow!(cut) } else { error };
+    let mut unpacked = 0u64;
     loop {
         allowed.set(MAX_HEADERS);
-        let Some(item) = entries.next() else { break };
+        headers.replace(Some(Vec::new()));
+        let (item, headers) = (entries.next(), headers.take().unwrap_or_default());
+        let Some(item) = item else { break };
         let mut item = item.context("the archive is broken").map_err(explain)?;
         allowed.set(u64::MAX);
-        if let Some(entry) = describe(&mut item)? {
-            each(&entry, &mut item).map_err(explain)?;
+        if item.header().entry_type() != EntryType::XGlobalHeader {
+            pass_on(&mut item, &headers, &mut each).map_err(explain)?;
         }
-        io::copy(&mut item, &mut io::sink())?;
+        // The holes of a sparse file are not in the stream, and `each` may have passed it over.
+        unpacked = unpacked.saturating_add(item.size());
+        ensure!(unpacked <= most, TOO_LARGE);
+        io::copy(&mut item, &mut io::sink()).map_err(|error| explain(error.into()))?;
     }
     // A dropped connection looks like the end of input, so only the end marker shows a whole tar.
     ensure!(!ended.get(), cut);
@@ -134,20 +155,23 @@ fn peek<'a>(mut input: impl Read + 'a) -> Result<(Vec<u8>, Box<dyn Read + 'a>)> 
 
 fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let (mut head, mut stream) = peek(input)?;
-    if head.starts_with(GZIP) {
-        (head, stream) = peek(BufReader::new(flate2::read::MultiGzDecoder::new(stream)))?;
-    } else if head.starts_with(ZSTD) {
-        let mut decoder = zstd::Decoder::new(stream)?;
-        decoder.window_log_max(MAX_WINDOW_LOG)?;
-        (head, stream) = peek(BufReader::new(decoder))?;
+    if let Some(format) = Format::of(&head) {
+        let decoder = Decoder::new(format, BufReader::with_capacity(32 << 10, stream))?;
+        (head, stream) = peek(BufReader::new(decoder)).with_context(|| match format {
+            Format::Gzip => "the gzip data is broken",
+            Format::Zstd => "the zstd data is broken, or needs a window over 32MiB (no --long)",
+        })?;
     }
     if is_tar(&head) {
         return Ok(stream);
     }
     let advice = "an agent travels as a tar, plain, gzip or zstd: tar -cf agent.tar -C FOLDER .";
     let is_text = !head.contains(&0);
-    match OTHER_FORMATS.iter().find(|(mark, _)| head.starts_with(mark)) {
-        Some((_, format)) => bail!("this is {format}; {advice}"),
+    match other_format(&head) {
+        Some(format) => bail!("this is {format}; {advice}"),
+        None if Format::of(&head).is_some() => {
+            bail!("this is compressed twice; {advice}")
+        }
         None if head.is_empty() => bail!("the archive is empty; {advice}"),
         None if head.starts_with(b"\x7fELF") => {
             bail!("this is a program, not an archive; {advice}")
@@ -158,42 +182,52 @@ fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     }
 }
 
-/// `None` for what only describes the archive.
-fn describe(item: &mut tar::Entry<impl Read>) -> Result<Option<Entry>> {
-    if item.header().entry_type() == EntryType::XGlobalHeader {
-        return Ok(None);
-    }
-    let path = item.path()?.into_owned();
-    let shown: String = path.to_string_lossy().chars().take(200).collect();
-    let target = item.link_name()?.unwrap_or_default().into_owned();
-    let mut keys =
-        item.pax_extensions()?.into_iter().flatten().flatten().map(|record| record.key_bytes());
-    ensure!(
-        !keys.any(|key| key.starts_with(b"GNU.sparse.")),
-        "{shown}: sparse files in PAX's format are not read; pack it without tar's -S"
-    );
-    let kind = match item.header().entry_type() {
+/// Gives `each` one entry. `headers` is what the tar reader took to find it.
+fn pass_on(
+    item: &mut tar::Entry<impl Read>,
+    headers: &[u8],
+    each: &mut impl FnMut(&Entry, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
+    let records = Records::find(headers).context("the archive is broken")?;
+    let name = records.get("GNU.sparse.name").or(records.get("path"));
+    let path = path_of(name.unwrap_or(&item.path_bytes()));
+    let shown = || path.to_string_lossy().chars().take(200).collect::<String>();
+    let sparse_size = records.sparse_size().with_context(shown)?;
+    let kind = kind(item, &path, &records, sparse_size).with_context(shown)?;
+    let header = item.header();
+    let mode = header.mode().unwrap_or(0o644);
+    let mtime = records.mtime().or(header.mtime().ok()).unwrap_or(0);
+    let entry = Entry { path: path.clone(), kind, mode, mtime };
+    let Some(size) = sparse_size else { return each(&entry, item) };
+    let body = Sparse::open(item, size).context("the map of the sparse file is broken");
+    each(&entry, &mut body.with_context(shown)?)
+}
+
+fn path_of(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+fn kind(
+    item: &tar::Entry<impl Read>,
+    path: &Path,
+    records: &Records,
+    sparse_size: Option<u64>,
+) -> Result<Kind> {
+    let target =
+        || path_of(records.get("linkpath").unwrap_or(&item.link_name_bytes().unwrap_or_default()));
+    Ok(match item.header().entry_type() {
         EntryType::Directory => Kind::Folder,
         // Old tars mark a folder only by its slash.
-        EntryType::Regular if item.path_bytes().ends_with(b"/") => Kind::Folder,
+        EntryType::Regular if path.as_os_str().as_bytes().ends_with(b"/") => Kind::Folder,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Kind::File { size: item.size() }
+            Kind::File { size: sparse_size.unwrap_or(item.size()) }
         }
-        EntryType::Symlink => Kind::Symlink(target),
-        EntryType::Link => Kind::HardLink(target),
-        EntryType::Char | EntryType::Block => {
-            bail!("{shown}: a device file can't travel; leave it out")
-        }
-        EntryType::Fifo => bail!("{shown}: a FIFO can't travel; leave it out"),
-        other => bail!("{shown}: entries of type {:?} are not known", char::from(other.as_byte())),
-    };
-    let header = item.header();
-    Ok(Some(Entry {
-        path,
-        kind,
-        mode: header.mode().unwrap_or(0o644),
-        mtime: header.mtime().unwrap_or(0),
-    }))
+        EntryType::Symlink => Kind::Symlink(target()),
+        EntryType::Link => Kind::HardLink(target()),
+        EntryType::Char | EntryType::Block => bail!("a device file can't travel; leave it out"),
+        EntryType::Fifo => bail!("a FIFO can't travel; leave it out"),
+        other => bail!("entries of type {:?} are not known", char::from(other.as_byte())),
+    })
 }
 
 /// Bounds what the tar reader gets, in all and for the part that it is at.
@@ -202,12 +236,14 @@ struct Metered<'a, R> {
     left: u64,
     allowed: &'a Cell<u64>,
     ended: &'a Cell<bool>,
+    /// While there is one, it gets all that is read.
+    copy: &'a RefCell<Option<Vec<u8>>>,
 }
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left == 0 {
-            return Err(io::Error::other("it is far larger than the storage limit allows"));
+            return Err(io::Error::other(TOO_LARGE));
         }
         if self.allowed.get() == 0 {
             return Err(io::Error::other(
@@ -221,6 +257,7 @@ impl<R: Read> Read for Metered<'_, R> {
             _ => {}
         }
         let count = outcome?;
+        self.copy.borrow_mut().iter_mut().for_each(|copy| copy.extend(&buffer[..count]));
         self.left -= count as u64;
         self.allowed.set(self.allowed.get() - count as u64);
         Ok(count)
