@@ -4,6 +4,10 @@
 // Each module uses only those below it, and reports upward by what it returns.
 pub mod cli;
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+
 mod journey;
 
 mod visit;

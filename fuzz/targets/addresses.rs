@@ -1,0 +1,19 @@
+//! No address or host that parses can be an option, a second word or a second header.
+#![no_main]
+
+use dago::fuzzing::{Address, Destination, Port, Share};
+use dago_fuzz::survives_showing;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    // A share is trimmed only at its ends, so "a :ro" shows as "a " and then reads as "a".
+    survives_showing::<Share>(&text.replace(char::is_whitespace, ""));
+    let shown = [
+        survives_showing::<Address>(text),
+        survives_showing::<Destination>(text),
+        survives_showing::<Port>(text),
+    ];
+    for word in shown.into_iter().flatten() {
+        assert!(!word.starts_with('-') && !word.contains(['%', ',', '/']));
+        assert!(word.bytes().all(|byte| byte.is_ascii_graphic()));
+    }
+});
