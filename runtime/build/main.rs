@@ -1,5 +1,6 @@
-//! Builds what `dago-run` carries inside: the static shim and the compiled seccomp profile.
+//! Builds what `dago-run` carries inside: the static shim and the compiled seccomp profiles.
 
+#[path = "../src/jail/seccomp/compile.rs"]
 mod seccomp;
 
 use std::path::{Path, PathBuf};
@@ -13,9 +14,11 @@ fn main() -> Result<()> {
     for input in ["../shim", "../seccomp-profiles", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    let profile = fs::read_to_string("../seccomp-profiles/default.json")?;
-    seccomp::compile(&profile, &out.join("default.bpf"))
-        .context("seccomp-profiles/default.json")?;
+    for name in ["default", "strict"] {
+        let profile = format!("../seccomp-profiles/{name}.json");
+        let filter = seccomp::compile(&fs::read_to_string(&profile)?).context(profile)?;
+        fs::write(out.join(format!("{name}.bpf")), filter)?;
+    }
     build_shim(&out)
 }
 

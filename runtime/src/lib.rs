@@ -20,6 +20,8 @@ mod agent;
 
 mod jail;
 
+mod image;
+
 mod wait;
 
 mod sys;

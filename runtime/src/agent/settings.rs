@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::jail::{Share, net::Port};
+use crate::image;
+use crate::jail::{Profile, Share, net::Port};
 use crate::units::{Cores, Size, Span};
 
 #[derive(Debug, Default, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -101,10 +102,20 @@ pub struct Settings {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub keep_groups: bool,
 
-    /// The root file system [default: host]
+    /// The root file system, from `dago image list` [default: host]
     #[arg(long, value_name = "NAME", help_heading = "Grants")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub image: Option<String>,
+    pub image: Option<image::Name>,
+
+    /// Patterns of the other images that an agent may ask for.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
+
+    /// The system calls to allow: default, strict, or the path of an OCI profile [default: default]
+    #[arg(long, value_name = "PROFILE", help_heading = "Grants")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seccomp: Option<Profile>,
 }
 
 impl Settings {
@@ -127,6 +138,8 @@ impl Settings {
             shares: [&self.shares[..], &over.shares].concat(),
             keep_groups: self.keep_groups || over.keep_groups,
             image: over.image.clone().or_else(|| self.image.clone()),
+            images: [&self.images[..], &over.images].concat(),
+            seccomp: over.seccomp.clone().or_else(|| self.seccomp.clone()),
         }
     }
 }

@@ -9,7 +9,7 @@ use super::notebook::Notebook;
 use super::options::{self, Results};
 use super::origin::Origin;
 use super::screen::Screen;
-use super::{author, json, print, send, show, timeline};
+use super::{author, image, json, print, send, show, timeline};
 use crate::agent::source::Source;
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
@@ -127,6 +127,9 @@ enum Verb {
         #[command(flatten)]
         format: Format,
     },
+    /// Manage the root file systems that jails can have
+    #[command(subcommand)]
+    Image(image::Verb),
     /// Look after this machine as a host
     #[command(subcommand)]
     Host(HostVerb),
@@ -200,6 +203,7 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             let written = std::fs::write(&file, timeline::page(&status(&journey)?)?);
             written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
         }
+        Verb::Image(verb) => image::main(verb, &notebook.home),
         Verb::Host(HostVerb::Recover(format)) => recover(notebook.home, format.json),
     }
 }

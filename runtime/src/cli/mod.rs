@@ -3,6 +3,7 @@
 mod author;
 mod dago;
 mod fanout;
+mod image;
 mod notebook;
 mod options;
 mod origin;

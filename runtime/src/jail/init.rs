@@ -5,6 +5,7 @@
 
 use std::convert::Infallible;
 use std::ffi::CString;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -14,10 +15,8 @@ use nix::sys::{prctl, signal::Signal};
 use rustix::event::PollFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::{Machine, Program, Spec, mounts, net, privileges, shares};
+use super::{Machine, Program, Spec, landlock, mounts, net, privileges, shares};
 use crate::sys;
-
-const SECCOMP_FILTER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/default.bpf"));
 
 pub(super) fn run(spec: &Spec, machine: &Machine, program: &Program, channel: &Channel) {
     let Err(error) = become_shim(spec, machine, program, channel);
@@ -36,8 +35,11 @@ fn become_shim(
     mounts::detach_from_host()?;
     nix::unistd::sethostname(&spec.hostname[..spec.hostname.len().min(64)])?;
     let listeners = net::set_up(&spec.ports).context("can't set up the network")?;
-    // With the account's UID still: a share may lie inside one of its private folders.
+    // With the account's UID still: a share may lie inside one of its private folders, and an
+    // image does.
     let sources = shares::Sources::open(&spec.shares)?;
+    let image = spec.image.as_ref().map(|image| File::open(&image.root)).transpose();
+    let image = image.context("can't open the image; remove it and add it again")?;
     let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
 
     privileges::take_identity(spec, &machine.ids)?;
@@ -48,12 +50,15 @@ fn become_shim(
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(spec, sources)?;
+    let root = mounts::build_and_enter(spec, machine, image.map(OwnedFd::from), sources)?;
     // Made under the new UID, or the program could not open /dev/stdout.
     let pipes = replace_standard_streams(program.one_output)?;
     privileges::limit(spec, machine.cgroup.is_some())?;
     privileges::drop_all()?;
-    sys::load_seccomp(SECCOMP_FILTER).context("can't load the seccomp filter")?;
+    landlock::restrict(&root).context("can't apply Landlock")?;
+    for filter in &spec.filters {
+        sys::load_seccomp(filter).context("can't load the seccomp filter")?;
+    }
 
     let outer = pipes.iter().chain([&root.proc, &root.storage]).chain(&listeners);
     channel.send(&Notice::Built, &outer.map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())?;

@@ -5,18 +5,23 @@
 
 mod cgroup;
 mod delegation;
+mod etc;
 mod ids;
 mod init;
+mod landlock;
 mod lease;
 mod machine;
 mod meter;
 mod mounts;
 pub mod net;
 mod privileges;
+mod seccomp;
 mod shares;
+mod sizes;
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -28,12 +33,14 @@ pub use ids::{UidRange, account};
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Protection};
 pub use meter::Usage;
+pub use seccomp::{Filter, Profile};
 pub use shares::Share;
 
 use self::cgroup::Cgroup;
 use self::lease::Lease;
 use self::meter::{Census, Meter};
 use self::net::{Port, Relay};
+use crate::image::{Image, Name};
 use crate::sys::{self, TaskClock};
 use crate::units::{Cores, Size};
 
@@ -53,6 +60,24 @@ pub struct Spec {
     /// Their sources exist, and are canonical.
     pub shares: Vec<Share>,
     pub keep_groups: bool,
+    /// `None` shows the host's own programs.
+    pub image: Option<Arc<Image>>,
+    /// The profile of the last of `filters`.
+    pub seccomp: Profile,
+    /// Loaded in this order. A call must pass them all.
+    pub filters: Vec<Filter>,
+}
+
+impl Spec {
+    pub fn image_name(&self) -> Name {
+        self.image.as_ref().map_or_else(Name::host, |image| image.name.clone())
+    }
+
+    /// The number of CPUs that programs should size themselves for.
+    pub fn cpu_count(&self) -> u32 {
+        let usable = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
+        (self.cpu.0.ceil() as u32).min(usable).max(1)
+    }
 }
 
 /// What PID 1 is to start.
@@ -117,6 +142,10 @@ impl Jail {
         let mut files = match channel.receive()? {
             Some((Notice::Built, files)) => files.into_iter(),
             Some((Notice::Failed(why), _)) => bail!("can't build the jail: {why}"),
+            _ if matches!(spec.seccomp, Profile::File(_)) => bail!(
+                "the jail's first process died; does {} allow what docs/seccomp.md says it needs?",
+                spec.seccomp
+            ),
             _ => bail!("the jail's first process was killed; is the memory limit too low?"),
         };
         let mut next = || files.next().context("the jail sent too few descriptors");

@@ -11,8 +11,9 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
-use super::{INSIDE_ID, Spec, net, shares};
-use crate::sys;
+use super::shares::{self, Share, by_descriptor};
+use super::{Machine, Spec, etc, sizes};
+use crate::{image, sys};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/dago-shim"));
 
@@ -22,18 +23,27 @@ pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_A
 
 /// Beside /usr, where the host has them. On most they are links into it.
 const SYSTEM_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib32", "lib64", "libx32"];
-/// What the programs in /usr need from /etc to find each other and their libraries.
-const FROM_HOSTS_ETC: [&str; 2] = ["etc/alternatives", "etc/ld.so.cache"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Files of /proc that tell the host's secrets, not the jail's.
 const MASKED: [&str; 2] = ["proc/keys", "proc/cmdline"];
 /// Where the storage sits while its parts are bound. It leaves with the host's root.
 const STAGE: &str = "/dev";
 
-/// What the supervisor measures the jail through.
+/// The parts of the storage: each one's name there, its place in the jail, and its mode.
+const WRITABLE: [(&str, &str, u32); 5] = [
+    ("home", dago_wire::HOME, 0o755),
+    ("tmp", "/tmp", 0o1777),
+    ("var-tmp", "/var/tmp", 0o1777),
+    ("shm", "/dev/shm", 0o1777),
+    ("run", dago_wire::RUN, 0o700),
+];
+
 pub(super) struct Root {
+    /// The supervisor measures the jail through these two.
     pub proc: OwnedFd,
     pub storage: OwnedFd,
+    /// The only folders in which files can be made.
+    pub writable: Vec<File>,
 }
 
 /// From here on, no mount passes between the host and the jail.
@@ -42,36 +52,94 @@ pub(super) fn detach_from_host() -> Result<()> {
         .context("may not mount in a user namespace; see \"User namespaces\" in docs/host.md")
 }
 
-pub(super) fn build_and_enter(spec: &Spec, sources: shares::Sources) -> Result<Root> {
+/// `image` is the root of [`Spec::image`].
+pub(super) fn build_and_enter(
+    spec: &Spec,
+    machine: &Machine,
+    image: Option<OwnedFd>,
+    sources: shares::Sources,
+) -> Result<Root> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    // Mounted over the host's root, which absolute paths still lead into.
-    let root = new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?;
-    attach(&root, Path::new("/"))?;
-    rustix::process::fchdir(&root)?;
+    let own = new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?;
+    start_root(&own)?;
 
-    add_host_image().context("can't show the host's /usr")?;
-    add_etc(spec).context("can't write /etc")?;
+    // Our own files come first, and all mount points: an image's overlay can't be written to.
+    lay_out().context("can't make the jail's folders")?;
+    etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
     add_shim().context("can't write the shim")?;
+    sizes::write(spec).context("can't write /sys")?;
+    let root = match image {
+        Some(image) => add_image(&own, &image, &sources)
+            .with_context(|| format!("can't mount the image {}", spec.image_name()))?,
+        None => add_host_image().map(|()| own).context("can't show the host's /usr")?,
+    };
+
     add_dev().context("can't make /dev")?;
     let proc =
         add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
-    let storage = add_storage(spec).context("can't make the home")?;
+    sizes::mount(machine.cgroup.is_some()).context("can't make /sys")?;
+    let (storage, writable) = add_storage(spec).context("can't make the home")?;
     let shares = sources.mount(&Path::new(STAGE).join("empty"))?;
 
     nix::unistd::pivot_root(".", ".").context("pivot_root failed")?;
     umount2(".", MntFlags::MNT_DETACH).context("can't let go of the host's root")?;
     // Only now, so that no link on the way to a mount point can lead out.
     for (place, share) in shares {
-        make_mount_point(
-            &place,
-            rustix::fs::fstat(&share)?.st_mode & libc::S_IFMT == libc::S_IFDIR,
-        )
-        .and_then(|()| attach(&share, &place))
-        .with_context(|| format!("can't put a share at {}", place.display()))?;
+        add_share(&share, &place)
+            .with_context(|| format!("can't put a share at {}", place.display()))?;
     }
     sys::restrict_mount(&root, READ_ONLY)?;
     std::env::set_current_dir(dago_wire::HOME)?;
-    Ok(Root { proc, storage })
+    Ok(Root { proc, storage, writable })
+}
+
+/// Mounts `root` over the host's, which absolute paths still lead into, and goes there.
+fn start_root(root: &OwnedFd) -> Result<()> {
+    attach(root, Path::new("/"))?;
+    Ok(rustix::process::fchdir(root)?)
+}
+
+fn lay_out() -> Result<()> {
+    let places = WRITABLE.iter().map(|(_, place, _)| &place[1..]);
+    places.chain(["etc", "proc", "dev/pts"]).try_for_each(fs::create_dir_all)?;
+    for device in DEVICES {
+        File::create_new(format!("dev/{device}"))?;
+    }
+    for (name, target) in [
+        ("dev/ptmx", "pts/ptmx"),
+        ("dev/fd", "/proc/self/fd"),
+        ("dev/stdin", "/proc/self/fd/0"),
+        ("dev/stdout", "/proc/self/fd/1"),
+        ("dev/stderr", "/proc/self/fd/2"),
+        ("var/run", "../run"),
+    ] {
+        symlink(target, name)?;
+    }
+    Ok(())
+}
+
+/// Lays our `own` files over the image's, so that none of its links is on the way to one of ours.
+fn add_image(own: &OwnedFd, image: &OwnedFd, shares: &shares::Sources) -> Result<OwnedFd> {
+    let (own, image) = (by_descriptor(own), by_descriptor(image));
+    for (place, is_folder) in shares.places()? {
+        // In our layer, a link of ours could still lead to the host's files.
+        let place = image::resolve(&own, &image::resolve(&image, place)?)?;
+        // A failure shows when the share is put in place.
+        let _ = make_mount_point(&place, is_folder);
+    }
+    let layers = format!("{}:{}", own.display(), image.display());
+    let root = new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")])?;
+    // Left in place, our layer would be let go of later instead of the host's root.
+    umount2(".", MntFlags::MNT_DETACH)?;
+    start_root(&root).map(|()| root)
+}
+
+fn add_share(share: &OwnedFd, place: &Path) -> Result<()> {
+    make_mount_point(place, rustix::fs::fstat(share)?.st_mode & libc::S_IFMT == libc::S_IFDIR)?;
+    // A link of the image's may lead anywhere in the jail.
+    let place = place.canonicalize()?;
+    Share::check_place(&place)?;
+    attach(share, &place)
 }
 
 /// A new file system that is not attached anywhere yet. An empty value makes its key a flag.
@@ -87,7 +155,7 @@ pub(super) fn new_mount(kind: &str, options: &[(&str, &str)]) -> Result<OwnedFd>
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, INERT)?)
 }
 
-fn attach(mount: &OwnedFd, place: &Path) -> Result<()> {
+pub(super) fn attach(mount: &OwnedFd, place: &Path) -> Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     Ok(rustix::mount::move_mount(mount, "", CWD, place, flags)?)
 }
@@ -112,36 +180,36 @@ fn bind(source: &Path, place: &str) -> Result<()> {
         .with_context(|| format!("can't bind {}", source.display()))
 }
 
+pub(super) fn bind_read_only(source: impl AsRef<Path>, place: &str) -> Result<()> {
+    bind(source.as_ref(), place)?;
+    Ok(sys::restrict_mount_at(place, READ_ONLY)?)
+}
+
 /// Shows the host's `/name` at the same place, read-only, if the host has it.
-fn show(name: &str) -> Result<()> {
+pub(super) fn show(name: &str) -> Result<()> {
     let source = Path::new("/").join(name);
     match fs::symlink_metadata(&source) {
-        Ok(found) if found.is_symlink() => symlink(fs::read_link(source)?, name)?,
-        Ok(_) => {
-            bind(&source, name)?;
-            sys::restrict_mount_at(name, READ_ONLY)?;
+        Ok(found) if found.is_symlink() => {
+            Path::new(name).parent().map(fs::create_dir_all).transpose()?;
+            Ok(symlink(fs::read_link(source)?, name)?)
         }
-        Err(_) => {}
+        Ok(_) => bind_read_only(source, name),
+        Err(_) => Ok(()),
     }
-    Ok(())
+}
+
+/// Makes `file` read as empty, if it is there.
+pub(super) fn mask(file: &str) -> Result<()> {
+    match Path::new(file).exists() {
+        true => bind(Path::new("/dev/null"), file)
+            .and_then(|()| Ok(sys::restrict_mount_at(file, MountAttrFlags::MOUNT_ATTR_RDONLY)?)),
+        false => Ok(()),
+    }
 }
 
 fn add_host_image() -> Result<()> {
-    fs::create_dir("etc")?;
-    ["usr"].iter().chain(&SYSTEM_FOLDERS).chain(&FROM_HOSTS_ETC).try_for_each(|name| show(name))
-}
-
-fn add_etc(spec: &Spec) -> Result<()> {
-    let (id, home) = (INSIDE_ID, dago_wire::HOME);
-    let passwd = format!(
-        "root:x:0:0::/:/bin/false\nagent:x:{id}:{id}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
-    );
-    fs::write("etc/passwd", passwd)?;
-    fs::write("etc/group", format!("root:x:0:\nagent:x:{id}:\nnogroup:x:65534:\n"))?;
-    fs::write("etc/hostname", format!("{}\n", spec.hostname))?;
-    fs::write("etc/hosts", net::hosts_file(&spec.hostname, &spec.ports))?;
-    fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n")?;
-    Ok(())
+    ["usr"].iter().chain(&SYSTEM_FOLDERS).try_for_each(|name| show(name))?;
+    etc::show_hosts()
 }
 
 fn add_shim() -> Result<()> {
@@ -161,7 +229,6 @@ fn add_shim() -> Result<()> {
 }
 
 fn add_dev() -> Result<()> {
-    fs::create_dir_all("dev/pts")?;
     for device in DEVICES {
         let place = format!("dev/{device}");
         bind(&Path::new("/").join(&place), &place)?;
@@ -170,43 +237,28 @@ fn add_dev() -> Result<()> {
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some("ptmxmode=666,max=16"))?;
-    for (name, target) in [
-        ("dev/ptmx", "pts/ptmx"),
-        ("dev/fd", "/proc/self/fd"),
-        ("dev/stdin", "/proc/self/fd/0"),
-        ("dev/stdout", "/proc/self/fd/1"),
-        ("dev/stderr", "/proc/self/fd/2"),
-    ] {
-        symlink(target, name)?;
-    }
     Ok(())
 }
 
 fn add_proc() -> Result<OwnedFd> {
-    fs::create_dir("proc")?;
     attach(&new_mount("proc", &[])?, Path::new("proc"))?;
-    for file in MASKED.iter().filter(|file| Path::new(file).exists()) {
-        bind(Path::new("dev/null"), file)?;
-    }
+    MASKED.into_iter().try_for_each(mask)?;
     Ok(File::open("proc")?.into())
 }
 
 /// One tmpfs serves all that is writable, so one limit covers it.
-fn add_storage(spec: &Spec) -> Result<OwnedFd> {
+fn add_storage(spec: &Spec) -> Result<(OwnedFd, Vec<File>)> {
     let (size, inodes) = (spec.storage.0.to_string(), (spec.storage.0 / 4096 + 16).to_string());
     let storage = new_mount("tmpfs", &[("size", &size), ("nr_inodes", &inodes)])?;
     attach(&storage, Path::new(STAGE))?;
     fs::create_dir(Path::new(STAGE).join("empty"))?;
-    for (part, place, mode) in [
-        ("home", dago_wire::HOME, 0o755),
-        ("tmp", "/tmp", 0o1777),
-        ("shm", "/dev/shm", 0o1777),
-        ("run", dago_wire::RUN, 0o700),
-    ] {
+    let mut parts = Vec::new();
+    for (part, place, mode) in WRITABLE {
         let part = Path::new(STAGE).join(part);
         fs::create_dir(&part)?;
         fs::set_permissions(&part, Permissions::from_mode(mode))?;
         bind(&part, &place[1..])?;
+        parts.push(File::open(part)?);
     }
-    Ok(storage)
+    Ok((storage, parts))
 }

@@ -105,6 +105,14 @@ impl<'a> Sources<'a> {
         Ok(Self { opened, mount_points })
     }
 
+    /// Each share's place, and whether it is a folder.
+    pub fn places(&self) -> Result<Vec<(&Path, bool)>> {
+        self.opened
+            .iter()
+            .map(|(share, source)| Ok((share.place(), kind(source)?.is_dir())))
+            .collect()
+    }
+
     /// Detached read-only mounts with their places, in the order to attach them. Call it under the
     /// agent's UID: an overlay reads with the rights of its maker. `empty` is an empty folder.
     pub fn mount(self, empty: &Path) -> Result<Vec<(PathBuf, OwnedFd)>> {
@@ -187,7 +195,7 @@ fn open_path(path: &Path) -> rustix::io::Result<OwnedFd> {
     rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
 }
 
-fn by_descriptor(file: &OwnedFd) -> PathBuf {
+pub(super) fn by_descriptor(file: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 

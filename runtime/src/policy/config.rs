@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::agent::{Settings, parse_toml};
-use crate::jail::{Protection, UidRange};
+use crate::jail::{Profile, Protection, UidRange};
 use crate::units::{Size, Span};
 
 #[derive(Debug, Clone, Deserialize)]
@@ -111,6 +111,9 @@ impl Config {
         ensure!(self.spool.max_attempts > 0, "max_attempts must be 1 or more");
         for share in &self.tier.default.shares {
             ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
+        }
+        if let Some(profile @ Profile::File(path)) = &self.tier.default.seccomp {
+            ensure!(path.is_absolute(), "the seccomp profile {profile} must have an absolute path");
         }
         Ok(())
     }

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::image::Store;
+
 #[derive(Debug, Clone)]
 pub struct Home {
     pub config: PathBuf,
@@ -39,6 +41,10 @@ impl Home {
 
     pub fn spool(&self) -> PathBuf {
         self.state.join("spool")
+    }
+
+    pub fn images(&self) -> Store {
+        Store(self.state.join("images"))
     }
 
     /// The sockets of warm SSH connections.

@@ -1,5 +1,6 @@
 //! From `host.toml`, flags and requests to an immutable [`Plan`]. All deciding happens here.
 
+mod choices;
 mod config;
 mod home;
 mod plan;

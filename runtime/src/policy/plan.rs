@@ -6,7 +6,7 @@ use std::fmt::Display;
 use anyhow::{Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Host, shares};
+use super::{Host, choices, shares};
 use crate::agent::{Address, Settings};
 use crate::jail::{self, net::MAX_PORTS};
 use crate::units::{Cores, Size, Span};
@@ -31,6 +31,7 @@ pub struct Plan {
     pub max_output: Option<Size>,
     pub max_hops: u32,
     pub env: BTreeMap<String, String>,
+    images: Vec<String>,
     /// Lists of patterns: the grant, then any request. Each list must have a match.
     go: Vec<Vec<String>>,
     mail: Vec<Vec<String>>,
@@ -49,9 +50,7 @@ impl Plan {
         requests: &Settings,
         output: Storage,
     ) -> Result<Self> {
-        let image =
-            requests.image.as_ref().or(granted.image.as_ref()).map_or("host", String::as_str);
-        ensure!(image == "host", "there is no image {image:?} here; the only one is \"host\"");
+        let (seccomp, filters) = choices::seccomp(granted, requests)?;
         ensure!(granted.keep_groups || !requests.keep_groups, "keep_groups is not granted here");
         let jail = jail::Spec {
             hostname: host.config.name.clone(),
@@ -63,6 +62,9 @@ impl Plan {
             ports: ports(granted, requests)?,
             shares: shares::resolve(&host.home, &granted.shares, &requests.shares)?,
             keep_groups: granted.keep_groups,
+            image: choices::image(&host.home, granted, requests)?,
+            seccomp,
+            filters,
         };
         let stored = (output == Storage::Spool).then_some(DEFAULT_STORED_OUTPUT);
         let patterns = |granted: &Vec<String>, asked: &Vec<String>| {
@@ -86,6 +88,7 @@ impl Plan {
             },
             max_hops: limit("max_hops", granted.max_hops, requests.max_hops, 1000)?,
             env: requests.env.iter().chain(&granted.env).cloned().collect(),
+            images: granted.images.clone(),
             go: patterns(&granted.go, &requests.go),
             mail: patterns(&granted.mail, &requests.mail),
         };
@@ -127,7 +130,9 @@ impl Plan {
             mail: self.mail.last().cloned().unwrap_or_default(),
             shares: jail.shares.clone(),
             keep_groups: jail.keep_groups,
-            image: Some("host".into()),
+            image: Some(jail.image_name()),
+            images: self.images.clone(),
+            seccomp: Some(jail.seccomp.clone()),
         }
     }
 
