@@ -55,7 +55,7 @@ struct Registry<'a> {
 impl<'a> Registry<'a> {
     /// Also returns the index or manifest that `reference` names.
     fn reach(reference: &'a Reference, plain: bool, scratch: PathBuf) -> Result<(Self, Vec<u8>)> {
-        // The other provider has start-up code, which dago-run would run too.
+        // The other provider is a far larger C library, which every build of DAGO would compile.
         #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let host = reference.resolve_registry();

@@ -1,0 +1,148 @@
+//! `dago image pull`, from a real registry on loopback.
+
+use std::net::TcpStream;
+
+use dago_tests::{Lab, Run, Running, until};
+
+use crate::fixtures::*;
+
+struct Registry {
+    address: String,
+    _server: Running,
+}
+
+impl Registry {
+    /// A guarded one speaks TLS with the certificate `tls.crt`, and takes ada:sesame only.
+    fn start(lab: &Lab, guarded: bool) -> Self {
+        let [b, c, d] = [(); 3].map(|()| fastrand::u8(1..255));
+        let (host, root) = (format!("127.{b}.{c}.{d}"), lab.at(""));
+        let address = format!("{host}:25000");
+        let mut settings = format!(
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {root}registry}}}}\n\
+             http:\n  addr: {address}\n"
+        );
+        if guarded {
+            certificate(lab, &format!("IP:{host}"));
+            sh(lab, "htpasswd -Bbc passwords ada sesame");
+            settings += &format!(
+                "  tls: {{certificate: {root}tls.crt, key: {root}tls.key}}\n\
+                 auth: {{htpasswd: {{realm: lab, path: {root}passwords}}}}\n"
+            );
+        }
+        let settings = lab.write("registry.yml", settings);
+        let mut server = lab.command("docker-registry").arg("serve").arg(settings).start();
+        until("the registry listened", || {
+            assert!(server.child.try_wait().unwrap().is_none(), "{}", server.output());
+            TcpStream::connect(&address).is_ok()
+        });
+        Self { address, _server: server }
+    }
+
+    /// Pushes the layout's image, and returns its reference.
+    fn push(&self, lab: &Lab, options: &str) -> String {
+        let reference = format!("{}/team/tool:1.2", self.address);
+        let options = format!("-q --dest-tls-verify=false {options}");
+        sh(lab, &format!("skopeo copy {options} oci:layout:one docker://{reference}"));
+        reference
+    }
+}
+
+#[test]
+fn an_agent_runs_in_a_pulled_image() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, false);
+    lab.agent("agent", "result $GREETING from $DAGO_IMAGE");
+    for format in ["oci", "v2s2"] {
+        let reference = registry.push(&lab, &format!("--format {format}"));
+        lab.dago(&["image", "pull", &reference])
+            .ok()
+            .says("using plain HTTP")
+            .says("fetching layer 1 of 1");
+        lab.dago_run(&["--image", "tool:1.2", "agent.tar"]).ok().prints("hello from tool:1.2\n");
+        let inspect = format!("skopeo inspect --tls-verify=false docker://{reference}");
+        let listed = lab.dago(&["image", "list", "--json"]).json();
+        assert_eq!(listed[1]["digest"], lab.bash(&inspect).ok().json()["Digest"]);
+    }
+}
+
+#[test]
+fn a_pull_takes_this_machines_image_from_an_index() {
+    let lab = Lab::new();
+    layout(&lab);
+    make_index(&lab, &["s390x", ARCHITECTURE, "riscv64"]);
+    let registry = Registry::start(&lab, false);
+    for format in ["oci", "v2s2"] {
+        let reference = registry.push(&lab, &format!("--all --format {format}"));
+        lab.dago(&["image", "pull", &reference, "--name", format]).ok();
+        assert_eq!(inside(&lab, format, "echo $BUILT_FOR").line(), ARCHITECTURE);
+    }
+}
+
+#[test]
+fn what_a_registry_has_changed_is_refused() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, false);
+    let digest = tagged(&lab, "one")["digest"].clone();
+    let manifest = lab.read_json(&blob(&digest));
+    let reference = registry.push(&lab, "--preserve-digests");
+    let pinned = reference.replace(":1.2", &format!("@{}", digest.as_str().unwrap()));
+    lab.dago(&["image", "pull", &pinned]).ok();
+    for (digest, from, to) in [
+        (&manifest["layers"][0]["digest"], &b"\x1f\x8b\x08\0\0"[..], &b"\x1f\x8b\x08\0\x01"[..]),
+        (&manifest["config"]["digest"], b"hello", b"HELLO"),
+        (&digest, b"{", b"{ "),
+    ] {
+        let hex = &digest.as_str().unwrap()["sha256:".len()..];
+        let file = format!("registry/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]);
+        tamper(&lab, &file, from, to);
+        lab.dago(&["image", "pull", &pinned, "--name", "changed"]).refuses("digest");
+        tamper(&lab, &file, to, from);
+    }
+    assert_eq!(stored(&lab), "tool");
+}
+
+#[test]
+fn a_pull_checks_the_certificate_and_logs_in_from_the_usual_files() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, true);
+    let reference = registry.push(&lab, "--dest-creds ada:sesame");
+    let pull =
+        |variables: &str| lab.bash(&format!("HOME=$PWD {variables} dago image pull {reference}"));
+    let trusting = "SSL_CERT_FILE=tls.crt";
+    pull(trusting).refuses("refuses a pull without a login");
+
+    let login = "skopeo login --tls-verify=false -u ada -p sesame --authfile";
+    sh(&lab, &format!("mkdir .docker; {login} .docker/config.json {}", registry.address));
+    pull("").refuses("certificate").never_says("plain HTTP");
+    pull(trusting).ok().never_says("plain HTTP");
+    sh(&lab, "mkdir -p run/containers; mv .docker/config.json run/containers/auth.json");
+    pull(&format!("{trusting} XDG_RUNTIME_DIR=run")).ok();
+
+    let wrong = serde_json::json!({"auths": {&registry.address: {"auth": "YWRhOndyb25n"}}});
+    lab.write("wrong.json", wrong.to_string());
+    pull(&format!("{trusting} REGISTRY_AUTH_FILE=wrong.json")).refuses("refuses the login of ada");
+}
+
+#[test]
+fn a_registry_on_loopback_is_not_reached_through_a_proxy() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, false);
+    let (reference, closed) =
+        (registry.push(&lab, ""), registry.address.replace(":25000", ":25001"));
+    sh(&lab, &format!("env {{http,https}}_proxy=http://{closed} dago image pull {reference}"));
+    lab.dago(&["image", "pull", &reference.replace("1.2", "9")]).refuses("manifest unknown");
+    lab.dago(&["image", "pull", &format!("{closed}/tool")]).refuses("Connection refused");
+}
+
+#[test]
+fn dago_run_holds_no_tls_code() {
+    let lab = Lab::new();
+    let search = |program| lab.bash(&format!("grep -c 'tls13 ' $(which {program})"));
+    search("dago").ok();
+    search("dago-run").prints("0\n");
+    lab.bash("ldd $(which dago-run)").ok().never_says("libssl").never_says("libcrypto");
+}
