@@ -45,6 +45,17 @@ behave_as_outside! {
 }
 
 #[test]
+fn no_signal_starts_ignored_or_blocked_whatever_the_caller_has() {
+    let lab = Lab::new();
+    let under = |jail: &str| {
+        let look = "grep -cE '^Sig(Blk|Ign):.0{16}$' /proc/self/status";
+        lab.bash(&format!("env --ignore-signal=HUP,PIPE --block-signal=USR1 {jail} {look}"))
+    };
+    under("").prints("0\n");
+    under("dago-run --").prints("2\n");
+}
+
+#[test]
 fn curl_speaks_tls_to_an_allowed_port() {
     let lab = Lab::new();
     certificate(&lab, "DNS:localhost");

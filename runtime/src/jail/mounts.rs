@@ -120,25 +120,28 @@ fn lay_out() -> Result<()> {
 
 /// Lays our `own` files over the image's, so that none of its links is on the way to one of ours.
 fn add_image(own: &OwnedFd, image: &OwnedFd, shares: &shares::Sources) -> Result<OwnedFd> {
-    let (own, image) = (by_descriptor(own), by_descriptor(image));
+    let layers = format!("{}:{}", by_descriptor(own).display(), by_descriptor(image).display());
+    let overlay = || new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")]);
+    // A share's place may lie behind links of either layer, so a trial overlay finds it.
     for (place, is_folder) in shares.places()? {
-        // In our layer, a link of ours could still lead to the host's files.
-        let place = image::resolve(&own, &image::resolve(&image, place)?)?;
+        let trial = overlay()?;
+        let place = image::resolve(&by_descriptor(&trial), place)?;
+        drop(trial);
         // A failure shows when the share is put in place.
         let _ = make_mount_point(&place, is_folder);
     }
-    let layers = format!("{}:{}", own.display(), image.display());
-    let root = new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")])?;
+    let root = overlay()?;
     // Left in place, our layer would be let go of later instead of the host's root.
     umount2(".", MntFlags::MNT_DETACH)?;
     start_root(&root).map(|()| root)
 }
 
 fn add_share(share: &OwnedFd, place: &Path) -> Result<()> {
-    make_mount_point(place, rustix::fs::fstat(share)?.st_mode & libc::S_IFMT == libc::S_IFDIR)?;
     // A link of the image's may lead anywhere in the jail.
-    let place = place.canonicalize()?;
+    let root = Path::new("/");
+    let place = root.join(image::resolve(root, place)?);
     Share::check_place(&place)?;
+    make_mount_point(&place, rustix::fs::fstat(share)?.st_mode & libc::S_IFMT == libc::S_IFDIR)?;
     attach(share, &place)
 }
 

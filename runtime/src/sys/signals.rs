@@ -64,8 +64,11 @@ pub fn keep_children() {
 
 /// Gives every signal its default action, and blocks none.
 pub fn reset() {
+    // Not through the C library: it skips its own two signals, which posix_spawn leaves ignored.
+    let default = [0u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
-        set(signal, libc::SIG_DFL);
+        // SAFETY: the kernel reads a `struct sigaction`, which is no longer, and writes nothing.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, 8usize) };
     }
     let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
 }

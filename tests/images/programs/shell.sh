@@ -3,7 +3,7 @@ seq 100000 | sort -rn | head -n 3 | paste -sd+
 yes | head -n 1
 echo "writer: ${PIPESTATUS[0]}"
 diff <(echo a) <(echo b) || true
-echo out >/dev/stdout
+(echo out >/dev/stdout) | cat
 echo in | cat /dev/stdin
 (echo error >/dev/stderr) 2>&1 | cat
 echo 'a b' | awk '{print $2}'

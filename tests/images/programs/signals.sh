@@ -1,5 +1,4 @@
 # shellcheck shell=bash
-grep -E '^Sig(Blk|Ign)' /proc/self/status
 trap 'echo caught' USR1
 kill -USR1 $$
 sleep 600 &
