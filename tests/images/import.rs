@@ -1,6 +1,7 @@
 //! `dago image import`.
 
 use dago_tests::Lab;
+use serde_json::json;
 
 use crate::fixtures::*;
 
@@ -44,6 +45,32 @@ fn each_form_of_an_image_gives_the_same_files() {
         sh(&lab, &format!("diff -r --no-dereference root sender/images/{name}/root"));
     }
     sh(&lab, "diff -r --no-dereference root sender/images/piped/root");
+}
+
+#[test]
+fn a_docker_archive_that_is_also_a_layout_needs_no_entry_in_its_index() {
+    let lab = Lab::new();
+    busybox_tar(&lab);
+    let store = |file: &str| {
+        let hex = sh(&lab, &format!("sha256sum {file} | cut -c-64"));
+        sh(&lab, &format!("install -D {file} saved/blobs/sha256/{hex}"));
+        hex
+    };
+    let layer = store("busybox.tar");
+    let config = json!({
+        "architecture": ARCHITECTURE, "os": "linux", "container_config": {},
+        "config": {"Env": ["GREETING=hi"], "Cmd": null, "Volumes": null, "Labels": null},
+        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{layer}")]},
+    });
+    lab.write("config", config.to_string());
+    let [config, layer] = [store("config"), layer].map(|hex| format!("blobs/sha256/{hex}"));
+    let list = json!([{"Config": config, "RepoTags": null, "Layers": [layer]}]);
+    lab.write("saved/manifest.json", list.to_string());
+    lab.write("saved/index.json", r#"{"schemaVersion": 2, "manifests": null}"#);
+    lab.write("saved/oci-layout", r#"{"imageLayoutVersion": "1.0.0"}"#);
+    sh(&lab, "tar -C saved -c . | dago image import - --name saved");
+    inside(&lab, "saved", "echo $GREETING").prints("hi\n");
+    lab.bash("tar -c saved | dago image import - --name wrapped").says("if a folder wraps it");
 }
 
 #[test]

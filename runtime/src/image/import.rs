@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, ImageIndex};
 use serde::Deserialize;
 
@@ -15,6 +15,7 @@ use super::digest::{self, Hashing};
 use super::oci::{self, Blobs};
 use super::tree::{Tree, resolve};
 use super::{Draft, Origin, layer, progress};
+use crate::text::say;
 use crate::wait::{Timed, until_interrupted};
 
 const LAYOUT_MARK: &str = "oci-layout";
@@ -54,6 +55,9 @@ fn from_tar(file: File, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> 
     if has_programs || !(folder.has(LAYOUT_MARK) || folder.has(DOCKER_LIST)) {
         ensure!(tag.is_none(), "it is a root file system, which has no tags; leave out --tag");
         ensure!(draft.tree.size()? > 0, "it holds no files");
+        if !has_programs {
+            say("it has no /bin or /usr; if a folder wraps it, make the tar with `tar -C FOLDER`");
+        }
         return Ok(Origin { digest: Some(digest), ..Origin::default() });
     }
     let folder = Folder(draft.scratch().join("archive"));
@@ -88,9 +92,18 @@ impl Folder {
         oci::read_document(self.open(&path)?).context(path.as_ref().display().to_string())
     }
 
+    /// `docker save` writes a layout too, but its index may lack an image that has no name.
+    fn index(&self) -> Result<Option<ImageIndex>> {
+        if !self.has(LAYOUT_MARK) {
+            return Ok(None);
+        }
+        let index = self.read("index.json")?;
+        let is_empty = oci::parse::<serde_json::Value>(&index, "index")?["manifests"][0].is_null();
+        (!is_empty || !self.has(DOCKER_LIST)).then(|| oci::parse(&index, "index")).transpose()
+    }
+
     fn unpack(&self, tag: Option<&str>, tree: &mut Tree) -> Result<Origin> {
-        if self.has(LAYOUT_MARK) {
-            let mut index: ImageIndex = oci::parse(&self.read("index.json")?, "index")?;
+        if let Some(mut index) = self.index()? {
             index.set_manifests(choose(index.manifests().clone(), tag, |one| {
                 let notes = one.annotations().as_ref();
                 let note = |key| notes?.get(key).cloned();
@@ -106,7 +119,7 @@ impl Folder {
         let all: Vec<Saved> = oci::parse(&self.read(DOCKER_LIST)?, DOCKER_LIST)?;
         let chosen = choose(all, tag, |one| one.repo_tags.clone().unwrap_or_default())?;
         let [saved] = &chosen[..] else {
-            anyhow::bail!("it holds {} images without names; save just one", chosen.len());
+            bail!("it holds {} images without names; save just one", chosen.len());
         };
         // The configuration is named by its digest, and holds those of the layers.
         let config = self.read(&saved.config)?;
