@@ -83,12 +83,13 @@ fn runtimes_size_themselves_for_the_jail_and_not_for_the_machine() {
         nproc; /usr/bin/python3 -c 'import os; print(os.cpu_count())'
         java -XshowSettings:system -version 2>&1 | sed -n 's/.*Effective CPU Count: //p'
         java -XX:+PrintFlagsFinal -version | awk '/ MaxHeapSize/ {print $4 / 2^20}'
+        node -p 'process.constrainedMemory() / 2 ** 20'
         cat /sys/fs/cgroup/{cpu,memory}.max";
     lab.jail(&["--cpu", "0.5", "--memory", "1G"], script)
-        .prints("1\n1\n1\n256\n50000 100000\n1073741824\n");
+        .prints("1\n1\n1\n256\n1024\n50000 100000\n1073741824\n");
     let all = sh(&lab, "nproc");
     lab.jail(&["--cpu", &all, "--memory", "2G"], script)
-        .prints(&format!("{all}\n{all}\n{all}\n512\n{all}00000 100000\n2147483648\n"));
+        .prints(&format!("{all}\n{all}\n{all}\n512\n2048\n{all}00000 100000\n2147483648\n"));
     lab.jail(&[], "echo max >/sys/fs/cgroup/memory.max").fails().says("Read-only");
     lab.jail(&["--env", "OMP_NUM_THREADS=3"], "nproc").prints("3\n");
 }
@@ -101,4 +102,16 @@ fn the_hosts_keys_accounts_and_tool_settings_stay_outside() {
         lab.jail(&[], &format!("test -e {path}")).exits(1);
     }
     lab.jail(&[], "find /etc/ ! -type l ! -readable").ok().prints("");
+}
+
+#[test]
+fn javas_management_password_is_hidden_though_its_folder_shows() {
+    let lab = Lab::new();
+    lab.write("management/jmxremote.password", "secret");
+    lab.write("management/jmxremote.access", "public");
+    // Put there in a mount namespace of the test's own.
+    let script = "set -- /etc/java-*/management; mount --bind management $1
+                  setpriv --no-new-privs dago-run -- cat $1/jmxremote.{access,password}";
+    let unshare = ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script];
+    lab.command("unshare").args(unshare).run().ok().prints("public");
 }
