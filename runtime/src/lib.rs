@@ -24,6 +24,8 @@ mod agent;
 
 mod jail;
 
+mod image;
+
 mod wait;
 
 mod sys;
