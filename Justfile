@@ -22,11 +22,15 @@ test: lint
 suite name *arguments:
     @tests/run "$@"
 
-# Run rustfmt, clippy and shellcheck
+# Run rustfmt, clippy, shellcheck, ruff and mypy
 lint:
     cargo fmt --all --check
-    cargo clippy --quiet --locked --workspace --all-targets -- -D warnings
+    cargo fmt --manifest-path fuzz/Cargo.toml --check
+    cargo clippy --quiet --locked --workspace --all-targets --features dago/fuzzing -- -D warnings
     git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
+    "$DAGO_PYTHON_TOOLS/ruff" check --quiet --no-cache
+    "$DAGO_PYTHON_TOOLS/ruff" format --quiet --no-cache --check
+    git ls-files 'shim/*.py' 'examples/*.py' | xargs "$DAGO_PYTHON_TOOLS/mypy" --strict --cache-dir /dev/null
 
 # Run 500 journeys, or DAGO_JOURNEYS, through random faults
 soak:

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/dago-tools
-export PATH=$tools/bin:$HOME/.cargo/bin:$PATH DAGO_TOOLS=$tools
+export PATH=$tools/bin:$PATH:$HOME/.cargo/bin DAGO_PYTHON_TOOLS=$tools/python/bin
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -33,6 +33,11 @@ if command -v apt-get >/dev/null; then
   install_packages "${packages[@]}"
 else
   echo "./x: this is not Debian or Ubuntu; install your system's ${packages[*]}" >&2
+fi
+if [[ ${1:-} =~ ^(test|lint)$ && ! -x $tools/python/bin/mypy ]]; then
+  echo "./x: installing ruff and mypy into $tools" >&2
+  /usr/bin/python3 -m venv "$tools/python"
+  "$tools/python/bin/pip" install --quiet ruff==0.17.8 mypy==2.5.0
 fi
 if ! command -v just >/dev/null; then
   echo "./x: building just into $tools" >&2

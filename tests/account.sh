@@ -10,5 +10,5 @@ fi
 
 as_account() {
   setpriv --reuid "$account" --regid "$account" --init-groups \
-    env -i "HOME=$(getent passwd "$account" | cut -d: -f6)" "USER=$account" "$@"
+    env -i --default-signal "HOME=$(getent passwd "$account" | cut -d: -f6)" "USER=$account" "$@"
 }

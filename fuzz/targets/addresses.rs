@@ -5,8 +5,7 @@ use dago::fuzzing::{Address, Destination, Port, Share};
 use dago_fuzz::survives_showing;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    // A share is trimmed only at its ends, so "a :ro" shows as "a " and then reads as "a".
-    survives_showing::<Share>(&text.replace(char::is_whitespace, ""));
+    survives_showing::<Share>(text);
     let shown = [
         survives_showing::<Address>(text),
         survives_showing::<Destination>(text),

@@ -3,12 +3,16 @@
 use std::fmt::Display;
 use std::io::Write;
 
+/// Whether a terminal would act on `character`, or reorder the text around it.
+pub fn steers(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// `text` on one line, with whatever could steer a terminal spelled out.
 pub fn printable(text: &str) -> String {
-    let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control() || reorders(character) {
+        match steers(character) {
             true => safe.extend(character.escape_default()),
             false => safe.push(character),
         }

@@ -7,8 +7,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
-use dago_wire::control::Selection;
+use anyhow::{Context, Result, ensure};
+use dago_wire::control::{Notice, Selection};
 use tar::{EntryType, Header};
 
 use crate::mend::Originals;
@@ -62,8 +62,10 @@ impl Home {
         Ok(())
     }
 
-    /// Writes a tar. Returns a warning if something could not travel.
-    pub fn pack(&self, selection: Selection, pipe: File) -> Result<Option<String>> {
+    /// Writes a tar. A sparse file may be larger than the storage: an agent that `is_over` can't
+    /// mend that, so then the file is left behind.
+    pub fn pack(&self, selection: Selection, pipe: File, is_over: bool) -> Result<Notice> {
+        let storage = rustix::fs::statvfs(dago_wire::HOME)?;
         let root = fs::metadata(dago_wire::HOME)?;
         let mut packer = Packer {
             home: self,
@@ -72,6 +74,9 @@ impl Home {
             tar: tar::Builder::new(BufWriter::with_capacity(BUFFER, pipe)),
             inodes: HashMap::new(),
             left_behind: Vec::new(),
+            room: storage.f_blocks * storage.f_frsize,
+            is_over,
+            overflowed: false,
         };
         let result = Path::new(dago_wire::RESULT);
         with_access(Path::new(dago_wire::HOME), &root, 0o500, || match selection {
@@ -82,16 +87,18 @@ impl Home {
         // Dropping the builder would write the end marker, and make half an archive look whole.
         .inspect_err(|_| drop(packer.tar.get_mut().write_all(&[0xff; 512])))?;
         packer.tar.into_inner()?.flush()?;
-        Ok(packer.left_behind.first().map(|first| {
+        let warning = packer.left_behind.first().map(|first| {
             let more = match packer.left_behind.len() - 1 {
                 0 => String::new(),
                 count => format!(" and {count} more"),
             };
             format!(
-                "left behind {:.200}{more}: special files and links out of the home don't travel",
+                "left behind {:.200}{more}: special files, links out of the home and sparse files \
+                 beyond the storage limit don't travel",
                 first.to_string_lossy()
             )
-        }))
+        });
+        Ok(Notice::Done { warning, overflowed: packer.overflowed })
     }
 }
 
@@ -137,6 +144,9 @@ struct Packer<'a> {
     /// The first name of each file that has several.
     inodes: HashMap<u64, PathBuf>,
     left_behind: Vec<PathBuf>,
+    room: u64,
+    is_over: bool,
+    overflowed: bool,
 }
 
 impl Packer<'_> {
@@ -197,6 +207,18 @@ impl Packer<'_> {
             header.set_size(text.len() as u64);
             return Ok(self.tar.append_data(&mut header, path, text)?);
         }
+        if file.len() > self.room {
+            ensure!(
+                self.is_over,
+                "{:.200} is larger than the storage limit leaves room for",
+                path.to_string_lossy()
+            );
+            self.inodes.remove(&file.ino());
+            self.left_behind.push(path.to_owned());
+            self.overflowed = true;
+            return Ok(());
+        }
+        self.room -= file.len();
         header.set_size(file.len());
         with_access(path, file, 0o400, || {
             Ok(self.tar.append_data(&mut header, path, File::open(path)?.take(file.len()))?)

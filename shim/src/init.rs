@@ -105,7 +105,7 @@ impl<'a> Init<'a> {
     }
 
     fn obey(&mut self, order: Order, mut files: Vec<OwnedFd>) -> Result<()> {
-        let done = Notice::Done { warning: None };
+        let done = Notice::Done { warning: None, overflowed: false };
         match order {
             Order::Build | Order::Start { .. } => bail!("the supervisor said start twice"),
             Order::Signal(signal) => {
@@ -123,10 +123,8 @@ impl<'a> Init<'a> {
             }
             Order::Pack(selection) => {
                 let pipe = files.pop().context("no pipe came")?;
-                let notice = match self.home.pack(selection, pipe.into()) {
-                    Ok(warning) => Notice::Done { warning },
-                    Err(error) => Notice::Failed(format!("{error:#}")),
-                };
+                let packed = self.home.pack(selection, pipe.into(), self.program.is_none());
+                let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
                 self.channel.send(&notice, &[])?;
             }
             Order::Deny(reason) => self.server.iter_mut().for_each(|server| server.deny(&reason)),

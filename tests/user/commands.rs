@@ -75,3 +75,12 @@ fn arguments_and_variables_stay_text() {
     ]);
     ran.ok().prints(&text.repeat(2));
 }
+
+#[test]
+fn a_sparse_file_beyond_the_storage_costs_no_other_file() {
+    let lab = Lab::new();
+    let ran =
+        lab.jail(&["--out", "out"], "truncate -s 1G large; echo text >small; exit 3").exits(3);
+    ran.says("left behind large").reports("limits_hit", vec!["storage"]);
+    lab.bash("ls out").prints("small\n");
+}

@@ -121,7 +121,12 @@ fn no_keyring_is_inherited() {
         ))
     };
     under("").says("hidden").says("token: ");
-    under("dago-run --").never_says("hidden").never_says("token: ");
+    // With no filter, so that only the new keyring stands in the way.
+    lab.write("open.json", r#"{"defaultAction": "SCMP_ACT_ALLOW"}"#);
+    under("dago-run --seccomp ./open.json --")
+        .says("Can't find")
+        .never_says("hidden")
+        .never_says("token: ");
 }
 
 #[test]

@@ -127,3 +127,38 @@ fn a_later_format_is_named_and_left_alone() {
     let frame = [&b"m"[..], &(request.len() as u32).to_be_bytes(), request].concat();
     host.feed("dago-protocol", frame).says("this host speaks protocol 1, not 99");
 }
+
+#[test]
+fn a_sender_that_overshoots_its_bound_holds_up_only_itself_and_is_told() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let bounds = "max_agents = 1\n[spool]\nmax_size = '5M'\nmax_size_per_sender = '2M'";
+    let host = lab.build_host("a").settings(bounds).tier(&gate.tier()).start();
+    lab.write("authorized", lab.read("authorized") + &lab.identity("other"));
+    let large = host.submit(&format!("{}; head -c 9M /dev/zero >kept", gate.wait()));
+    let next = host.submit("echo ran");
+    gate.open();
+    let waiting =
+        lab.client("ssh", "sender").args(["a", "wait", &next]).start().hear("waits for room");
+    lab.client("ssh", "other").args(["a", "run"]).feed(lab.agent("small", "true")).ok();
+    host.ssh(&format!("rm {large}")).ok();
+    waiting.wait().ok().prints("ran\n");
+}
+
+#[test]
+fn an_upload_is_refused_as_soon_as_it_passes_a_bound() {
+    let lab = Lab::new();
+    let host = lab.build_host("a").settings("[spool]\nmax_size = '5M'").start();
+    lab.write("agent/load", vec![0; 20 << 20]);
+    host.feed("submit", &lab.agent("agent", "true")[..10 << 20]).refuses("the spool is full");
+}
+
+#[test]
+fn an_unreadable_record_hides_no_other_and_recovery_reports_it() {
+    let lab = Lab::new();
+    let host = lab.host("a", "");
+    let [spoilt, whole] = [(); 2].map(|()| host.submit("true"));
+    until("both retired", || host.spool("tickets").is_empty());
+    lab.write(&format!("a/spool/journeys/{spoilt}/0.json"), "");
+    host.ssh("ls").ok().says(&whole).never_says(&spoilt);
+    lab.dago(&["--home", "a", "host", "recover"]).exits(1).says(&spoilt);
+}

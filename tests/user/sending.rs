@@ -134,3 +134,30 @@ fn each_gives_up_on_a_silent_host_at_the_connect_timeout() {
         .exits(1)
         .says("timed out");
 }
+
+#[test]
+fn each_does_not_list_for_another_try_a_journey_that_goes_on() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let host = lab.host("a", &gate.tier());
+    lab.write("hosts.txt", "a");
+    lab.agent("agent", &format!("echo live; {}", gate.wait()));
+    let sender =
+        lab.command("dago").args(["send", "--each", "hosts.txt", "agent", "--out", "out"]).start();
+    sender.hear("live").signal(Signal::INT).wait().exits(130).says("unfinished");
+    assert_eq!(
+        [lab.read("out/failed.txt"), lab.read("out/unfinished.txt")],
+        ["", &format!("{}\n", host.spool("journeys")[0])]
+    );
+    assert!(!lab.path("out/a/report.json").exists());
+}
+
+#[test]
+fn the_report_is_never_an_earlier_runs() {
+    let lab = Lab::new();
+    let _host = lab.host("a", "");
+    lab.folder("out/made");
+    for (script, reason) in [("true", "exit"), ("touch made", "refused")] {
+        lab.dago(&["send", "a", "--report", "r.json", "--out", "out", "--", "sh", "-c", script]);
+        assert_eq!(lab.read_json("r.json")["reason"], reason);
+    }
+}

@@ -149,3 +149,28 @@ fn the_trail_lists_each_visit_and_an_agents_text_stays_text() {
         page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("http://")
     );
 }
+
+#[test]
+fn a_kill_that_met_a_dead_host_goes_on_with_the_next_query() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let (a, mut b) = (lab.host("a", ""), lab.host("b", &gate.tier()));
+    let id = a.submit(&format!("[ $DAGO_HOP = 1 ] || go b; {}", gate.wait()));
+    dago_tests::until("it had left", || a.spool("tickets").is_empty());
+    b.stop();
+    a.ssh(&format!("kill {id}")).refuses("marked as killed as far as a");
+    b.start();
+    a.ssh(&format!("wait {id}")).exits(137);
+}
+
+#[test]
+fn a_renewed_certificate_is_the_same_sender() {
+    let lab = Lab::new();
+    lab.new_key("ca");
+    let host = lab.build_host("a").sshd(&format!("TrustedUserCAKeys {}", lab.at("ca.pub"))).start();
+    lab.write("authorized", "");
+    let certify = || lab.bash("ssh-keygen -s ca -I sender -n $USER -V -1h:+1h sender/key.pub").ok();
+    certify();
+    let id = host.submit("echo mine");
+    certify();
+    host.ssh(&format!("wait {id}")).ok().prints("mine\n");
+}

@@ -47,6 +47,12 @@ impl Entry {
     pub fn file(name: &str, size: u64) -> Self {
         Self { path: name.into(), kind: Kind::File { size }, mode: 0o644, mtime: 0 }
     }
+
+    /// About the room that it takes in a tar.
+    pub fn stored_size(&self) -> u64 {
+        let body = if let Kind::File { size } = self.kind { size } else { 0 };
+        body.saturating_add(1024 + self.path.as_os_str().len() as u64)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -161,7 +167,7 @@ impl<'a> Writer<'a> {
                 );
                 ensure!(
                     dago_wire::link_stays_inside(&path, target),
-                    "the link to {shown} may point out of the archive; pack the file itself (tar -h)"
+                    "the link to {shown} may point out of the archive; leave it out, or put the file itself there"
                 );
                 self.claim(&path, Seen::Link, 0)?;
                 header.set_entry_type(EntryType::Symlink);

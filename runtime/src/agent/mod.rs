@@ -3,6 +3,7 @@
 pub mod archive;
 mod compressed;
 mod envelope;
+mod key;
 mod manifest;
 pub mod output;
 mod pax;
@@ -13,6 +14,7 @@ mod settings;
 pub mod source;
 
 pub use envelope::{Envelope, Id, Stop, random_hex};
+pub use key::Key;
 pub use manifest::{Address, Manifest};
 pub use report::{Limit, Reason, Report};
 pub use settings::{Settings, parse_toml};

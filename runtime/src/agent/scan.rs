@@ -63,15 +63,28 @@ pub fn most_bytes(storage: Size) -> u64 {
 
 /// Checks all of `input` and writes it to `output` in the checked form.
 pub fn scan(input: impl Read, output: &File, storage: Size) -> Result<Contents> {
-    let mut writer = Writer::new(output, storage)?;
-    entries(input, storage, |entry, body| writer.add(entry, body))?;
-    writer.finish()
+    scan_each(input, output, storage, false, &mut |_| Ok(()))
 }
 
 /// [`scan`] for an agent as people pack one: without macOS's extra files, or folders around it.
 pub fn scan_agent(input: impl Read, output: &File, storage: Size) -> Result<Contents> {
+    scan_each(input, output, storage, true, &mut |_| Ok(()))
+}
+
+/// [`scan`] or [`scan_agent`], with a `check` of each entry before it is written.
+pub fn scan_each(
+    input: impl Read,
+    output: &File,
+    storage: Size,
+    as_agent: bool,
+    check: &mut dyn FnMut(&Entry) -> Result<()>,
+) -> Result<Contents> {
     let mut writer = Writer::new(output, storage)?;
     entries(input, storage, |entry, body| {
+        check(entry)?;
+        if !as_agent {
+            return writer.add(entry, body);
+        }
         match is_from_macos(&archive::normalise(&entry.path).unwrap_or_default()) {
             true => Ok(()),
             // Python's `arcname=""` calls the top folder so.
@@ -85,7 +98,7 @@ pub fn scan_agent(input: impl Read, output: &File, storage: Size) -> Result<Cont
         }
     })?;
     let contents = writer.finish()?;
-    let Some(wrapper) = &contents.wrapper else { return Ok(contents) };
+    let Some(wrapper) = contents.wrapper.as_ref().filter(|_| as_agent) else { return Ok(contents) };
 
     let mut wrapped = archive::in_memory()?;
     io::copy(&mut &*output, &mut wrapped)?;

@@ -219,7 +219,6 @@ fn wait((origin, prefix): (Origin, String), results: &Results, quiet: bool) -> R
         .wait(id.as_str(), &mut screen, results.wants_files())
         .map_err(|error| send::way_back(&error, &id))?;
     end.deliver(results, None)?;
-    results.write_report(&end.report)?;
     Ok(show::ending(&end, quiet))
 }
 
@@ -241,7 +240,10 @@ fn fetch((origin, id): (Origin, String), mut results: Results) -> Result<u8> {
 fn recover(home: Home, as_json: bool) -> Result<u8> {
     let site = Site::open(Host::load(home)?)?;
     let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
-    let dispatch::Resumed { started, queued, busy, problems } = found;
+    let dispatch::Resumed { started, queued, busy, mut problems } = found;
+    let unreadable =
+        site.spool.ids()?.into_iter().filter_map(|id| site.spool.journey(&id).latest().err());
+    problems.extend(unreadable.map(|error| format!("{error:#}")));
     print(match as_json {
         true => json(
             &serde_json::json!({"resumed": started, "queued": queued, "busy": busy, "expired": expired, "problems": problems}),

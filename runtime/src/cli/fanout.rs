@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::options::Results;
 use super::screen::Screen;
-use super::send::Shipment;
+use super::send::{Shipment, Unsettled};
 use super::table::{brief, row, table};
 use super::{json, print};
 use crate::agent::output::Kind;
@@ -33,6 +33,19 @@ struct Line {
     seconds: f64,
     detail: Option<String>,
     report: Option<Report>,
+}
+
+impl Line {
+    /// Whether the host has, or may have, a journey that we did not see end.
+    fn is_unfinished(&self) -> bool {
+        !self.ok && self.id.is_some() && self.report.is_none()
+    }
+
+    fn may_be_sent_again(&self) -> bool {
+        !self.ok
+            && !self.is_unfinished()
+            && self.report.as_ref().is_none_or(|report| report.exit_status != 0)
+    }
 }
 
 /// One host a line. Blank lines, `#` comments and repeats are passed over.
@@ -95,8 +108,15 @@ pub fn send(shipment: &Shipment, hosts: &[Destination]) -> Result<u8> {
     let mut advice = String::new();
     if let Some(folder) = &arguments.work.results.out {
         let list = folder.join("failed.txt");
-        fs::write(&list, failed.iter().map(|line| format!("{}\n", line.host)).collect::<String>())?;
-        advice = format!("; --each {} tries them again", list.display());
+        let again = lines.iter().filter(|line| line.may_be_sent_again());
+        fs::write(&list, again.map(|line| format!("{}\n", line.host)).collect::<String>())?;
+        let unfinished = lines.iter().filter(|line| line.is_unfinished()).flat_map(|line| &line.id);
+        fs::write(
+            folder.join("unfinished.txt"),
+            unfinished.map(|id| format!("{id}\n")).collect::<String>(),
+        )?;
+        advice =
+            format!("; --each {} tries again those that have no journey going on", list.display());
     }
     if let Some(signal) = signals::interrupt() {
         say(
@@ -124,7 +144,9 @@ fn attend(shipment: &Shipment, host: &Destination) -> Line {
         report: None,
     };
     if let Err(error) = journey(shipment, folder.as_deref(), &mut line) {
+        line.id = line.id.or(error.downcast_ref().map(|Unsettled(id)| id.clone()));
         let outcome = match Fault::trouble_of(&error) {
+            _ if line.id.is_some() && line.report.is_none() => "unfinished",
             _ if signals::interrupt().is_some() => "interrupted",
             Some(Trouble::Refused) => "refused",
             Some(_) => "unreachable",
@@ -132,12 +154,9 @@ fn attend(shipment: &Shipment, host: &Destination) -> Line {
         };
         (line.ok, line.outcome, line.detail) =
             (false, outcome.to_owned(), Some(format!("{error:#}")));
-        if let Some(folder) = folder.filter(|_| line.report.is_none()) {
-            let _ = results_in(&folder).write_report(&Report::refusal(
-                line.id.as_ref(),
-                &host.to_string(),
-                error,
-            ));
+        if let Some(folder) = folder.filter(|_| line.id.is_none()) {
+            let _ =
+                results_in(&folder).write_report(&Report::refusal(None, &host.to_string(), error));
         }
     }
     Line { seconds: start.elapsed().as_millis() as f64 / 1e3, ..line }
@@ -157,6 +176,9 @@ fn journey(shipment: &Shipment, folder: Option<&Path>, line: &mut Line) -> Resul
     until_interrupted().context("nothing was sent")?;
     let mut result_file = None;
     if let Some(folder) = folder {
+        // What an earlier try left must not mix with this one's.
+        let _ =
+            (fs::remove_dir_all(folder.join("files")), fs::remove_file(folder.join("report.json")));
         fs::create_dir_all(folder)?;
         screen.copy =
             Some([File::create(folder.join("stdout"))?, File::create(folder.join("stderr"))?]);
@@ -174,8 +196,8 @@ fn journey(shipment: &Shipment, folder: Option<&Path>, line: &mut Line) -> Resul
 
     if let (Some(folder), Some(archive), Some(mut file)) = (folder, end.archive(), result_file) {
         let results = results_in(folder);
-        results.write_files(archive, Some(&shipment.archive()?))?;
         results.write_report(report)?;
+        results.write_files(archive, Some(&shipment.archive()?))?;
         io::copy(&mut end.result()?, &mut file)?;
     }
     screen.copy = None;

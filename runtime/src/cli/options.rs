@@ -94,6 +94,10 @@ impl Results {
             ensure!(!file.is_dir(), "{} is a folder; name a file", file.display());
             check_writable(if file.exists() { file } else { folder_of(file) }, file)?;
         }
+        // An earlier run's verdict must not pass for this one's.
+        if let Some(old) = self.report.as_ref().filter(|old| old.is_file()) {
+            File::create(old)?;
+        }
         Ok(())
     }
 

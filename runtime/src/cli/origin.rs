@@ -61,9 +61,13 @@ impl End {
         }
     }
 
-    /// Writes the files that were asked for, and prints the result.
+    /// Writes the files and the report that were asked for, and prints the result.
     pub fn deliver(&self, results: &Results, original: Option<&File>) -> Result<()> {
-        self.archive().iter().try_for_each(|archive| results.write_files(archive, original))?;
+        let written =
+            self.archive().map_or(Ok(()), |archive| results.write_files(archive, original));
+        let report = self.report.clone();
+        results.write_report(&written.as_ref().err().into_iter().fold(report, Report::failed))?;
+        written?;
         screen::print_result(self.result()?, self.guarded)
     }
 }

@@ -72,6 +72,16 @@ pub struct Shipment<'a> {
     archive: File,
 }
 
+/// A journey that its host may or may not have taken.
+#[derive(Debug)]
+pub struct Unsettled(pub Id);
+
+impl std::fmt::Display for Unsettled {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "it is not known whether the host took it; `dago status {}` will tell", self.0)
+    }
+}
+
 /// For a wait that was cut short by `error`.
 pub fn way_back(error: &anyhow::Error, id: &Id) -> anyhow::Error {
     anyhow::anyhow!(
@@ -112,7 +122,6 @@ pub fn main(mut arguments: Arguments, mut notebook: Notebook) -> Result<u8> {
     screen.note(format_args!("journey {id}"));
     let end = shipment.wait(&host, &id, &mut screen)?;
     end.deliver(&work.results, Some(&shipment.archive()?))?;
-    work.results.write_report(&end.report)?;
     let status = show::ending(&end, work.quiet);
     shipment.clean_up(&host, &id).map(|()| status)
 }
@@ -158,17 +167,15 @@ impl<'a> Shipment<'a> {
         let offered =
             handover::briefly(watch, |watch| handover::offer(client, host, &parcel, watch));
         until_interrupted().context("nothing was sent")?;
-        let (link, id) = match offered? {
-            Offered::Ready(link, id) => (link, id),
+        let (link, id, host_id) = match offered? {
+            Offered::Ready { link, id, host_id } => (link, id, host_id),
             Offered::Settled(_) => bail!("{host} answered for a journey that it was never sent"),
         };
         self.notebook.add(&id, host, &envelope.name)?;
-        parcel.committed = Some(Time::now());
+        parcel.committed = Some((&host_id, Time::now()));
         let settled =
             handover::commit(link, watch).or_else(|_| repeat(client, host, &parcel, watch));
-        match settled.with_context(|| {
-            format!("it is not known whether {host} took it; `dago status {id}` will tell")
-        })? {
+        match settled.with_context(|| Unsettled(id.clone()))? {
             Settled::Have { .. } => Ok(id),
             Settled::Never(why) => {
                 self.notebook.forget(&id);

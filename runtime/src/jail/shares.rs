@@ -64,7 +64,7 @@ impl FromStr for Share {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parts: Vec<&str> = text.trim().split(':').collect();
+        let parts: Vec<&str> = text.split(':').map(str::trim).collect();
         let (source, place) = match parts[..] {
             [.., "rw"] => bail!("shares are always read-only; use --out to get files back"),
             [source] | [source, "ro"] => (source, None),

@@ -103,10 +103,17 @@ impl<'a> Arrival<'a> {
     pub fn store_archive(&mut self, input: impl Read) -> Result<()> {
         let (file, is_agent) = (self.create(Part::Arrival)?, self.envelope.command.is_empty());
         let most = Plan::storage_limit(self.site.tier());
-        let contents = match is_agent && self.envelope.hop == 0 {
-            true => scan::scan_agent(input, &file, most),
-            false => scan::scan(input, &file, most),
-        };
+        let (is_new, mut bytes) = (is_agent && self.envelope.hop == 0, 0u64);
+        let contents = scan::scan_each(input, &file, most, is_new, &mut |entry| {
+            bytes = bytes.saturating_add(entry.stored_size());
+            // The scanner refuses what is over the storage limit, in better words.
+            let is_kept = self.ticket.as_ref().is_some_and(|ticket| bytes <= ticket.label.bytes);
+            if is_kept || bytes > most.0 {
+                Ok(())
+            } else {
+                self.keep_room(bytes + bytes / 16 + 16_384)
+            }
+        });
         let contents = contents.map_err(explain_full_disk)?;
         if is_agent {
             self.papers = contents.papers()?;
@@ -122,7 +129,7 @@ impl<'a> Arrival<'a> {
     /// The last step before "ready".
     pub fn store_output(&mut self, input: impl Read) -> Result<()> {
         let mut file = self.create(Part::Output)?;
-        let ticket = self.ticket.as_mut().context("no ticket")?;
+        let ticket = self.ticket.as_ref().context("no ticket")?;
         let most = MAX_LOG.min(ticket.label.bytes);
         let length = io::copy(&mut input.take(most + 1), &mut file)
             .map_err(|error| explain_full_disk(error.into()))?;
@@ -140,13 +147,20 @@ impl<'a> Arrival<'a> {
         );
 
         let bytes = length + fs::metadata(ticket.incoming(Part::Arrival))?.len();
-        let lock = self.site.spool.lock()?;
-        let mut others = self.site.spool.tickets(&lock)?;
+        self.keep_room(bytes)?;
+        Ok(self.ticket.as_ref().context("no ticket")?.sync()?)
+    }
+
+    /// Changes the room that is kept for it, if the bounds and the disk allow.
+    fn keep_room(&mut self, bytes: u64) -> Result<()> {
+        let (spool, ticket) = (&self.site.spool, self.ticket.as_mut().context("no ticket")?);
+        let lock = spool.lock()?;
+        let mut others = spool.tickets(&lock)?;
         others.retain(|other| other.stamp != ticket.label.stamp);
         check_size(self.site, &lock, &others, &ticket.label.sender, bytes)?;
-        ticket.relabel(&lock, Stage::Incoming, bytes)?;
-        drop(lock);
-        Ok(ticket.sync()?)
+        let more = bytes.saturating_sub(ticket.label.bytes);
+        ensure!(more == 0 || spool.free_bytes()? >= more + DISK_RESERVE, full_disk());
+        Ok(ticket.relabel(&lock, Stage::Incoming, bytes)?)
     }
 
     /// The point of no return. `peer` is the key that delivers it. Answers "have" or "never".
@@ -225,7 +239,7 @@ pub(super) fn check_size(
     let senders: u64 =
         tickets.iter().filter(|one| one.sender == *sender).map(|one| one.bytes).sum();
     for (used, most, key) in [
-        (usage.total() + all, bounds.max_size, "max_size"),
+        (usage.total(bounds.max_size_per_sender) + all, bounds.max_size, "max_size"),
         (usage.of(sender) + senders, bounds.max_size_per_sender, "max_size_per_sender"),
     ] {
         let why = || {

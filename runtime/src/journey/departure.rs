@@ -15,8 +15,8 @@ use crate::units::Time;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Makes `record` the departure record. It must be on disk before the commit is said.
-pub(super) fn begin(record: &mut Record, to: &Destination) {
-    record.state = State::Departing { to: to.to_string(), since: Time::now() };
+pub(super) fn begin(record: &mut Record, to: &Destination, host_id: String) {
+    record.state = State::Departing { to: to.to_string(), host_id, since: Time::now(), why: None };
     record.sent_to.insert(to.to_string());
 }
 
@@ -43,7 +43,7 @@ impl Worker<'_> {
 
     fn with_parcel<T>(
         &self,
-        committed: Option<Time>,
+        committed: Option<(&str, Time)>,
         send: impl FnOnce(&Parcel) -> T,
     ) -> Result<T> {
         let (envelope, hop) = (self.record.envelope.onward(), self.record.envelope.hop);
@@ -70,8 +70,8 @@ impl Worker<'_> {
             })?;
             match offered {
                 _ if mark.exists() => return self.kill(),
-                Ok(Offered::Ready(link, _)) => {
-                    begin(&mut self.record, to);
+                Ok(Offered::Ready { link, host_id, .. }) => {
+                    begin(&mut self.record, to, host_id);
                     self.save()?;
                     return self.commit(link);
                 }
@@ -92,20 +92,27 @@ impl Worker<'_> {
     }
 
     /// Asks `to` until it says that it has the agent or never will. No other answer is safe to act on.
-    pub(super) fn resolve(&mut self, to: &Destination, since: Time) -> Result<()> {
+    pub(super) fn resolve(&mut self, to: &Destination, host_id: &str, since: Time) -> Result<()> {
         let (mut pauses, retention) =
             (Backoff::up_to(LONGEST_PAUSE), self.site.host.config.spool.retention);
         loop {
             let repeat =
                 |parcel: &Parcel| handover::repeat(&self.site.client(), to, parcel, &mut || Ok(()));
-            match self.with_parcel(Some(since), repeat)? {
+            match self.with_parcel(Some((host_id, since)), repeat)? {
                 Ok(settled) => return self.settle(to, settled),
                 Err(fault) if since.age() > retention.0 => {
                     return self.fail(format!(
                         "{to} has not said in {retention} whether it took the agent: {fault}"
                     ));
                 }
-                Err(_) => pauses.wait(&mut || Ok(()))?,
+                Err(fault) => {
+                    if let State::Departing { why, .. } = &mut self.record.state
+                        && why.replace(fault.why.clone()) != Some(fault.why)
+                    {
+                        self.save()?;
+                    }
+                    pauses.wait(&mut || Ok(()))?;
+                }
             }
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::{Site, worker};
 use crate::agent::Id;
-use crate::spool::{Label, Lock, Record, Stage, State, Ticket};
+use crate::spool::{Label, Lock, Record, Sender, Stage, State, Ticket, Usage};
 use crate::sys;
 
 /// What one pass found.
@@ -41,13 +41,10 @@ pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
             running += u32::from(label.stage == Stage::Running);
         }
     }
-    let (bounds, usage) = (&site.host.config.spool, site.spool.usage(lock)?);
+    let usage = site.spool.usage(lock)?;
     for label in queue {
-        // A visit leaves more than it brought, so none starts while results fill the spool.
-        let has_room = usage.total() < bounds.max_size.0
-            && usage.of(&label.sender) < bounds.max_size_per_sender.0;
         if running < site.host.config.max_agents
-            && has_room
+            && has_room(site, &usage, &label.sender)
             && let Some(ticket) = site.spool.take(lock, &label)?
         {
             start_worker(site, lock, ticket, Stage::Running)?;
@@ -58,6 +55,12 @@ pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
         }
     }
     Ok(resumed)
+}
+
+/// A visit leaves more than it brought, so none starts while results fill the spool.
+pub(super) fn has_room(site: &Site, usage: &Usage, sender: &Sender) -> bool {
+    let (all, each) = (site.host.config.spool.max_size, site.host.config.spool.max_size_per_sender);
+    usage.total(each) < all.0 && usage.of(sender) < each.0
 }
 
 /// Deals with a ticket whose process has died. Returns its label if it goes back into the queue.

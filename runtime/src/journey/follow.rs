@@ -49,6 +49,8 @@ pub fn here(site: &Site, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
         journey.mark_killed()?;
         dispatch::expedite(site, &id)?;
     }
+    // A kill that could not be passed on at the time goes with any later query.
+    query.kill |= journey.kill_mark().exists();
     let mut left_at = None;
     loop {
         let record = watch(site, &journey, query, sink)?;
@@ -132,6 +134,9 @@ fn watch(site: &Site, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
         }
         if recovered.elapsed() > Duration::from_secs(1) {
             dispatch::resume(site)?;
+            if lacks_room(site, &record) {
+                return Ok(record);
+            }
             recovered = Instant::now();
         }
         sink.beat()?;
@@ -141,21 +146,32 @@ fn watch(site: &Site, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
     }
 }
 
+fn lacks_room(site: &Site, record: &Record) -> bool {
+    let usage = || site.spool.usage(&site.spool.lock()?);
+    let sender = Sender::of(&record.envelope.owner);
+    record.state == State::Queued
+        && usage().is_ok_and(|usage| !dispatch::has_room(site, &usage, &sender))
+}
+
 fn status(site: &Site, record: Record) -> Status {
     let report = record
         .stop()
         .map(|stop| stop.report.clone())
         .filter(|_| matches!(record.state, State::Ended { .. }));
     let (state, detail) = match &record.state {
-        State::Queued => (Phase::Queued, None),
+        State::Queued => {
+            let why = "it waits for room in the spool; remove finished journeys with `rm ID`";
+            (Phase::Queued, lacks_room(site, &record).then(|| why.to_owned()))
+        }
         State::Running => {
             (Phase::Running, (record.attempts > 1).then(|| format!("attempt {}", record.attempts)))
         }
         State::Parked { to, until, why } => {
             (Phase::Parked, Some(format!("waits for {to} until {until}: {why}")))
         }
-        State::Departing { to, .. } => {
-            (Phase::Departing, Some(format!("waits for {to} to confirm")))
+        State::Departing { to, why, .. } => {
+            let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+            (Phase::Departing, Some(format!("waits for {to} to confirm{why}")))
         }
         State::Moved(pointer) => (Phase::Unreachable, Some(format!("moved to {}", pointer.to))),
         State::Ended { mail_due: Some(to), .. } => {

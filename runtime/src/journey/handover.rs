@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::time::{Duration, Instant};
 
-use super::protocol::{self, Decision, Offer, Reply, Request};
+use super::protocol::{self, Committed, Decision, Offer, Reply, Request};
 use crate::agent::{Envelope, Id};
 use crate::ssh::{Client, Destination, Fault, Link, Trouble, stream};
 use crate::units::Time;
@@ -21,13 +21,17 @@ pub struct Parcel<'a> {
     pub archive: &'a File,
     /// The journey's output so far.
     pub output: Option<&'a File>,
-    /// When "commit" may first have been said.
-    pub committed: Option<Time>,
+    /// The ID of the host to which "commit" may have been said, and when that was.
+    pub committed: Option<(&'a str, Time)>,
 }
 
 pub enum Offered {
     /// The host waits for [`commit`]. Dropping the link withdraws the offer.
-    Ready(Link, Id),
+    Ready {
+        link: Link,
+        id: Id,
+        host_id: String,
+    },
     Settled(Settled),
 }
 
@@ -60,7 +64,10 @@ pub fn offer(
             .filter_map(|file| file.metadata().ok())
             .map(|file| file.len())
             .sum(),
-        committed: parcel.committed.map(|since| since.age().as_secs()),
+        committed: parcel.committed.map(|(host_id, since)| Committed {
+            host_id: host_id.to_owned(),
+            seconds_ago: since.age().as_secs(),
+        }),
     };
     let link = match protocol::hear(
         protocol::open(client, to, &Request::Offer(offer.into()), watch)?,
@@ -78,7 +85,7 @@ pub fn offer(
         return Err(link.fault(&error));
     }
     match protocol::hear(link, watch)? {
-        (link, Reply::Ready { id }) => Ok(Offered::Ready(link, id)),
+        (link, Reply::Ready { id, host_id }) => Ok(Offered::Ready { link, id, host_id }),
         (_, reply) => settled(to, reply).map(Offered::Settled),
     }
 }
@@ -100,7 +107,7 @@ pub fn repeat(
     watch: Watch,
 ) -> Result<Settled, Fault> {
     match offer(client, to, parcel, watch)? {
-        Offered::Ready(link, _) => commit(link, watch),
+        Offered::Ready { link, .. } => commit(link, watch),
         Offered::Settled(settled) => Ok(settled),
     }
 }

@@ -69,12 +69,16 @@ impl Site {
     /// The journeys that `caller` may see and whose ID starts with `prefix`, by their last visit.
     pub fn matching(&self, caller: &Caller, prefix: &str) -> Result<Vec<Record>> {
         let prefix = prefix.trim().to_ascii_lowercase();
-        let ids = prefix.parse::<Id>().map(|id| vec![id]).or_else(|_| self.spool.ids())?;
-        let mut records = Vec::new();
-        for id in ids.iter().filter(|id| id.as_str().starts_with(&prefix)) {
-            records
-                .extend(self.spool.journey(id).latest()?.filter(|record| caller.may_see(record)));
-        }
+        let mut records: Vec<Record> = match prefix.parse::<Id>() {
+            Ok(id) => self.spool.journey(&id).latest()?.into_iter().collect(),
+            // A record that can't be read may be anybody's. Recovery reports it.
+            Err(_) => {
+                let ids =
+                    self.spool.ids()?.into_iter().filter(|id| id.as_str().starts_with(&prefix));
+                ids.filter_map(|id| self.spool.journey(&id).latest().ok()?).collect()
+            }
+        };
+        records.retain(|record| caller.may_see(record));
         Ok(records)
     }
 

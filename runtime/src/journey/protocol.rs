@@ -29,8 +29,15 @@ pub struct Offer {
     pub envelope: Envelope,
     /// The archive and the output together.
     pub bytes: u64,
-    /// Set if the sender has said "commit" before: how many seconds ago.
-    pub committed: Option<u64>,
+    /// Set if the sender may have said "commit" before.
+    pub committed: Option<Committed>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Committed {
+    /// A name may lead to several hosts, and only this one can settle the hop.
+    pub host_id: String,
+    pub seconds_ago: u64,
 }
 
 /// The sender's second word in a hand-over.
@@ -87,6 +94,7 @@ pub enum Reply {
     /// It is on disk, and will run if the sender commits.
     Ready {
         id: Id,
+        host_id: String,
     },
     /// It is accepted, now or earlier.
     Have {

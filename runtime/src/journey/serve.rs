@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::arrival::{self, Arrival, NoRoom};
 use super::follow::{self, Sink};
@@ -24,6 +24,8 @@ pub fn converse(
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<()> {
+    // The host's own faults may be mended, and a parked agent should wait for that.
+    let is_broken = opened.is_err();
     let reply = opened.and_then(|(site, key)| {
         let caller = Caller::Key(key.clone());
         Ok(match protocol::read_request(&mut input)? {
@@ -45,7 +47,9 @@ pub fn converse(
     });
     let refusal = |error: anyhow::Error| match Fault::trouble_of(&error) {
         Some(Trouble::Unknown) => Reply::Unknown { why: format!("{error:#}") },
-        _ => Reply::Refused { passing: error.is::<NoRoom>(), why: format!("{error:#}") },
+        _ => {
+            Reply::Refused { passing: is_broken || !is_lasting(&error), why: format!("{error:#}") }
+        }
     };
     Ok(stream::send(output, &reply.unwrap_or_else(refusal))?)
 }
@@ -62,13 +66,21 @@ fn take_offer(
         (envelope.owner, envelope.sent) = (key.to_owned(), Time::now());
     }
     envelope.check()?;
+    let host_id = site.spool.host_id.clone();
+    ensure!(
+        committed.as_ref().is_none_or(|committed| committed.host_id == host_id),
+        "the hop was committed to another host, and that name now leads to {}",
+        site.name()
+    );
     let earlier = arrival::earlier_answer(site, &site.spool.lock()?, &envelope)?;
     if let Some(answer) = earlier {
         // Whoever accepted it may have died before starting it.
         let _ = dispatch::resume(site);
         return Ok(answer);
     }
-    if committed.is_some_and(|seconds| seconds > site.host.config.spool.retention.0.as_secs()) {
+    if committed.as_ref().is_some_and(|committed| {
+        committed.seconds_ago > site.host.config.spool.retention.0.as_secs()
+    }) {
         return never(
             site,
             &envelope,
@@ -78,10 +90,11 @@ fn take_offer(
 
     let mut was_cut = false;
     let stored = Arrival::begin(site, envelope.clone(), bytes).and_then(|mut arrival| {
-        stream::send(&mut output, &Reply::Send)?;
+        stream::send(&mut output, &Reply::Send).inspect_err(|_| was_cut = true)?;
         let mut archive = IncomingFile::new(&mut input);
         arrival.store_archive(&mut archive).inspect_err(|_| was_cut = archive.was_cut)?;
-        arrival.store_output(IncomingFile::new(&mut input)).map(|()| arrival)
+        let mut log = IncomingFile::new(&mut input);
+        arrival.store_output(&mut log).inspect_err(|_| was_cut = log.was_cut).map(|()| arrival)
     });
     let arrival = match stored {
         Ok(arrival) => arrival,
@@ -91,13 +104,15 @@ fn take_offer(
         }
         Err(error) => return Err(error),
     };
-    stream::send(&mut output, &Reply::Ready { id: envelope.id() })?;
+    stream::send(&mut output, &Reply::Ready { id: envelope.id(), host_id })?;
     let Decision::Commit = stream::receive(&mut input).context("the offer was withdrawn")?;
     arrival.accept(key)
 }
 
 fn is_lasting(error: &anyhow::Error) -> bool {
-    !error.is::<NoRoom>() && !error.chain().any(|cause| cause.is::<io::Error>())
+    let from_system = |cause: &io::Error| cause.raw_os_error().is_some();
+    !error.is::<NoRoom>()
+        && !error.chain().filter_map(|cause| cause.downcast_ref()).any(from_system)
 }
 
 /// Promises on disk, so that a commit that is still on its way in another connection finds it.

@@ -94,8 +94,8 @@ impl Stay<'_> {
         });
         visit.watch()?;
         let link = match (offered, wait) {
-            (Ok(Offered::Ready(link, _)), _) => {
-                super::departure::begin(&mut leaving, &to);
+            (Ok(Offered::Ready { link, host_id, .. }), _) => {
+                super::departure::begin(&mut leaving, &to, host_id);
                 Some(link)
             }
             (Ok(Offered::Settled(Settled::Never(why))), _) => anyhow::bail!(why),
@@ -141,14 +141,14 @@ pub(super) fn conclude(
         .pack(Selection::Result, &result)
         .is_ok_and(|packed| packed.storage > 0)
         .then_some(result);
-    let had_failed = visit.report().exit_status != 0;
-    if had_failed {
-        visit.note(&why);
-    }
     let report = visit.finish();
     let arrival = (selection != Some(Selection::Changed)).then_some(arrival);
     patiently(|| merge(arrival, result.as_ref(), output))?;
-    Ok(if had_failed { report } else { report.failed(why) })
+    Ok(match (report.exit_status, &report.message) {
+        (0, _) => report.failed(why),
+        (_, None) => Report { message: Some(why), ..report },
+        (_, Some(first)) => Report { message: Some(format!("{first}; {why}")), ..report },
+    })
 }
 
 fn merge(arrival: Option<&File>, result: Option<&File>, output: &File) -> Result<()> {

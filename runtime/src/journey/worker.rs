@@ -66,7 +66,9 @@ impl<'a> Worker<'a> {
             self.give_up_place()?;
             match self.record.state.clone() {
                 State::Parked { to, until, why } => self.unpark(&to.parse()?, until, why)?,
-                State::Departing { to, since } => self.resolve(&to.parse()?, since)?,
+                State::Departing { to, host_id, since, .. } => {
+                    self.resolve(&to.parse()?, &host_id, since)?
+                }
                 State::Ended { kept, mail_due: Some(to) } => self.mail(kept, &to)?,
                 state => bail!("a visit that has left the jail is {state:?}"),
             }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use journey::{Journey, Part};
 pub use record::{Pointer, Record, State};
 pub use ticket::{Label, Stage, Ticket};
-pub use usage::Sender;
+pub use usage::{Sender, Usage};
 
 use crate::agent::{Id, random_hex};
 use crate::units::Time;

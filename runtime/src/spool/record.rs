@@ -24,7 +24,10 @@ pub enum State {
     /// The departure record. `to` may have it, so it never runs here again, nor goes elsewhere.
     Departing {
         to: String,
+        host_id: String,
         since: Time,
+        /// Why the last try at settling it failed.
+        why: Option<String>,
     },
     Moved(Pointer),
     /// `kept` is the archive that the owner gets.

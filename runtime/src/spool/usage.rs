@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Lock, Spool, load, remove, replace};
 use crate::agent::Id;
+use crate::units::Size;
 
 /// A journey's owner, in a form that fits in a file name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,8 +35,9 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn total(&self) -> u64 {
-        self.bytes.values().sum()
+    /// What a sender has beyond its own `bound` does not count against the others.
+    pub fn total(&self, bound: Size) -> u64 {
+        self.bytes.values().map(|&bytes| bytes.min(bound.0)).sum()
     }
 
     pub fn of(&self, sender: &Sender) -> u64 {

@@ -222,7 +222,8 @@ impl<'a> Visit<'a> {
             if wait::ready(&self.jail.channel, PollFlags::IN, Duration::from_secs(1))?
                 && let Some(answer) = self.receive()?
             {
-                if let Notice::Done { warning: Some(warning) } = answer {
+                if let Notice::Done { warning: Some(warning), overflowed } = answer {
+                    self.limits_hit.extend(overflowed.then_some(Limit::Storage));
                     self.streams.note(&warning);
                 }
                 return Ok(());
@@ -306,11 +307,6 @@ impl<'a> Visit<'a> {
             (Err(_), Err(its)) if !its.to_string().contains("Broken pipe") => Err(its),
             (Err(ours), _) => Err(ours),
         }
-    }
-
-    /// DAGO's own words, into the agent's output.
-    pub fn note(&mut self, words: &str) {
-        self.streams.note(words);
     }
 
     /// The report so far. If the visit has not ended, it is that of one that moves on.

@@ -65,6 +65,8 @@ pub enum Notice {
     Done {
         /// What the agent's owner should hear about it.
         warning: Option<String>,
+        /// Whether a file was too large to be packed.
+        overflowed: bool,
     },
     /// The set-up or an order failed.
     Failed(String),

@@ -1,0 +1,42 @@
+//! An SSH key, known by its fingerprint.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use ssh_key::{Certificate, Fingerprint, HashAlg, PublicKey, public::KeyData};
+
+/// Shown as `ssh-keygen -l` shows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(Fingerprint);
+
+crate::units::stored_as_text!(Key);
+
+impl From<&KeyData> for Key {
+    fn from(key: &KeyData) -> Self {
+        Self(key.fingerprint(HashAlg::Sha256))
+    }
+}
+
+impl FromStr for Key {
+    type Err = Error;
+
+    /// A fingerprint, or the line of a `.pub` file. A certificate stands for the key inside.
+    fn from_str(text: &str) -> Result<Self> {
+        let mut words = text.trim_start_matches('\u{feff}').split_whitespace();
+        let line = words.clone().take(2).collect::<Vec<_>>().join(" ");
+        let fingerprint = words.next().and_then(|word| word.parse::<Fingerprint>().ok());
+        (fingerprint.filter(|found| found.is_sha256()).map(Self))
+            .or_else(|| Some(Certificate::from_openssh(&line).ok()?.public_key().into()))
+            .or_else(|| Some(PublicKey::from_openssh(&line).ok()?.key_data().into()))
+            .with_context(|| {
+                format!("{line:.30} is not a public key; give the line of a .pub file, or SHA256:…")
+            })
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
