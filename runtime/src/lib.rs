@@ -26,6 +26,7 @@ mod jail;
 
 mod image;
 
+mod disk;
 mod wait;
 
 mod sys;

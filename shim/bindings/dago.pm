@@ -6,8 +6,8 @@ use warnings;
 use Exporter 'import';
 use Socket qw(AF_UNIX MSG_NOSIGNAL SHUT_WR SOCK_STREAM pack_sockaddr_un);
 
-our @EXPORT    = qw(setdata getdata result go mail_result);
-our @EXPORT_OK = qw(ask);
+our @EXPORT    = qw(setdata getdata result sealed_result go mail_result query var unwind_agent agent_send);
+our @EXPORT_OK = qw(ask call);
 
 my $SOCKET = '/run/dago/socket';
 my $PIECE  = 1 << 20;
@@ -16,7 +16,7 @@ my $PIECE  = 1 << 20;
 sub ask {
     my ($verb, @fields) = map { _bytes($_) } @_;
     _fail("$verb: a value holds a NUL byte; encode it, or keep it in a file")
-        if $verb ne 'result' && grep { /\0/ } @fields;
+        if grep { /\0/ } $verb =~ /\A(?:result|seal|service|agent_send)\z/ ? @fields[0 .. $#fields - 1] : @fields;
     local $!;
     my $link;
     socket($link, AF_UNIX, SOCK_STREAM, 0) && binmode($link) && connect($link, pack_sockaddr_un($SOCKET))
@@ -55,6 +55,12 @@ sub result {
     return 1;
 }
 
+sub sealed_result {
+    my $line = join(' ', map { _bytes($_) } @_) . "\n";
+    ask('result', ask('seal', substr $line, 0, $PIECE, '')) while length $line;
+    return 1;
+}
+
 sub go {
     my ($host, %options) = @_;
     my $wait = delete $options{wait};
@@ -64,6 +70,66 @@ sub go {
 
 sub mail_result {
     _leave('mail_result', @_);
+}
+
+# Call it as dago::require, since Perl has a require of its own. It gives whether all pairs are met,
+# or in list context a [name, wanted, has] for each that is not.
+sub require {
+    my @unmet = _triples(ask('require', @_));
+    return wantarray ? @unmet : !@unmet;
+}
+
+# A reference to a hash of name => [value, status].
+sub query {
+    return {map { shift(@$_) => $_ } _triples(ask('query'))};
+}
+
+sub _triples {
+    my @fields = split /\0/, shift, -1;
+    return map { [splice @fields, 0, 3] } 1 .. @fields / 3;
+}
+
+sub var {
+    my ($verb, $name, $value, %options) = @_;
+    return ask('getvar', $name) if $verb eq 'get' && @_ == 2;
+    my $expected = delete $options{if};
+    _fail('usage: var get => NAME or var set => NAME, VALUE, if => OLD') if $verb ne 'set' || %options;
+    return ask('setvar', $name, $value, $expected // ()) eq 'set';
+}
+
+# Runs a granted command, and gives its output, or nothing for a transaction that failed. A last
+# argument that is a reference to a text is its standard input.
+sub call {
+    my ($name, @arguments) = @_;
+    my $stdin = ref $arguments[-1] eq 'SCALAR' ? ${pop @arguments} : '';
+    my ($status, $errors, $output) = split /\0/, ask('service', $name, scalar @arguments, @arguments, $stdin), 3;
+    _fail("$name failed with status $status: $errors") if $status && $output ne "false\n";
+    print STDERR $errors;
+    return $status ? () : $output;
+}
+
+# A Perl script inside runs in the package main, as with do. Any other agent runs as a program.
+sub unwind_agent {
+    my %given = @_;
+    my @fields = map { delete $given{$_} // '' } qw(authmethod authkey cryptmethod cryptkey crypttext);
+    _fail('usage: unwind_agent authkey => KEY, crypttext => TEXT') if %given;
+    my ($kind, $script) = split /\0/, ask('unwind', 'perl', @fields), 2;
+    if ($kind eq 'script') {
+        my $value = eval "package main; no strict; no warnings;\n#line 1 unwound-agent\n$script";
+        die $@ if $@;
+        return $value;
+    }
+    open my $program, '|-', '/dago/bin/unwind_agent', '--authkey', $fields[1] or _fail("unwind_agent: $!");
+    print {$program} $fields[4];
+    return close($program) || _fail('unwind_agent: the agent inside failed with status ' . ($? >> 8));
+}
+
+# Gives the child's ID. Its code is Perl, unless it has a #! line or is an archive.
+sub agent_send {
+    my ($to, $code, %options) = @_;
+    my @fields = map { delete $options{$_} // '' } qw(method wait children);
+    _fail('usage: agent_send HOST, CODE, wait => TIME, children => COUNT') if %options;
+    return ask('agent_send', $to, @fields, 'child.pl', $code);
 }
 
 sub _leave {
@@ -84,7 +150,7 @@ sub _bytes {
 }
 
 sub _fail {
-    require Carp;
+    CORE::require Carp;
     Carp::croak(@_);
 }
 

@@ -21,7 +21,7 @@ const SEARCH_PATHS: [(&str, &str); 3] =
 
 /// Lets `program`, and whatever it starts, find the libraries.
 pub fn provide(program: &mut Command) -> Result<()> {
-    write().context("can't write the language bindings; raise `storage` by 32KiB")?;
+    write().context("can't write the language bindings; raise `storage` by 64KiB")?;
     for (name, separator) in SEARCH_PATHS {
         let mut path = OsString::from(FOLDER);
         if let Some(given) = std::env::var_os(name).filter(|given| !given.is_empty()) {

@@ -6,7 +6,10 @@ use std::net::Shutdown;
 use std::os::unix::{ffi::OsStrExt, net::UnixStream};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use dago_wire::data::MAX_BYTES;
+
+use crate::{granted, negotiation, nested};
 
 pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
     let arguments: Vec<&[u8]> = arguments.iter().map(|argument| argument.as_bytes()).collect();
@@ -16,8 +19,10 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
         ("setdata", _) => bail!("usage: setdata NAME VALUE, or setdata --array NAME ITEM…"),
         ("getdata", [_]) => return print(&ask("getdata", &arguments)?),
         ("getdata", _) => bail!("usage: getdata NAME"),
-        ("result", []) => return append_input(),
-        ("result", words) => ask("result", &[&[&words.join(&b' ')[..], b"\n"].concat()])?,
+        ("result", []) => return append_input(append),
+        ("result", [b"--seal"]) => return append_input(append_sealed),
+        ("result", [b"--seal", words @ ..]) => append_sealed(&line(words))?,
+        ("result", words) => append(&line(words))?,
         ("go", [b"--wait", time, host] | [host, b"--wait", time]) => ask("go", &[host, time])?,
         ("go", [option, host]) if option.starts_with(b"--wait=") => {
             ask("go", &[host, &option[b"--wait=".len()..]])?
@@ -26,6 +31,10 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
         ("go", _) => bail!("usage: go [--wait TIME] HOST"),
         ("mail_result", [] | [_]) => ask("mail_result", &arguments)?,
         ("mail_result", _) => bail!("usage: mail_result [ADDRESS]"),
+        ("query" | "require" | "var", _) => return negotiation::run(name, &arguments),
+        ("unwind_agent", _) => return nested::unwind(&arguments),
+        ("agent_send", _) => return nested::send(&arguments),
+        _ if granted::exists(name) => return granted::run(name, &arguments),
         ("dago-shim", [b"ask"]) => return relay(),
         ("dago-shim", [b"explain", name]) => {
             return Ok(crate::diagnose::explain(OsStr::from_bytes(name)));
@@ -46,13 +55,25 @@ fn print(answer: &[u8]) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn append_input() -> Result<ExitCode> {
+fn line(words: &[&[u8]]) -> Vec<u8> {
+    [&words.join(&b' ')[..], b"\n"].concat()
+}
+
+fn append(bytes: &[u8]) -> Result<Vec<u8>> {
+    ask("result", &[bytes])
+}
+
+fn append_sealed(bytes: &[u8]) -> Result<Vec<u8>> {
+    append(&ask("seal", &[bytes])?)
+}
+
+fn append_input(append: fn(&[u8]) -> Result<Vec<u8>>) -> Result<ExitCode> {
     loop {
         let mut piece = Vec::new();
         if io::stdin().take(1 << 20).read_to_end(&mut piece)? == 0 {
             return Ok(ExitCode::SUCCESS);
         }
-        ask("result", &[&piece])?;
+        append(&piece)?;
     }
 }
 
@@ -76,8 +97,17 @@ fn exchange(request: &[u8]) -> Result<Vec<u8>> {
     Ok(answer)
 }
 
-fn ask(verb: &str, fields: &[&[u8]]) -> Result<Vec<u8>> {
-    let answer = exchange(&[&[verb.as_bytes()], fields].concat().join(&0))?;
+/// All of standard input, or enough of it to be too much for a request.
+pub fn input() -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    io::stdin().take(MAX_BYTES as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn ask(verb: &str, fields: &[&[u8]]) -> Result<Vec<u8>> {
+    let request = [&[verb.as_bytes()], fields].concat().join(&0);
+    ensure!(request.len() <= MAX_BYTES, "a request may be 16MiB at most");
+    let answer = exchange(&request)?;
     match answer.split_first() {
         Some((b'+', value)) => Ok(value.to_vec()),
         Some((_, reason)) => bail!("{}", String::from_utf8_lossy(reason)),

@@ -34,7 +34,7 @@ pub struct Home {
 
 impl Home {
     /// The supervisor's scanner wrote `archive`: its paths are safe, and a folder precedes its files.
-    pub fn unpack(archive: File) -> Result<Self> {
+    pub fn unpack(archive: impl Read) -> Result<Self> {
         let mut archive = tar::Archive::new(BufReader::with_capacity(BUFFER, archive));
         let mut unpacked = HashMap::new();
         let mut folders = Vec::new();

@@ -14,7 +14,7 @@ use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior};
 
 use crate::home::Home;
 use crate::requests::Server;
-use crate::{diagnose, launch, processes, sys};
+use crate::{diagnose, granted, launch, processes, sys};
 
 /// Runs `command`, or the agent's code if it is empty.
 pub fn run(command: &[OsString]) -> Result<ExitCode> {
@@ -42,16 +42,20 @@ struct Init<'a> {
 
 impl<'a> Init<'a> {
     fn start(channel: &'a Channel, command: &[OsString]) -> Result<Self> {
-        let Some((Order::Start { interpreter }, files)) = channel.receive()? else {
+        let Some((Order::Start { interpreter, services }, files)) = channel.receive()? else {
             bail!("the supervisor did not say start");
         };
         let mut files = files.into_iter().map(File::from);
         let mut home = Home::unpack(files.next().context("no archive came")?)?;
+        let mailbox = files.next().context("no mailbox came")?;
         let children = sys::child_signals()?;
         let (mut program, server) = match command {
             [] => {
                 home.mend()?;
-                (launch::agent(interpreter.as_deref())?, Some(Server::bind()?))
+                let mut program = launch::agent(interpreter.as_deref())?;
+                granted::provide(&services, &mut program)
+                    .context("can't add the granted commands")?;
+                (program, Some(Server::bind(mailbox)?))
             }
             [name, arguments @ ..] => (launch::command(name, arguments)?, None),
         };
@@ -81,7 +85,7 @@ impl<'a> Init<'a> {
             {
                 self.ended(status)?;
             }
-            if let Some(request) = self.server.as_mut().and_then(Server::serve) {
+            if let Some(request) = self.server.as_mut().map(Server::serve).transpose()?.flatten() {
                 self.channel.send(&Notice::Request(request), &[])?;
             }
         }
@@ -127,6 +131,7 @@ impl<'a> Init<'a> {
                 let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
                 self.channel.send(&notice, &[])?;
             }
+            Order::Answer => self.server.iter_mut().try_for_each(Server::pass_answer)?,
             Order::Deny(reason) => self.server.iter_mut().for_each(|server| server.deny(&reason)),
         }
         Ok(())

@@ -32,7 +32,8 @@ pub fn agent(interpreter: Option<&str>) -> Result<Command> {
     Ok(command)
 }
 
-fn code(interpreter: Option<&str>) -> Result<Command> {
+/// What runs the `agent.code` of the working directory.
+pub fn code(interpreter: Option<&str>) -> Result<Command> {
     let script = Path::new(".").join(CODE);
     let head = program::head(&script).context("can't read agent.code")?;
     if program::is_elf(&head) || diagnose::wrong_kind(script.as_os_str()).is_some() {
@@ -55,7 +56,7 @@ fn code(interpreter: Option<&str>) -> Result<Command> {
         command.arg(script);
         return Ok(command);
     };
-    let variables = format!("{RUN}/variables");
+    let variables = format!("{RUN}/variables.{}", std::process::id());
     fs::write(&variables, assignments(&requests::load_data()?, shell == "bash"))
         .context("can't write the agent's variables")?;
     command.arg("-c").arg(format!(". {variables}; . \"$0\"")).arg(script);

@@ -7,10 +7,13 @@
 mod bindings;
 mod commands;
 mod diagnose;
+mod granted;
 mod home;
 mod init;
 mod launch;
 mod mend;
+mod negotiation;
+mod nested;
 mod processes;
 mod program;
 mod requests;
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("{name}: {error:#}");
-        ExitCode::FAILURE
+        // For these two, 1 is an answer: no.
+        ExitCode::from(if matches!(&*name, "var" | "require") { 2 } else { 1 })
     })
 }

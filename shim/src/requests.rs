@@ -1,13 +1,13 @@
 //! The agent's socket. docs/languages.md has the protocol.
 
 use std::collections::VecDeque;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use dago_wire::control::Request;
 use dago_wire::data::{self, Data, Value};
 use dago_wire::{DATA, RESULT};
@@ -32,26 +32,29 @@ struct Caller {
 enum Outcome {
     Answer(Vec<u8>),
     Leave(Request),
+    /// The supervisor is to answer it.
+    Call,
 }
 
 pub struct Server {
     listener: UnixListener,
     callers: Vec<Caller>,
-    /// Requests to leave that the supervisor has not been asked yet.
-    leaving: VecDeque<(UnixStream, Request)>,
+    /// Requests that the supervisor has not been asked yet, each with what goes into the mailbox.
+    queue: VecDeque<(UnixStream, Request, Vec<u8>)>,
+    mailbox: File,
     /// The caller whose request the supervisor has.
     waiting: Option<UnixStream>,
 }
 
 impl Server {
-    pub fn bind() -> Result<Self> {
+    pub fn bind(mailbox: File) -> Result<Self> {
         let listener = UnixListener::bind(dago_wire::SOCKET)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, callers: Vec::new(), leaving: VecDeque::new(), waiting: None })
+        Ok(Self { listener, callers: Vec::new(), queue: VecDeque::new(), mailbox, waiting: None })
     }
 
     fn has_room(&self) -> bool {
-        self.callers.len() + self.leaving.len() < MAX_CALLERS
+        self.callers.len() + self.queue.len() < MAX_CALLERS
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -64,7 +67,7 @@ impl Server {
     }
 
     /// Does all that can be done without blocking. Returns a request for the supervisor, one at a time.
-    pub fn serve(&mut self) -> Option<Request> {
+    pub fn serve(&mut self) -> Result<Option<Request>> {
         while self.has_room()
             && let Ok((stream, _)) = self.listener.accept()
             && stream.set_nonblocking(true).is_ok()
@@ -74,12 +77,23 @@ impl Server {
         for caller in std::mem::take(&mut self.callers) {
             self.advance(caller);
         }
-        if self.waiting.is_some() {
-            return None;
-        }
-        let (stream, request) = self.leaving.pop_front()?;
+        let next = self.waiting.is_none().then(|| self.queue.pop_front()).flatten();
+        let Some((stream, request, call)) = next else { return Ok(None) };
+        self.mailbox.set_len(0)?;
+        self.mailbox.write_all_at(&call, 0)?;
         self.waiting = Some(stream);
-        Some(request)
+        Ok(Some(request))
+    }
+
+    /// Gives the caller that waits what the mailbox holds.
+    pub fn pass_answer(&mut self) -> Result<()> {
+        let mut answer = vec![0; self.mailbox.metadata()?.len() as usize];
+        self.mailbox.read_exact_at(&mut answer, 0)?;
+        self.mailbox.set_len(0)?;
+        if let Some(stream) = self.waiting.take() {
+            self.advance(Caller { stream, stage: Stage::Hearing { answer, sent: 0 } });
+        }
+        Ok(())
     }
 
     /// Whether the supervisor has a request, for which it may have frozen the agent.
@@ -125,7 +139,8 @@ impl Server {
     fn carry_out(&mut self, stream: UnixStream, request: &[u8]) {
         match interpret(request) {
             Ok(Outcome::Answer(value)) => self.answer(stream, b'+', &value),
-            Ok(Outcome::Leave(request)) => self.leaving.push_back((stream, request)),
+            Ok(Outcome::Leave(request)) => self.queue.push_back((stream, request, Vec::new())),
+            Ok(Outcome::Call) => self.queue.push_back((stream, Request::Call, request.to_vec())),
             Err(error) => self.answer(stream, b'-', format!("{error:#}").as_bytes()),
         }
     }
@@ -139,7 +154,7 @@ fn interpret(request: &[u8]) -> Result<Outcome> {
         let appended = options.open(RESULT).and_then(|mut file| file.write_all(bytes));
         return appended.map(|()| Outcome::Answer(Vec::new())).context("can't add to agent.result");
     }
-    let fields: Vec<&[u8]> = request.split(|&byte| byte == 0).collect();
+    let fields: Vec<&[u8]> = request.splitn(data::MAX_STRINGS + 3, |&byte| byte == 0).collect();
     Ok(match fields[..] {
         [b"setdata", name, text] => set(name, Value::Text(text.to_vec()))?,
         [b"setarray", name, ref items @ ..] => {
@@ -152,7 +167,7 @@ fn interpret(request: &[u8]) -> Result<Outcome> {
         }
         [b"mail_result"] => Outcome::Leave(Request::Mail { address: None }),
         [b"mail_result", to] => Outcome::Leave(Request::Mail { address: Some(short(to)?) }),
-        _ => bail!("unknown request, or the wrong number of fields"),
+        _ => Outcome::Call,
     })
 }
 

@@ -185,8 +185,19 @@ impl Host<'_> {
 
     #[track_caller]
     pub fn recover(&self) -> Value {
-        let home = self.lab.at(&self.name);
-        self.command("dago").args(["--home", &home, "host", "recover", "--json"]).run().ok().json()
+        self.dago(&["host", "recover", "--json"]).ok().json()
+    }
+
+    /// `dago WORDS` by the host's administrator.
+    #[track_caller]
+    pub fn dago(&self, words: &[&str]) -> Ran {
+        self.command("dago").args(["--home", &self.lab.at(&self.name)]).args(words).run()
+    }
+
+    /// The table of host.toml that lists this host's two keys, with the `lines` about them.
+    pub fn entry(&self, lines: &str) -> String {
+        let (login, own) = (self.lab.identity(&self.name), self.dago(&["host", "key"]).line());
+        format!("[keys.{}]\nkey = ['{}', '{own}']\n{lines}\n", self.name, login.trim())
     }
 
     /// `ssh HOST WORDS` by the sender, with nothing on standard input.

@@ -167,6 +167,20 @@ impl Lab {
         self.read(&format!("{key}.pub"))
     }
 
+    /// Lets `who` log in at every host. Returns the table of host.toml that lists the key, with `lines`.
+    pub fn person(&self, who: &str, lines: &str) -> String {
+        let key = self.identity(who);
+        self.write(
+            "authorized",
+            fs::read_to_string(self.path("authorized")).unwrap_or_default() + &key,
+        );
+        format!("[keys.{who}]\nkey = '{}'\n{lines}\n", key.trim())
+    }
+
+    pub fn fingerprint(&self, who: &str) -> String {
+        self.bash(&format!("ssh-keygen -lf {who}/key.pub | cut -d' ' -f2")).line()
+    }
+
     pub fn new_key(&self, name: &str) {
         self.command("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", name]).run().ok();
     }

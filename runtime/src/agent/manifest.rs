@@ -14,6 +14,8 @@ pub struct Manifest {
     pub name: Option<String>,
     /// Runs a script that has no `#!` line.
     pub interpreter: Option<String>,
+    /// Patterns of the files that a signed agent may change, beside its state and its result.
+    pub state: Vec<String>,
     pub requests: Settings,
 }
 
@@ -28,13 +30,16 @@ impl Manifest {
                 value.map(|value| String::deserialize(ValueDeserializer::from(value))).transpose()
             };
             let (name, interpreter) = (take("name")?, take("interpreter")?);
+            let state = table.get_mut().remove("state").map(ValueDeserializer::from);
             Ok(Self {
+                state: state.map(Vec::deserialize).transpose()?.unwrap_or_default(),
                 name,
                 interpreter,
                 requests: Settings::deserialize(Deserializer::from(table))?,
             })
         })?;
-        let mut texts = manifest.name.iter().chain(&manifest.interpreter);
+        let mut texts = manifest.name.iter().chain(&manifest.interpreter).chain(&manifest.state);
+        ensure!(manifest.state.len() <= 100, "agent.toml: `state` may have 100 patterns at most");
         ensure!(texts.all(|text| text.len() <= 200), "agent.toml: a name is over 200 bytes long");
         Ok(manifest)
     }

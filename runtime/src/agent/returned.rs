@@ -1,4 +1,4 @@
-//! Takes things out of an archive that came back from a jail and has passed the scanner.
+//! Takes things out of an archive that has passed the scanner.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -10,6 +10,10 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
+
+use super::archive::{self, Entry, Writer};
+use super::scan;
+use crate::units::Size;
 
 /// Where a file's bytes lie in its archive.
 #[derive(Clone, Copy)]
@@ -47,10 +51,34 @@ fn index(mut archive: &File) -> Result<HashMap<PathBuf, Stored>> {
     Ok(files)
 }
 
+/// The bytes of the regular file `name`, if there is one.
+pub fn file<'a>(archive: &'a File, name: &str) -> Result<Option<io::Take<&'a File>>> {
+    Ok(index(archive)?.remove(Path::new(name)).map(|found| found.open(archive)).transpose()?)
+}
+
 /// The bytes of `agent.result`; none if there is no such file.
 pub fn result(archive: &File) -> Result<io::Take<&File>> {
-    let result = index(archive)?.remove(Path::new(dago_wire::RESULT));
-    Ok(result.map_or(Ok(archive.take(0)), |result| result.open(archive))?)
+    Ok(file(archive, dago_wire::RESULT)?.unwrap_or(archive.take(0)))
+}
+
+/// Writes `archive` anew with only the entries to `keep`, and then the `added` names and texts.
+pub fn rewrite(
+    mut archive: &File,
+    keep: impl Fn(&Path) -> bool,
+    added: &[(&str, &str)],
+) -> Result<()> {
+    let mut copy = archive::in_memory()?;
+    archive.rewind()?;
+    io::copy(&mut archive, &mut copy)?;
+    copy.rewind()?;
+    let mut writer = Writer::new(archive, Size::ANY)?;
+    scan::entries(copy, Size::ANY, |entry, body| {
+        if keep(&entry.path) { writer.add(entry, body) } else { Ok(()) }
+    })?;
+    for (name, text) in added {
+        writer.add(&Entry::file(name, text.len() as u64), text.as_bytes())?;
+    }
+    writer.finish().map(drop)
 }
 
 /// Writes under `folder` the regular files of `archive` that differ from those of `original`.

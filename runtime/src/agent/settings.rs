@@ -57,6 +57,11 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hops: Option<u32>,
 
+    /// Agents that it may send, with theirs [default: 16]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_children: Option<u32>,
+
     /// Set a variable; NAME alone passes on yours
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable, help_heading = "Grants")]
     #[serde(with = "table", skip_serializing_if = "Vec::is_empty")]
@@ -91,6 +96,16 @@ pub struct Settings {
     )]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mail: Vec<String>,
+
+    /// Grant a command that host.toml declares as [service.NAME]
+    #[arg(
+        long = "allow-service",
+        value_name = "NAME",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
 
     /// Show a folder or a file of the host, read-only; 'SRC?' may be absent
     #[arg(long = "share", value_name = "SRC[:DEST]", help_heading = "Grants")]
@@ -131,6 +146,8 @@ impl Settings {
             max_output: over.max_output.or(self.max_output),
             open_files: over.open_files.or(self.open_files),
             max_hops: over.max_hops.or(self.max_hops),
+            max_children: over.max_children.or(self.max_children),
+            services: [&self.services[..], &over.services].concat(),
             env: [&self.env[..], &over.env].concat(),
             ports: [&self.ports[..], &over.ports].concat(),
             go: [&self.go[..], &over.go].concat(),

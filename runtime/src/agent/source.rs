@@ -108,10 +108,20 @@ fn pack_agent(path: &Path, output: &File, storage: Size) -> Result<Contents> {
         add_contents(&mut writer, path, Path::new(""), Some(&output.metadata()?))?;
         return writer.finish();
     }
+    pack_stream(file, path, mtime(&found), output, storage)
+}
 
+/// An archive or a script. Only the extension of its `path` counts.
+pub fn pack_stream(
+    mut input: impl Read,
+    path: &Path,
+    mtime: u64,
+    output: &File,
+    storage: Size,
+) -> Result<Contents> {
     let mut head = Vec::new();
-    (&file).take(512).read_to_end(&mut head)?;
-    let whole = head.as_slice().chain(&file);
+    input.by_ref().take(512).read_to_end(&mut head)?;
+    let whole = head.as_slice().chain(input);
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
     if scan::is_archive(&head) || ARCHIVE_EXTENSIONS.contains(&extension.as_str()) {
         return scan::scan_agent(whole, output, storage);
@@ -124,7 +134,7 @@ fn pack_agent(path: &Path, output: &File, storage: Size) -> Result<Contents> {
     let mut code = Vec::new();
     whole.take(storage.0 + 1).read_to_end(&mut code)?;
     let mut writer = Writer::new(output, storage)?;
-    let entry = Entry { mode: 0o755, mtime: mtime(&found), ..Entry::file(CODE, code.len() as u64) };
+    let entry = Entry { mode: 0o755, mtime, ..Entry::file(CODE, code.len() as u64) };
     writer.add(&entry, code.as_slice())?;
     if let Some((_, interpreter)) = INTERPRETERS.iter().find(|(known, _)| *known == extension) {
         add_text(&mut writer, Manifest::FILE, &format!("interpreter = \"{interpreter}\"\n"))?;

@@ -9,12 +9,15 @@ use anyhow::{Context, Result, ensure};
 use dago_wire::data::Value;
 use serde_json::json;
 
+use super::notebook::Notebook;
 use super::origin::MAX_ARCHIVE;
+use super::signing::Signing;
 use super::table::{row, table};
 use super::{json, options, print};
 use crate::agent::archive::{Contents, Kind};
+use crate::agent::signed::Signed;
 use crate::agent::source::Source;
-use crate::agent::{Manifest, returned, scan};
+use crate::agent::{Envelope, Header, Manifest, returned, scan};
 use crate::text::say;
 use crate::units::Size;
 
@@ -71,9 +74,16 @@ fn packed(source: &Source) -> Result<(File, Contents)> {
     Ok((archive, contents))
 }
 
-pub fn pack(source: &Source, output: Option<PathBuf>) -> Result<u8> {
+pub fn pack(
+    source: &Source,
+    output: Option<PathBuf>,
+    signing: Option<(&Signing, &Notebook)>,
+) -> Result<u8> {
     let (mut archive, contents) = packed(source)?;
-    contents.papers()?;
+    let state = contents.papers()?.manifest.state;
+    signing
+        .map(|(signing, notebook)| signing.sign_archive(notebook, &archive, &state))
+        .transpose()?;
     let is_named = output.is_some();
     let output = output.unwrap_or_else(|| Path::new(&source.name()).with_extension("tar"));
     if output == Path::new("-") {
@@ -126,6 +136,13 @@ fn items(mut archive: &File) -> Result<Vec<Item>> {
 pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
     let source = Source { agent: Some(agent), ..Source::default() };
     let (archive, contents) = packed(&source)?;
+    let header = Signed::<Header>::detach(&archive)?;
+    if let Some(header) = header.clone() {
+        let mut envelope = Envelope::new("", "");
+        envelope.adopt(header);
+        envelope.check_header().and_then(|()| envelope.check_archive(&archive))?;
+    }
+    let (signer, expires) = header.map(|header| (header.signer, header.expires)).unzip();
     let (papers, files) = (contents.papers()?, items(&archive)?);
     let name = papers.manifest.name.unwrap_or_else(|| source.name());
     let text = |bytes: &Vec<u8>| json!(String::from_utf8_lossy(bytes));
@@ -141,7 +158,7 @@ pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
     let (result, requests) = (String::from_utf8_lossy(&result), json!(papers.manifest.requests));
     if as_json {
         let contact = papers.contact;
-        let all = json!({"name": name, "contact": contact, "requests": requests, "data": data, "result": result, "files": files});
+        let all = json!({"name": name, "contact": contact, "signer": signer, "expires": expires, "requests": requests, "data": data, "result": result, "files": files});
         return Ok(print(json(&all)?).map(|()| 0)?);
     }
 
@@ -149,6 +166,9 @@ pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
         format!("{key} = {:.PREVIEW$}", value.to_string())
     };
     let mut rows = vec![row([&"name", &name])];
+    rows.extend(
+        signer.zip(expires).map(|(key, end)| row([&"signed by", &format!("{key}, until {end}")])),
+    );
     rows.extend(papers.contact.iter().map(|contact| row([&"contact", contact])));
     rows.extend(
         requests

@@ -9,10 +9,13 @@ use super::notebook::Notebook;
 use super::options::{self, Results};
 use super::origin::Origin;
 use super::screen::Screen;
-use super::{author, image, json, print, send, show, timeline};
+use super::{
+    author, image, json, offers, origin, print, screen, send, show, signing, timeline, verify,
+};
 use crate::agent::source::Source;
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
+use crate::services::keys::HostKey;
 use crate::ssh::{Client, Destination};
 use crate::sys::signals;
 use crate::text::say;
@@ -66,6 +69,11 @@ enum Verb {
         /// Set a variable of agent.data
         #[arg(long, value_name = "NAME=VALUE", value_parser = options::assignment)]
         set: Vec<(String, String)>,
+        /// Sign it, as one journey
+        #[arg(long, help_heading = "Signing")]
+        sign: bool,
+        #[command(flatten)]
+        signing: signing::Signing,
     },
     /// Check an agent, and show its requests, state, result and files
     Inspect {
@@ -127,6 +135,32 @@ enum Verb {
         #[command(flatten)]
         format: Format,
     },
+    /// Check a finished journey's code, results and trail, and name the first host that changed any
+    Verify {
+        #[command(flatten)]
+        journey: Which,
+        /// Your list of the hosts' public keys [default: host_keys in DAGO's home]
+        #[arg(long, value_name = "FILE")]
+        keys: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Copy standard input, with the results that are sealed for you in the clear
+    Unseal,
+    /// Sign an agent and encrypt it for one host, for `unwind_agent`
+    Wind(signing::Wind),
+    /// Show what you would get on a host
+    Info {
+        host: Destination,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Manage the credits that senders have on this host
+    #[command(subcommand)]
+    Credits(offers::Credits),
+    /// Read and set this host's variables
+    #[command(subcommand)]
+    Var(offers::Var),
     /// Manage the root file systems that jails can have
     #[command(subcommand)]
     Image(image::Verb),
@@ -139,6 +173,8 @@ enum Verb {
 enum HostVerb {
     /// Resume whatever a crash or a reboot left, and remove what is past its retention
     Recover(Format),
+    /// Print the public key with which this host signs trails
+    Key,
 }
 
 #[derive(clap::Args)]
@@ -173,9 +209,10 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
     let status = |which: &Which| find(which).and_then(|(origin, id)| origin.status(&id));
     match verb {
         Verb::New { name } => author::new(&name),
-        Verb::Pack { agent, output, inputs, set } => author::pack(
+        Verb::Pack { agent, output, inputs, set, sign, signing } => author::pack(
             &Source { agent: Some(&agent), inputs: &inputs, set: &set, stdin: None },
             output,
+            sign.then_some((&signing, &notebook)),
         ),
         Verb::Inspect { agent, format } => author::inspect(&agent, format.json),
         Verb::Send(arguments) => send::main(*arguments, notebook),
@@ -187,7 +224,9 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             show::listing(&journeys, more, format.json)
         }
         Verb::Status { journey, format } => show::status(&status(&journey)?, format.json),
-        Verb::Wait { journey, results, quiet } => wait(find(&journey)?, &results, quiet),
+        Verb::Wait { journey, results, quiet } => {
+            wait(find(&journey)?, &notebook.home, &results, quiet)
+        }
         Verb::Fetch { journey, results } => fetch(find(&journey)?, results),
         Verb::Kill(journey) => {
             show::killed(&find(&journey).and_then(|(origin, id)| origin.kill(&id))?)
@@ -203,12 +242,38 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             let written = std::fs::write(&file, timeline::page(&status(&journey)?)?);
             written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
         }
+        Verb::Verify { journey, keys, format } => verify::verify(
+            find(&journey)?,
+            &notebook.home,
+            keys.as_deref(),
+            journey.host.is_none(),
+            format.json,
+        ),
+        Verb::Unseal => {
+            let opened = origin::unseal(io::stdin(), &notebook.home)?;
+            let opened = opened
+                .context("nothing has been signed from this home, so it has no key to open with")?;
+            screen::print_result(opened, true).map(|()| 0)
+        }
+        Verb::Wind(arguments) => signing::wind(arguments, &notebook),
+        Verb::Info { host, format } => show::info(&notebook.info(&host)?, format.json),
+        Verb::Credits(verb) => offers::credits(verb, &Host::load(notebook.home)?),
+        Verb::Var(verb) => offers::var(verb, &Host::load(notebook.home)?),
+        Verb::Host(HostVerb::Key) => {
+            let Host { home, config } = Host::load(notebook.home)?;
+            Ok(print(HostKey::of(&home)?.line(&config.name)? + "\n").map(|()| 0)?)
+        }
         Verb::Image(verb) => image::main(verb, &notebook.home),
         Verb::Host(HostVerb::Recover(format)) => recover(notebook.home, format.json),
     }
 }
 
-fn wait((origin, prefix): (Origin, String), results: &Results, quiet: bool) -> Result<u8> {
+fn wait(
+    (origin, prefix): (Origin, String),
+    home: &Home,
+    results: &Results,
+    quiet: bool,
+) -> Result<u8> {
     results.prepare()?;
     let status = origin.status(&prefix)?;
     let id = status.id.context("the host gave no ID")?;
@@ -217,7 +282,8 @@ fn wait((origin, prefix): (Origin, String), results: &Results, quiet: bool) -> R
         if quiet || status.is_command { Screen::plain(true) } else { Screen::labelled() };
     let end = origin
         .wait(id.as_str(), &mut screen, results.wants_files())
-        .map_err(|error| send::way_back(&error, &id))?;
+        .map_err(|error| send::way_back(&error, &id))?
+        .unsealed(home)?;
     end.deliver(results, None)?;
     Ok(show::ending(&end, quiet))
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::origin::Origin;
 use crate::agent::Id;
-use crate::journey::protocol::{Phase, Status};
+use crate::disk;
+use crate::journey::protocol::{self, Phase, Reply, Request, Status};
 use crate::journey::{Caller, Site};
 use crate::policy::{Home, Host};
-use crate::spool;
 use crate::ssh::{Client, Destination};
 use crate::units::Time;
 
@@ -46,9 +46,9 @@ impl Notebook {
         let (origin, ssh_config) = (origin.clone(), self.client.config.clone());
         let note = Note { origin, ssh_config, name: name.to_owned(), sent: Time::now() };
         let folder = self.home.sent();
-        spool::make_private_folder(&folder)
+        disk::make_private_folder(&folder)
             .with_context(|| format!("can't make {}; pass --home", folder.display()))?;
-        spool::store(&self.path(id), &note)
+        disk::store(&self.path(id), &note)
     }
 
     pub fn forget(&self, id: &Id) {
@@ -57,10 +57,10 @@ impl Notebook {
 
     fn notes(&self, prefix: &str) -> Result<Vec<(Id, Note)>> {
         let (prefix, mut notes) = (prefix.trim().to_ascii_lowercase(), Vec::new());
-        for name in spool::names(&self.home.sent())?.iter().filter(|name| name.starts_with(&prefix))
+        for name in disk::names(&self.home.sent())?.iter().filter(|name| name.starts_with(&prefix))
         {
             if let Some(id) = name.strip_suffix(".json").and_then(|id| id.parse().ok()) {
-                notes.extend(spool::load(&self.path(&id))?.map(|note| (id, note)));
+                notes.extend(disk::load(&self.path(&id))?.map(|note| (id, note)));
             }
         }
         Ok(notes)
@@ -74,6 +74,13 @@ impl Notebook {
         client
     }
 
+    pub fn info(&self, host: &Destination) -> Result<serde_json::Value> {
+        match protocol::ask(&self.client, host, &Request::Info)? {
+            Reply::Info { info } => Ok(info),
+            _ => bail!(protocol::out_of_turn(host)),
+        }
+    }
+
     /// This account's own spool, if it has one.
     fn own_site(&self) -> Result<Option<Site>> {
         self.home.spool().exists().then(|| Site::open(Host::load(self.home.clone())?)).transpose()
@@ -84,18 +91,22 @@ impl Notebook {
         if let Some(host) = host {
             return Ok((Origin::There(self.client.clone(), host.clone()), prefix.to_owned()));
         }
-        match &self.notes(prefix)?[..] {
+        // A child is asked for where its family started.
+        let child = prefix.parse().ok().filter(Id::is_child);
+        match &self.notes(child.as_ref().map_or(prefix, Id::family))?[..] {
             [(id, note)] if !prefix.trim().is_empty() => {
                 return Ok((
                     Origin::There(self.client_for(&note.ssh_config), note.origin.clone()),
-                    id.to_string(),
+                    child.as_ref().unwrap_or(id).to_string(),
                 ));
             }
             [] | [_] => {}
             many => bail!("{} journeys start with {prefix:?}; give more of the ID", many.len()),
         }
         match self.own_site()? {
-            Some(site) if !site.matching(&Caller::Account, prefix)?.is_empty() => {
+            Some(site)
+                if child.is_some() || !site.matching(&Caller::Account, prefix)?.is_empty() =>
+            {
                 Ok((Origin::Here(site.into(), Caller::Account), prefix.to_owned()))
             }
             _ => bail!(

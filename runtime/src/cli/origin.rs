@@ -9,13 +9,16 @@ use rustix::event::PollFlags;
 
 use super::options::Results;
 use super::screen::{self, Screen};
-use crate::agent::output::Kind;
-use crate::agent::{Report, returned, scan};
+use crate::agent::output::{Kind, MAX_FRAME};
+use crate::agent::{Envelope, Report, returned, scan, sealed};
 use crate::journey::follow::{self, Discard, Sink};
-use crate::journey::handover::{self, Backoff};
+use crate::journey::handover::Backoff;
 use crate::journey::protocol::{self, Payload, Phase, Query, Removal, Reply, Request, Status};
 use crate::journey::{Caller, Site, removal};
+use crate::policy::Home;
+use crate::services::keys;
 use crate::ssh::{Client, Destination, Fault, Trouble};
+use crate::text::say;
 use crate::units::Size;
 use crate::wait::{self, until_interrupted};
 
@@ -38,6 +41,8 @@ pub struct End {
     is_archive: bool,
     /// Whether the output was made safe for a terminal, and so the result is to be.
     guarded: bool,
+    /// The result with its sealed parts in the clear.
+    opened: Option<File>,
 }
 
 impl End {
@@ -52,7 +57,17 @@ impl End {
         Ok(stdout.flush()?)
     }
 
+    /// Opens sealed results with the key of `home`, which must be that of whoever will see them.
+    pub fn unsealed(mut self, home: &Home) -> Result<Self> {
+        self.opened = unseal(self.result()?, home)?;
+        Ok(self)
+    }
+
     pub fn result(&self) -> Result<io::Take<&File>> {
+        if let Some(mut opened) = self.opened.as_ref() {
+            opened.rewind()?;
+            return Ok(opened.take(u64::MAX));
+        }
         (&self.payload).rewind()?;
         match self.archive() {
             _ if self.status.is_command => Ok((&self.payload).take(0)),
@@ -70,6 +85,22 @@ impl End {
         written?;
         screen::print_result(self.result()?, self.guarded)
     }
+}
+
+/// `result` with what is sealed for `home` in the clear, unless nothing can be.
+pub fn unseal(result: impl Read, home: &Home) -> Result<Option<File>> {
+    let Some(identity) = keys::existing_owner_identity(home)? else { return Ok(None) };
+    let mut opened = tempfile::tempfile().context("can't make a temporary file")?;
+    let closed =
+        sealed::open_all(&identity, io::BufReader::new(result), io::BufWriter::new(&opened))?;
+    if closed > 0 {
+        say(format_args!(
+            "{closed} sealed parts stay closed: they are damaged, or for another key than that in {}",
+            home.keys().display()
+        ));
+    }
+    opened.rewind()?;
+    Ok(Some(opened))
 }
 
 /// Sends output to the screen, and the payload to a file.
@@ -182,7 +213,14 @@ impl Origin {
             received.rewind()?;
             scan::scan(received, &payload, MAX_ARCHIVE).context("the archive that came back")?;
         }
-        Ok(Ok(End { status, report, payload, is_archive, guarded: screen.is_labelled() }))
+        Ok(Ok(End {
+            status,
+            report,
+            payload,
+            is_archive,
+            guarded: screen.is_labelled(),
+            opened: None,
+        }))
     }
 
     /// The caller's journeys whose ID starts with `prefix`, and how many more there are.
@@ -191,13 +229,22 @@ impl Origin {
             Self::Here(site, caller) => return follow::list(site, caller, prefix, all),
             Self::There(client, to) => (client, to),
         };
-        let request = Request::List { prefix: prefix.to_owned(), all };
-        Ok(handover::briefly(&mut until_interrupted, |watch| {
-            match protocol::hear(protocol::open(client, to, &request, watch)?, watch)? {
-                (_, Reply::Listing { journeys, more }) => Ok((journeys, more)),
-                _ => Err(protocol::out_of_turn(to)),
-            }
-        })?)
+        match protocol::ask(client, to, &Request::List { prefix: prefix.to_owned(), all })? {
+            Reply::Listing { journeys, more } => Ok((journeys, more)),
+            _ => bail!(protocol::out_of_turn(to)),
+        }
+    }
+
+    /// Of a journey that has ended.
+    pub fn envelope(&self, id: &str) -> Result<Envelope> {
+        let mut query =
+            Query { id: id.to_owned(), fetch: Some(Payload::Envelope), ..Query::default() };
+        let end = self.collect(&mut query, &mut Screen::plain(true))?;
+        let mut payload =
+            end.map_err(|status| anyhow::anyhow!(status.detail.unwrap_or_default()))?.payload;
+        payload.rewind()?;
+        let text = io::BufReader::new(payload.take(2 * MAX_FRAME as u64));
+        serde_json::from_reader(text).context("the envelope that came back is broken")
     }
 
     pub fn remove(&self, id: &str) -> Result<()> {

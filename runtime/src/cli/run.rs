@@ -1,20 +1,21 @@
 //! `dago-run`.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Seek};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::CommandFactory;
 
 use super::options::Work;
-use super::origin::Origin;
-use super::screen::Screen;
+use super::origin::{Origin, unseal};
+use super::screen::{Screen, print_result};
 use super::session;
 use crate::agent::archive::{Papers, in_memory};
-use crate::agent::{Envelope, Reason, Report, Settings, returned};
+use crate::agent::signed::Signed;
+use crate::agent::{Envelope, Header, Reason, Report, Settings, returned};
 use crate::journey::Caller;
 use crate::journey::local::{self, Outcome, Run};
-use crate::policy::{Home, Host, Plan, Storage};
+use crate::policy::{DEFAULT_TIER, Home, Host, Plan, Standing, Storage};
 use crate::sys::signals;
 use crate::text::say;
 use crate::visit::Selection;
@@ -34,11 +35,15 @@ pub struct Arguments {
     #[arg(long, env = "DAGO_HOME", value_name = "DIR")]
     home: Option<PathBuf>,
 
+    /// The tier of host.toml that the options go on top of
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_TIER)]
+    tier: String,
+
     #[command(flatten)]
     work: Work,
 }
 
-pub fn main(Arguments { home, work }: Arguments) -> Result<u8> {
+pub fn main(Arguments { home, tier, work }: Arguments) -> Result<u8> {
     let host = Home::find(home.as_deref()).and_then(Host::load);
     if work.is_empty() {
         if std::env::var_os("SSH_CONNECTION").is_none() || io::stdin().is_terminal() {
@@ -47,7 +52,7 @@ pub fn main(Arguments { home, work }: Arguments) -> Result<u8> {
         }
         return session::serve(host.and_then(|host| {
             ensure!(
-                work.settings == Settings::default(),
+                work.settings == Settings::default() && tier == DEFAULT_TIER,
                 "under sshd, limits and grants go in host.toml"
             );
             Ok(host)
@@ -57,7 +62,8 @@ pub fn main(Arguments { home, work }: Arguments) -> Result<u8> {
     let envelope = work.envelope(local::OWNER);
     let (id, name) =
         (envelope.id(), host.as_ref().map_or("localhost", |host| &host.config.name).to_owned());
-    let outcome = work.results.prepare().and(host).and_then(|host| run(&host, &work, envelope));
+    let outcome =
+        work.results.prepare().and(host).and_then(|host| run(&host, &tier, &work, envelope));
     let report = outcome.unwrap_or_else(|error| Report::refusal(Some(&id), &name, error));
     if let Some(message) =
         report.message.as_ref().filter(|_| !work.quiet || report.reason == Reason::Refused)
@@ -71,12 +77,22 @@ pub fn main(Arguments { home, work }: Arguments) -> Result<u8> {
     Ok(report.exit_status)
 }
 
-fn run(host: &Host, work: &Work, envelope: Envelope) -> Result<Report> {
-    let (id, is_agent) = (envelope.id(), work.command.is_empty());
-    let granted = host.config.tier.default.overlaid(&work.settings);
-    let archive = in_memory()?;
+fn run(host: &Host, tier: &str, work: &Work, mut envelope: Envelope) -> Result<Report> {
+    let (granted, is_agent) =
+        (host.config.tier(tier)?.overlaid(&work.settings), work.command.is_empty());
+    let mut archive = in_memory()?;
     let contents = work.source().pack(&archive, Plan::storage_limit(&granted))?;
     let papers = if is_agent { contents.papers()? } else { Papers::default() };
+    if let Some(header) =
+        is_agent.then(|| Signed::<Header>::detach(&archive)).transpose()?.flatten()
+    {
+        host.config.check_not_revoked(header.signer)?;
+        envelope.owner = header.signer.to_string();
+        envelope.adopt(header);
+        envelope.check_signatures().and_then(|()| envelope.check_archive(&archive))?;
+    }
+    archive.rewind()?;
+    let (id, standing) = (envelope.id(), Standing::local(tier, &envelope));
     let plan = Plan::decide(host, &granted, &papers.manifest.requests, Storage::None)?;
     ensure!(
         contents.storage <= plan.jail.storage.0,
@@ -102,6 +118,7 @@ fn run(host: &Host, work: &Work, envelope: Envelope) -> Result<Report> {
         host,
         granted: &granted,
         plan: &plan,
+        standing: &standing,
         machine: &machine,
         archive: &archive,
         selection,
@@ -114,13 +131,22 @@ fn run(host: &Host, work: &Work, envelope: Envelope) -> Result<Report> {
             let (mut screen, files) = (Screen::plain(work.quiet), work.results.wants_files());
             let end = origin
                 .wait(id.as_str(), &mut screen, files)
-                .map_err(|error| super::send::way_back(&error, &id))?;
+                .map_err(|error| super::send::way_back(&error, &id))?
+                .unsealed(&host.home)?;
             end.deliver(&work.results, Some(&archive))?;
             return Ok(end.report);
         }
     };
     let delivered = work.results.write_files(&last, Some(&archive)).and_then(|()| match is_agent {
-        true => super::screen::print_result(returned::result(&last)?, false),
+        true => match standing
+            .signer
+            .map(|_| unseal(returned::result(&last)?, &host.home))
+            .transpose()?
+            .flatten()
+        {
+            Some(opened) => print_result(opened, false),
+            None => print_result(returned::result(&last)?, false),
+        },
         false => Ok(()),
     });
     Ok(delivered.map_or_else(|error| report.clone().failed(error), |()| report.clone()))

@@ -1,7 +1,7 @@
 //! `dago send`.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::io::{self, IsTerminal, Read, Seek};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -11,19 +11,22 @@ use anyhow::{Context, Result, bail, ensure};
 use super::notebook::Notebook;
 use super::options::Work;
 use super::origin::{End, MAX_ARCHIVE, Origin};
+use super::progress::Progress;
 use super::screen::Screen;
+use super::signing::Signing;
 use super::{fanout, print, show};
+use crate::agent::inventory::Baseline;
+use crate::agent::signed::Signed;
 use crate::agent::source::Source;
-use crate::agent::{Id, Report};
+use crate::agent::{Header, Id, Report, Settings};
+use crate::journey::arrival::Replayed;
 use crate::journey::handover::{self, Offered, Parcel, Settled};
-use crate::ssh::{Client, Destination};
+use crate::journey::protocol::{self, Reply, Request};
+use crate::ssh::{Client, Destination, SshKeygen};
 use crate::sys::signals;
 use crate::text::say;
-use crate::units::{Size, Span, Time};
+use crate::units::{Span, Time};
 use crate::wait::{Timed, Watch, until_interrupted};
-
-/// A smaller upload shows no progress.
-const LARGE: u64 = 8 << 20;
 
 #[derive(clap::Args)]
 #[command(override_usage = "dago send [OPTIONS] HOST AGENT\n       \
@@ -63,6 +66,13 @@ pub struct Arguments {
 
     #[command(flatten)]
     pub work: Work,
+
+    #[command(flatten)]
+    signing: Signing,
+
+    /// Don't sign it
+    #[arg(long, help_heading = "Signing")]
+    unsigned: bool,
 }
 
 /// What is sent, packed once.
@@ -70,6 +80,15 @@ pub struct Shipment<'a> {
     pub arguments: &'a Arguments,
     pub notebook: &'a Notebook,
     archive: File,
+    signature: Signature,
+}
+
+enum Signature {
+    None,
+    /// It came with the archive.
+    Made(Box<Signed<Header>>),
+    /// Each journey gets one of its own.
+    Due(Baseline),
 }
 
 /// A journey that its host may or may not have taken.
@@ -140,11 +159,48 @@ impl<'a> Shipment<'a> {
         let archive = tempfile::tempfile().context("can't make a temporary file")?;
         let contents =
             Source { stdin: stdin.as_ref(), ..work.source() }.pack(&archive, MAX_ARCHIVE)?;
-        if work.command.is_empty() {
-            contents.papers()?;
-        }
+        let papers = work.command.is_empty().then(|| contents.papers()).transpose()?;
+        let signature = match papers
+            .as_ref()
+            .map(|_| Signed::detach(&archive))
+            .transpose()?
+            .flatten()
+        {
+            _ if arguments.unsigned => Signature::None,
+            Some(header) => {
+                ensure!(
+                    arguments.each.is_none() && work.settings == Settings::default(),
+                    "a signed archive is one journey, with its options as they were signed; send the agent as it was before `pack --sign`"
+                );
+                Signature::Made(header.into())
+            }
+            None => {
+                Signature::Due(Baseline::new(&archive, &papers.unwrap_or_default().manifest.state)?)
+            }
+        };
         signals::catch_interrupts();
-        Ok(Self { arguments, notebook, archive })
+        Ok(Self { arguments, notebook, archive, signature })
+    }
+
+    /// Unless --key names another, it is signed with the key that logs in at `host`.
+    fn header(&self, host: &Destination) -> Result<Option<Signed<Header>>> {
+        let baseline = match &self.signature {
+            Signature::None => return Ok(None),
+            Signature::Made(header) => return Ok(Some(*header.clone())),
+            Signature::Due(baseline) => baseline.clone(),
+        };
+        let (Arguments { signing, work, .. }, client) = (self.arguments, &self.notebook.client);
+        let signer = match &signing.choice.key {
+            Some(file) => SshKeygen::with_file(file)?,
+            None => {
+                let Reply::Key { key } = protocol::ask(client, host, &Request::Key)? else {
+                    bail!(protocol::out_of_turn(host))
+                };
+                SshKeygen::find(client, host, Some(key))
+                    .context("can't sign it; --unsigned sends it as it is")?
+            }
+        };
+        signing.header(self.notebook, &signer, baseline, (&work.command, &work.settings)).map(Some)
     }
 
     /// With a position of its own, for one thread.
@@ -157,6 +213,9 @@ impl<'a> Shipment<'a> {
         let (client, archive) = (&self.notebook.client, self.archive()?);
         let mut envelope = self.arguments.work.envelope("");
         envelope.requests = self.arguments.work.settings.clone();
+        let header = self.header(host);
+        until_interrupted().context("nothing was sent")?;
+        header?.into_iter().for_each(|header| envelope.adopt(header));
         let mut parcel =
             Parcel { envelope: &envelope, archive: &archive, output: None, committed: None };
         let size = archive.metadata()?.len();
@@ -169,7 +228,7 @@ impl<'a> Shipment<'a> {
         until_interrupted().context("nothing was sent")?;
         let (link, id, host_id) = match offered? {
             Offered::Ready { link, id, host_id } => (link, id, host_id),
-            Offered::Settled(_) => bail!("{host} answered for a journey that it was never sent"),
+            Offered::Settled(_) => bail!(Replayed(envelope.id())),
         };
         self.notebook.add(&id, host, &envelope.name)?;
         parcel.committed = Some((&host_id, Time::now()));
@@ -191,7 +250,7 @@ impl<'a> Shipment<'a> {
     pub fn wait(&self, host: &Destination, id: &Id, screen: &mut Screen) -> Result<End> {
         let with_files = self.arguments.work.results.wants_files();
         let end = self.origin(host).wait(id.as_str(), screen, with_files);
-        end.map_err(|error| way_back(&error, id))
+        end.map_err(|error| way_back(&error, id))?.unsealed(&self.notebook.home)
     }
 
     /// Carries out `--rm`.
@@ -234,46 +293,4 @@ fn read_stdin() -> Result<File> {
     )?;
     copy.rewind()?;
     Ok(copy)
-}
-
-/// A line that is redrawn on a terminal, and repeated now and then anywhere else.
-struct Progress {
-    quiet: bool,
-    on_terminal: bool,
-    last: Option<Instant>,
-}
-
-impl Progress {
-    fn new(quiet: bool) -> Self {
-        Self { quiet, on_terminal: io::stderr().is_terminal(), last: None }
-    }
-
-    fn show(&mut self, sent: u64, size: u64) {
-        let interval = Duration::from_millis(if self.on_terminal { 100 } else { 2000 });
-        if self.quiet
-            || size < LARGE
-            || sent == 0
-            || self.last.is_some_and(|last| last.elapsed() < interval)
-        {
-            return;
-        }
-        self.last = Some(Instant::now());
-        let words = format!(
-            "dago: sent {} of {} ({}%)",
-            Size(sent).rounded(),
-            Size(size).rounded(),
-            sent * 100 / size
-        );
-        let _ = write!(
-            io::stderr(),
-            "{}",
-            if self.on_terminal { format!("\r{words}\x1b[K") } else { words + "\n" }
-        );
-    }
-
-    fn clear(&self) {
-        if self.on_terminal && self.last.is_some() {
-            let _ = write!(io::stderr(), "\r\x1b[K");
-        }
-    }
 }

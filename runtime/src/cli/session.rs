@@ -12,11 +12,10 @@ use rustix::event::PollFlags;
 use super::options::Results;
 use super::origin::Origin;
 use super::screen::Screen;
-use super::{json, print, show};
-use crate::agent::{Report, Settings, scan};
-use crate::jail::Protection;
-use crate::journey::{Caller, Site, arrival, protocol, serve};
-use crate::policy::{Bounds, Host, Plan, Storage};
+use super::{print, show};
+use crate::agent::{Key, Report, scan};
+use crate::journey::{Caller, Site, arrival, info, protocol, serve};
+use crate::policy::Host;
 use crate::ssh::{self, scp, sftp};
 use crate::text::say;
 use crate::wait::{self, Timed};
@@ -90,23 +89,24 @@ pub fn serve(host: Result<Host>) -> Result<u8> {
         return serve::converse(opened, input, stdout).map(|()| 0);
     }
     let (site, key) = opened?;
+    site.host.config.check_not_revoked(key)?;
     if scp::is_upload(&command) {
-        let most = scan::most_bytes(Plan::storage_limit(site.tier()));
+        let most = scan::most_bytes(site.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&site, &key, name, body)
+            arrival::submit(&site, key, name, body)
                 .map(|id| say(format_args!("{name} is journey {id}")))
         };
         return Ok(u8::from(!scp::serve(input, stdout, most, upload)?));
     }
     if is_sftp(&command) {
         let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&site, &key, name, body).map(drop)
+            arrival::submit(&site, key, name, body).map(drop)
         };
         return sftp::serve(input, stdout, upload).map(|()| 0);
     }
     let words: Vec<&str> = command.split_whitespace().collect();
     match Verb::try_parse_from(if words.is_empty() { vec!["run"] } else { words }) {
-        Ok(verb) => answer(verb, &site, &key, input),
+        Ok(verb) => answer(verb, &site, key, input),
         Err(error) if error.kind() == clap::error::ErrorKind::InvalidSubcommand => {
             eprint!("{}", Verb::command().render_help());
             Ok(Report::REFUSED)
@@ -120,8 +120,8 @@ fn is_sftp(command: &str) -> bool {
     command.split_whitespace().next().is_some_and(|program| program.contains("sftp"))
 }
 
-fn answer(verb: Verb, site: &Site, key: &str, input: impl Read) -> Result<u8> {
-    let origin = Origin::Here(site.clone().into(), Caller::Key(key.to_owned()));
+fn answer(verb: Verb, site: &Site, key: Key, input: impl Read) -> Result<u8> {
+    let origin = Origin::Here(site.clone().into(), Caller::Key(key));
     let submit = || {
         if !wait::ready(io::stdin(), PollFlags::IN, Duration::from_secs(3))? {
             say("waiting for an agent's tar on standard input; `ssh HOST help` lists the verbs");
@@ -145,7 +145,7 @@ fn answer(verb: Verb, site: &Site, key: &str, input: impl Read) -> Result<u8> {
             let (journeys, more) = origin.list(&id, all)?;
             show::listing(&journeys, more, json)
         }
-        Verb::Info { json } => info(site, json),
+        Verb::Info { json } => show::info(&info::info(site, key)?, json),
     }
 }
 
@@ -153,31 +153,4 @@ fn wait_for(origin: &Origin, id: &str) -> Result<u8> {
     let end = origin.wait(id, &mut Screen::plain(false), false)?;
     end.deliver(&Results::default(), None)?;
     Ok(show::ending(&end, false))
-}
-
-#[derive(serde::Serialize)]
-struct Info<'a> {
-    name: &'a str,
-    version: &'a str,
-    owner: Option<&'a str>,
-    max_agents: u32,
-    missing: Vec<Protection>,
-    tier: Settings,
-    spool: &'a Bounds,
-}
-
-fn info(site: &Site, as_json: bool) -> Result<u8> {
-    let config = &site.host.config;
-    let info = Info {
-        name: site.name(),
-        version: env!("CARGO_PKG_VERSION"),
-        owner: config.owner.as_deref(),
-        max_agents: config.max_agents,
-        missing: site.host.unattended_machine()?.missing.iter().map(|one| one.protection).collect(),
-        tier: Plan::decide(&site.host, site.tier(), &Settings::default(), Storage::Spool)?
-            .as_settings(),
-        spool: &config.spool,
-    };
-    print(if as_json { json(&info)? } else { toml::to_string(&info)? })?;
-    Ok(0)
 }

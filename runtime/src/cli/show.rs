@@ -9,7 +9,7 @@ use super::table::{brief, row, table};
 use super::{json, print};
 use crate::agent::{Reason, Stop};
 use crate::journey::protocol::{Phase, Status};
-use crate::text::say;
+use crate::text::{printable, say};
 use crate::units::Size;
 
 pub fn state(status: &Status) -> String {
@@ -50,8 +50,19 @@ pub fn status(status: &Status, as_json: bool) -> Result<u8> {
         row([&"hop", &status.hop]),
         row([&"sent", &status.sent]),
     ]);
+    let own = status.trail.iter().rposition(|stop| stop.birth.is_some()).map_or(0, |born| born + 1);
+    let children = status.trail[own..].iter().flat_map(|stop| &stop.children);
+    rows.extend(children.map(|child| row([&"child", child])));
     rows.extend(status.detail.iter().map(|detail| row([&"detail", detail])));
     print(if as_json { json(status)? } else { table(rows) })?;
+    Ok(0)
+}
+
+pub fn info(info: &serde_json::Value, as_json: bool) -> Result<u8> {
+    let as_toml = || -> Result<String> {
+        Ok(toml::to_string(info)?.lines().map(|line| printable(line) + "\n").collect())
+    };
+    print(if as_json { json(info)? } else { as_toml()? })?;
     Ok(0)
 }
 
@@ -94,6 +105,9 @@ pub fn trail_rows(trail: &[Stop]) -> impl Iterator<Item = Vec<String>> {
         let report = &stop.report;
         let seconds = |seconds| brief(Duration::try_from_secs_f64(seconds).unwrap_or_default());
         let mut outcome = stop.to.as_ref().map_or(report.outcome(), |to| format!("go {to}"));
+        if stop.birth.is_some() {
+            outcome = outcome.replacen("go", "agent_send", 1);
+        }
         if stop.attempt > 1 {
             outcome += &format!(" (attempt {})", stop.attempt);
         }

@@ -87,6 +87,12 @@ impl Meter {
         Ok(())
     }
 
+    pub fn room(&self, cgroup: Option<&Cgroup>) -> Result<(u64, u64)> {
+        let used = cgroup.map_or(Ok(self.memory), |cgroup| cgroup.number("memory.current", ""))?;
+        let storage = rustix::fs::fstatvfs(&self.storage)?;
+        Ok((self.memory_limit.saturating_sub(used), storage.f_bavail * storage.f_frsize))
+    }
+
     /// Without a cgroup, the nearer memory is to its limit, the sooner we look again.
     pub fn interval(&self, has_cgroup: bool) -> Duration {
         if has_cgroup {

@@ -166,11 +166,15 @@ impl Jail {
     }
 
     /// Tells PID 1 to unpack `archive` and start the program.
-    pub fn start(&self, archive: &File, interpreter: Option<String>) -> Result<()> {
+    pub fn start(&self, order: &Order, archive: &File, mailbox: &File) -> Result<()> {
         let procs = self.cgroup.as_ref().map(Cgroup::entrance).transpose()?;
-        let files: Vec<_> =
-            [Some(archive), procs.as_ref()].into_iter().flatten().map(File::as_fd).collect();
-        self.channel.send(&Order::Start { interpreter }, &files)
+        let files: Vec<_> = [archive, mailbox].into_iter().chain(&procs).map(File::as_fd).collect();
+        self.channel.send(order, &files)
+    }
+
+    /// The memory and the storage that are free, as of the last [`Self::measure`].
+    pub fn room(&self) -> Result<(u64, u64)> {
+        self.meter.room(self.cgroup.as_ref())
     }
 
     /// What the jail has used so far.

@@ -4,15 +4,17 @@ use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::protocol::Reply;
-use super::{Site, dispatch, removal};
+use super::{Site, admission, dispatch, removal};
 use crate::agent::archive::Papers;
 use crate::agent::output::{Log, MAX_LOG};
-use crate::agent::{Envelope, Id, scan};
-use crate::policy::{Plan, Storage};
-use crate::spool::{self, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
+use crate::agent::signed::Signed;
+use crate::agent::{Envelope, Id, Key, scan};
+use crate::disk;
+use crate::policy::Plan;
+use crate::spool::{Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
 use crate::units::{Size, Time};
 
 /// What must stay free on the disk, so that accepted agents can finish.
@@ -30,32 +32,57 @@ impl fmt::Display for NoRoom {
     }
 }
 
+/// A signed agent that is sent again.
+#[derive(Debug)]
+pub struct Replayed(pub Id);
+
+impl fmt::Display for Replayed {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "this signed agent has been here already, as journey {}; sign it anew to run it again",
+            self.0
+        )
+    }
+}
+
 /// An agent on its way in. Dropping it before [`Self::accept`] leaves nothing behind.
 pub struct Arrival<'a> {
     site: &'a Site,
     envelope: Envelope,
+    sender: Key,
     papers: Papers,
+    came_whole: bool,
     ticket: Option<Ticket>,
 }
 
 /// Takes an archive that came with no envelope, from stock ssh, scp or SFTP.
-pub fn submit(site: &Site, owner: &str, name: &str, archive: impl Read) -> Result<Id> {
-    let envelope = Envelope::new(owner, name);
-    let (id, name) = (envelope.id(), envelope.name.clone());
-    let accepted = Arrival::begin(site, envelope, 0).and_then(|mut arrival| {
+pub fn submit(site: &Site, sender: Key, name: &str, archive: impl Read) -> Result<Id> {
+    let envelope = Envelope::new(&sender.to_string(), name);
+    let name = envelope.name.clone();
+    let accepted = Arrival::begin(site, envelope, sender, 0).and_then(|mut arrival| {
         arrival.store_archive(archive)?;
         arrival.store_output(io::empty())?;
-        arrival.accept(owner)
+        let id = arrival.envelope.id();
+        let earlier = earlier_answer(site, &site.spool.lock()?, &arrival.envelope)?;
+        ensure!(earlier.is_none(), Replayed(id.clone()));
+        match arrival.accept()? {
+            Reply::Never { why } => bail!(why),
+            _ => Ok(id),
+        }
     });
-    accepted.map(|_| id).inspect_err(|why| {
+    accepted.inspect_err(|why| {
         let refusal = Refusal { at: Time::now(), name, why: format!("{why:#}") };
-        let _ = site.spool.add_refusal(&Sender::of(owner), refusal);
+        let _ = site.spool.add_refusal(&Sender::of(&sender.to_string()), refusal);
     })
 }
 
 /// The answer that this host has already given for a hop, if it has. No policy can change it.
 pub(super) fn earlier_answer(site: &Site, _: &Lock, envelope: &Envelope) -> Result<Option<Reply>> {
     let (id, journey) = (envelope.id(), site.spool.journey(&envelope.id()));
+    if site.spool.is_spent(&id) {
+        return Ok(Some(Reply::Never { why: Replayed(id).to_string() }));
+    }
     let answer = match journey.never(envelope.hop)? {
         Some(why) => Reply::Never { why },
         // A later visit could only have come of this one.
@@ -68,31 +95,25 @@ pub(super) fn earlier_answer(site: &Site, _: &Lock, envelope: &Envelope) -> Resu
     Ok(Some(answer))
 }
 
-/// What the tier and the agent's requests come to.
-pub(super) fn plan(site: &Site, envelope: &Envelope, papers: &Papers) -> Result<Plan> {
-    let requests = papers.manifest.requests.overlaid(&envelope.requests);
-    let plan = Plan::decide(&site.host, site.tier(), &requests, Storage::Spool)?;
-    ensure!(
-        envelope.hop <= plan.max_hops,
-        "this would be hop {}, and max_hops is {} here",
-        envelope.hop,
-        plan.max_hops
-    );
-    Ok(plan)
-}
-
 impl<'a> Arrival<'a> {
     /// Refuses what can be refused before the archive is read. `bytes` is its size, if known.
-    pub fn begin(site: &'a Site, envelope: Envelope, bytes: u64) -> Result<Self> {
+    pub fn begin(site: &'a Site, envelope: Envelope, sender: Key, bytes: u64) -> Result<Self> {
         site.host.unattended_machine()?;
-        plan(site, &envelope, &Papers::default())?;
+        admission::decide(&site.host, &envelope, &Papers::default(), sender)?;
         let ticket = reserve(site, &envelope, bytes).or_else(|_| {
             // Crashed uploads and expired journeys may be holding the room.
             dispatch::resume(site)?;
             removal::sweep_if_due(site, false)?;
             reserve(site, &envelope, bytes)
         })?;
-        Ok(Self { site, envelope, papers: Papers::default(), ticket: Some(ticket) })
+        Ok(Self {
+            site,
+            envelope,
+            sender,
+            papers: Papers::default(),
+            came_whole: true,
+            ticket: Some(ticket),
+        })
     }
 
     fn create(&self, part: Part) -> Result<File> {
@@ -102,7 +123,9 @@ impl<'a> Arrival<'a> {
 
     pub fn store_archive(&mut self, input: impl Read) -> Result<()> {
         let (file, is_agent) = (self.create(Part::Arrival)?, self.envelope.command.is_empty());
-        let most = Plan::storage_limit(self.site.tier());
+        let (host, config) = (&self.site.host, &self.site.host.config);
+        let tier = admission::standing(host, &self.envelope, self.sender)?.tier;
+        let most = Plan::storage_limit(config.tier(&tier)?);
         let (is_new, mut bytes) = (is_agent && self.envelope.hop == 0, 0u64);
         let contents = scan::scan_each(input, &file, most, is_new, &mut |entry| {
             bytes = bytes.saturating_add(entry.stored_size());
@@ -115,15 +138,35 @@ impl<'a> Arrival<'a> {
             }
         });
         let contents = contents.map_err(explain_full_disk)?;
-        if is_agent {
+        if is_new && self.envelope.header.is_none() {
+            self.take_header(&file)?;
+        }
+        self.came_whole = self.envelope.check_archive(&file)?;
+        if self.envelope.command.is_empty() {
             self.papers = contents.papers()?;
         }
-        let storage = plan(self.site, &self.envelope, &self.papers)?.jail.storage;
+        let (standing, plan) = admission::decide(host, &self.envelope, &self.papers, self.sender)?;
+        config.check_signed(&self.envelope, &standing)?;
+        let storage = plan.jail.storage;
         ensure!(
             contents.storage <= storage.0,
             "the files don't fit in the {storage} of storage asked for"
         );
         Ok(file.sync_all()?)
+    }
+
+    /// A packed agent has its header inside, and with that it gets another ID.
+    fn take_header(&mut self, archive: &File) -> Result<()> {
+        let Some(header) = Signed::detach(archive)? else { return Ok(()) };
+        self.envelope.adopt(header);
+        self.envelope.check_form().and_then(|()| self.envelope.check_signatures())?;
+        let ticket = self.ticket.as_mut().context("no ticket")?;
+        let label = Label { id: self.envelope.id(), ..ticket.label.clone() };
+        Ok(ticket.rename(&self.site.spool.lock()?, label)?)
+    }
+
+    pub fn id(&self) -> Id {
+        self.envelope.id()
     }
 
     /// The last step before "ready".
@@ -163,8 +206,8 @@ impl<'a> Arrival<'a> {
         Ok(ticket.relabel(&lock, Stage::Incoming, bytes)?)
     }
 
-    /// The point of no return. `peer` is the key that delivers it. Answers "have" or "never".
-    pub fn accept(mut self, peer: &str) -> Result<Reply> {
+    /// The point of no return. Answers "have" or "never".
+    pub fn accept(mut self) -> Result<Reply> {
         let (site, id, hop) = (self.site, self.envelope.id(), self.envelope.hop);
         let lock = site.spool.lock()?;
         // The same offer may have come twice at once.
@@ -180,7 +223,8 @@ impl<'a> Arrival<'a> {
             (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
             dispatch::uncharge(site, &lock, &ticket.label)?;
         }
-        record.peers.insert(peer.to_owned());
+        (record.sender, record.came_whole) = (Some(self.sender), self.came_whole);
+        record.peers.insert(self.sender.to_string());
         journey.create()?;
         for part in [Part::Arrival, Part::Output] {
             fs::rename(ticket.incoming(part), journey.path(hop, part))?;
@@ -257,5 +301,5 @@ fn full_disk() -> NoRoom {
 }
 
 fn explain_full_disk(error: anyhow::Error) -> anyhow::Error {
-    if spool::is_disk_full(&error) { full_disk().into() } else { error }
+    if disk::is_disk_full(&error) { full_disk().into() } else { error }
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::protocol::{self, Payload, Phase, Query, Reply, Request, Status};
-use super::{Caller, Site, dispatch, handover};
+use super::{Caller, Site, dispatch, family, handover};
 use crate::agent::output::{Frame, Kind, Log};
-use crate::agent::returned;
+use crate::agent::{Id, Stop, returned};
 use crate::spool::{Journey, Part, Pointer, Record, Sender, State};
 use crate::ssh::{Client, Destination, Fault, Trouble, stream};
 
@@ -42,7 +42,15 @@ impl Sink for Discard {
 
 /// Answers `query` from this host on, with `Status` or `Back`. Its offset follows the output.
 pub fn here(site: &Site, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) -> Result<Reply> {
-    let id = site.find(caller, &query.id)?;
+    let id = match site.find(caller, &query.id) {
+        Ok(id) => id,
+        Err(unknown) => match through_family(site, caller, query, sink)? {
+            Some(Reply::Back { host_id }) if host_id == site.spool.host_id => {
+                site.find(caller, &query.id)?
+            }
+            reply => return reply.ok_or(unknown),
+        },
+    };
     query.id = id.to_string();
     let journey = site.spool.journey(&id);
     if query.kill {
@@ -57,9 +65,12 @@ pub fn here(site: &Site, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
         let State::Moved(pointer) = &record.state else {
             if let (State::Ended { kept, .. }, Some(payload)) = (&record.state, query.fetch) {
                 let archive = journey.open(record.envelope.hop, *kept)?;
-                let body = match payload {
-                    Payload::Result => returned::result(&archive)?,
-                    Payload::Archive => (&archive).take(u64::MAX),
+                let body: Box<dyn Read> = match payload {
+                    Payload::Result => Box::new(returned::result(&archive)?),
+                    Payload::Archive => Box::new(&archive),
+                    Payload::Envelope => {
+                        Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?))
+                    }
                 };
                 stream::in_pieces(body, |piece| sink.frame(Kind::Data, piece))?;
             }
@@ -86,6 +97,20 @@ pub fn here(site: &Site, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
             }
         }
     }
+}
+
+/// Passes on a query for a child that has not been here.
+fn through_family(
+    site: &Site,
+    caller: &Caller,
+    query: &mut Query,
+    sink: &mut dyn Sink,
+) -> Result<Option<Reply>> {
+    let Some(child) = query.id.parse().ok().filter(Id::is_child) else { return Ok(None) };
+    let Some(to) = family::next_host(site, caller, &child, &mut query.via.clone())? else {
+        return Ok(None);
+    };
+    Ok(Some(pass_on(site, &Pointer { to, host_id: String::new() }, query, sink)?))
 }
 
 fn pass_on(
@@ -191,7 +216,7 @@ fn status(site: &Site, record: Record) -> Status {
         is_command: !record.envelope.command.is_empty(),
         detail,
         report,
-        trail: record.envelope.trail,
+        trail: record.envelope.trail.iter().map(|stop| Stop::clone(stop)).collect(),
     }
 }
 
@@ -272,7 +297,7 @@ pub fn list(site: &Site, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
         listed.push(Status { trail: Vec::new(), ..found });
     }
     if let (Caller::Key(key), "") = (caller, prefix) {
-        for refusal in site.spool.refusals(&Sender::of(key))? {
+        for refusal in site.spool.refusals(&Sender::of(&key.to_string()))? {
             listed.push(Status::bare(
                 None,
                 refusal.name,

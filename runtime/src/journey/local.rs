@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::io::{self, Seek};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::stay::{self, Exit, Stay};
+use super::stay::{Exit, Stay};
 use super::worker::Worker;
-use super::{Site, arrival, dispatch};
+use super::{Site, admission, arrival, conclusion, dispatch};
 use crate::agent::archive::{Papers, in_memory};
 use crate::agent::{Address, Envelope, Report, Settings};
 use crate::jail::Machine;
-use crate::policy::{Host, Plan};
+use crate::policy::{Host, Plan, Standing};
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, State, Ticket};
 use crate::visit::{Job, Output, Selection, Visit};
@@ -23,6 +23,7 @@ pub struct Run<'a> {
     pub host: &'a Host,
     pub granted: &'a Settings,
     pub plan: &'a Plan,
+    pub standing: &'a Standing,
     pub machine: &'a Machine,
     pub archive: &'a File,
     /// What to bring back from the home, if the journey ends here.
@@ -51,6 +52,9 @@ impl Berth<'_> {
             Some(taken) => taken,
             None => {
                 let site = Site::open(self.host.clone())?;
+                let earlier =
+                    arrival::earlier_answer(&site, &site.spool.lock()?, &record.envelope)?;
+                ensure!(earlier.is_none(), arrival::Replayed(record.envelope.id()));
                 let ticket = arrival::reserve(&site, &record.envelope, 0)?;
                 self.taken.insert((site, ticket))
             }
@@ -77,8 +81,16 @@ impl Run<'_> {
             Record { state: State::Running, attempts: 1, ..Record::new(envelope, papers, 0) };
         let mut berth = Berth { host: self.host, taken: None };
         let folder = &mut |record: &mut Record| berth.folder(record);
-        let exit = Stay { host: self.host, plan: self.plan, record: &mut record, folder }
-            .conduct(&mut visit);
+        let exit = Stay {
+            host: self.host,
+            plan: self.plan,
+            standing: self.standing,
+            record: &mut record,
+            journey: None,
+            spent_on_children: 0,
+            folder,
+        }
+        .conduct(&mut visit);
         match (exit, berth.taken.take()) {
             (Exit::Left(link), Some((site, ticket))) => {
                 visit.finish();
@@ -98,9 +110,9 @@ impl Run<'_> {
                     dispatch::withdraw(&site, &site.spool.lock()?, ticket)?;
                 }
                 let archive = in_memory()?;
-                let report = stay::conclude(visit, self.selection, self.archive, &archive)?;
+                let report = conclusion::conclude(visit, self.selection, self.archive, &archive)?;
                 let asked = if let Exit::Over { mail } = exit { mail } else { None };
-                if let Some(to) = stay::recipient(self.granted, &record, asked, &report) {
+                if let Some(to) = conclusion::recipient(self.granted, &record, asked, &report) {
                     self.mail(berth, record, to, &report, &archive)?;
                 }
                 Ok(Outcome::Ended { report, archive })
@@ -128,7 +140,7 @@ impl Run<'_> {
         archive.rewind()?;
         io::copy(&mut archive, &mut kept)?;
         kept.sync_all()?;
-        record.set_stop(report.clone(), None);
+        admission::sign_end(self.host, &mut record, report.clone(), archive)?;
         record.state = State::Ended { kept: Part::Departure, mail_due: Some(to) };
         journey.save(&record)?;
         let site = berth.taken.map(|(site, _ticket)| site);

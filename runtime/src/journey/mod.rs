@@ -4,24 +4,33 @@
 //! process finds a visit's ticket unlocked goes on from that record, so a crash at any point loses
 //! only the work since the last one. docs/delivery.md gives the argument.
 
+mod admission;
 pub mod arrival;
+mod child;
+mod conclusion;
 mod departure;
+mod desk;
 pub mod dispatch;
+mod family;
 pub mod follow;
 pub mod handover;
+pub mod info;
 pub mod local;
 pub mod protocol;
 pub mod removal;
 pub mod serve;
+mod service;
 mod stay;
+mod unwinding;
 pub mod worker;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::agent::{Id, Settings};
-use crate::policy::Host;
+use crate::agent::{Id, Key};
+use crate::policy::{Host, Plan};
 use crate::spool::{Record, Spool};
 use crate::ssh::{Client, Fault, Trouble};
+use crate::units::Size;
 
 /// A host with its spool open.
 #[derive(Clone)]
@@ -35,15 +44,20 @@ pub struct Site {
 pub enum Caller {
     /// The host's own account, which may see all.
     Account,
-    /// Whoever holds the key with this fingerprint.
-    Key(String),
+    /// Whoever holds this key.
+    Key(Key),
 }
 
 impl Caller {
     fn may_see(&self, record: &Record) -> bool {
         match self {
             Self::Account => true,
-            Self::Key(key) => *key == record.envelope.owner || record.peers.contains(key),
+            Self::Key(key) => {
+                let name = key.to_string();
+                name == record.envelope.owner
+                    || record.peers.contains(&name)
+                    || record.envelope.signer() == Some(*key)
+            }
         }
     }
 }
@@ -57,9 +71,9 @@ impl Site {
         &self.host.config.name
     }
 
-    /// What an arriving agent is granted.
-    pub fn tier(&self) -> &Settings {
-        &self.host.config.tier.default
+    /// The most that an archive from `key` may unpack to, on its first visit.
+    pub fn storage_limit(&self, key: Key) -> Result<Size> {
+        Ok(Plan::storage_limit(self.host.config.tier(self.host.config.tier_of(key))?))
     }
 
     fn client(&self) -> Client {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::{Envelope, Id, Report, Stop};
+use crate::agent::{Envelope, Id, Key, Report, Stop};
 use crate::ssh::{Client, Destination, Fault, Link, Trouble, stream};
 use crate::units::Time;
 use crate::wait::Watch;
@@ -20,8 +20,19 @@ const VERSION: u32 = 1;
 pub enum Request {
     Offer(Box<Offer>),
     Follow(Query),
-    List { prefix: String, all: bool },
+    List {
+        prefix: String,
+        all: bool,
+    },
     Remove(Removal),
+    /// Which key did we log in with?
+    Key,
+    Info,
+    /// Is this child there, or beyond? `visited` has the IDs of the hosts that have been asked.
+    Locate {
+        id: Id,
+        visited: Vec<String>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,6 +78,7 @@ pub struct Query {
 pub enum Payload {
     Result,
     Archive,
+    Envelope,
 }
 
 /// One pass over all the hosts of a finished journey.
@@ -125,6 +137,16 @@ pub enum Reply {
     },
     Visited {
         hosts: Vec<String>,
+    },
+    Located {
+        found: bool,
+        hosts: Vec<String>,
+    },
+    Key {
+        key: Key,
+    },
+    Info {
+        info: serde_json::Value,
     },
     /// Still waiting.
     Beat,
@@ -208,6 +230,13 @@ pub fn open(
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),
         _ => Ok(link),
     }
+}
+
+/// A conversation of one request and one reply, tried again through passing faults.
+pub fn ask(client: &Client, to: &Destination, request: &Request) -> Result<Reply, Fault> {
+    super::handover::briefly(&mut crate::wait::until_interrupted, |watch| {
+        hear(open(client, to, request, watch)?, watch).map(|(_, reply)| reply)
+    })
 }
 
 /// The next reply that says something. A refusal is a fault.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::follow::{self, Discard};
 use super::protocol::{self, Pass, Phase, Query, Removal, Reply, Request, Status};
-use super::{Caller, Site, dispatch, handover};
+use super::{Caller, Site, dispatch, family};
 use crate::agent::Id;
 use crate::spool::{Lock, State};
 use crate::ssh::{Client, Destination, Fault, Trouble};
@@ -44,18 +44,18 @@ pub fn remove(site: &Site, caller: &Caller, removal: Removal) -> Result<Vec<Stri
         return make(Pass::Check).and_then(|_| make(Pass::Remove));
     };
     let id: Id = id.parse()?;
-    let found = site.matching(caller, id.as_str())?.pop();
-    let Some(record) = found.filter(|_| !visited.contains(&site.spool.host_id)) else {
+    if visited.contains(&site.spool.host_id) {
         return Ok(visited);
-    };
+    }
     visited.push(site.spool.host_id.clone());
-    drop(await_workers(site, &id)?);
-    for to in &record.sent_to {
+    let is_here = !site.matching(caller, id.as_str())?.is_empty();
+    is_here.then(|| await_workers(site, &id)).transpose()?;
+    for to in family::sent_to(site, caller, &id)? {
         let removal = Removal { id: id.to_string(), pass: Some(pass), visited };
         visited =
             remove_there(&site.client(), &to.parse()?, removal).context("the journey is kept")?;
     }
-    if pass == Pass::Remove {
+    if is_here && pass == Pass::Remove {
         let lock = await_workers(site, &id)?;
         site.spool.remove_journey(&lock, &id)?;
         dispatch::resume_locked(site, &lock)?;
@@ -68,13 +68,10 @@ pub fn remove_there(
     to: &Destination,
     removal: Removal,
 ) -> Result<Vec<String>, Fault> {
-    let request = Request::Remove(removal);
-    handover::briefly(&mut crate::wait::until_interrupted, |watch| {
-        match protocol::hear(protocol::open(client, to, &request, watch)?, watch)? {
-            (_, Reply::Visited { hosts }) => Ok(hosts),
-            _ => Err(protocol::out_of_turn(to)),
-        }
-    })
+    match protocol::ask(client, to, &Request::Remove(removal))? {
+        Reply::Visited { hosts } => Ok(hosts),
+        _ => Err(protocol::out_of_turn(to)),
+    }
 }
 
 fn is_finished(site: &Site, lock: &Lock, id: &Id) -> Result<bool> {
@@ -140,6 +137,7 @@ pub fn sweep(site: &Site, may_ask: bool) -> Result<usize> {
     }
     let lock = site.spool.lock()?;
     site.spool.expire_refusals(retention)?;
+    site.spool.expire_spent(&lock)?;
     site.spool.recount(&lock)?;
     dispatch::resume_locked(site, &lock)?;
     Ok(removed)

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 use super::arrival::{self, Arrival, NoRoom};
 use super::follow::{self, Sink};
 use super::protocol::{self, Decision, Offer, Reply, Request};
-use super::{Caller, Site, dispatch, removal};
-use crate::agent::Envelope;
+use super::{Caller, Site, dispatch, family, info, removal};
 use crate::agent::output::{Kind, write_frame};
+use crate::agent::{Envelope, Key};
 use crate::spool::Sender;
 use crate::ssh::stream::{self, IncomingFile};
 use crate::ssh::{Fault, Trouble};
@@ -20,16 +20,17 @@ const BEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// `opened` is the site and the caller's key, or why there is none: the caller is told that too.
 pub fn converse(
-    opened: Result<(Site, String)>,
+    opened: Result<(Site, Key)>,
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<()> {
     // The host's own faults may be mended, and a parked agent should wait for that.
     let is_broken = opened.is_err();
     let reply = opened.and_then(|(site, key)| {
-        let caller = Caller::Key(key.clone());
+        let caller = Caller::Key(key);
+        site.host.config.check_not_revoked(key)?;
         Ok(match protocol::read_request(&mut input)? {
-            Request::Offer(offer) => take_offer(&site, &key, *offer, &mut input, &mut output)?,
+            Request::Offer(offer) => take_offer(&site, key, *offer, &mut input, &mut output)?,
             Request::Follow(mut query) => follow::here(
                 &site,
                 &caller,
@@ -40,6 +41,12 @@ pub fn converse(
                 let (journeys, more) = follow::list(&site, &caller, &prefix, all)?;
                 Reply::Listing { journeys, more }
             }
+            Request::Key => Reply::Key { key },
+            Request::Info => Reply::Info { info: info::info(&site, key)? },
+            Request::Locate { id, mut visited } => Reply::Located {
+                found: family::locate(&site, &caller, &id, &mut visited)?,
+                hosts: visited,
+            },
             Request::Remove(removal) => {
                 Reply::Visited { hosts: removal::remove(&site, &caller, removal)? }
             }
@@ -56,16 +63,16 @@ pub fn converse(
 
 fn take_offer(
     site: &Site,
-    key: &str,
+    key: Key,
     offer: Offer,
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<Reply> {
     let Offer { mut envelope, bytes, committed } = offer;
     if envelope.hop == 0 {
-        (envelope.owner, envelope.sent) = (key.to_owned(), Time::now());
+        (envelope.owner, envelope.sent) = (key.to_string(), Time::now());
     }
-    envelope.check()?;
+    envelope.check_form()?;
     let host_id = site.spool.host_id.clone();
     ensure!(
         committed.as_ref().is_none_or(|committed| committed.host_id == host_id),
@@ -89,7 +96,10 @@ fn take_offer(
     }
 
     let mut was_cut = false;
-    let stored = Arrival::begin(site, envelope.clone(), bytes).and_then(|mut arrival| {
+    let begun = envelope
+        .check_signatures()
+        .and_then(|()| Arrival::begin(site, envelope.clone(), key, bytes));
+    let stored = begun.and_then(|mut arrival| {
         stream::send(&mut output, &Reply::Send).inspect_err(|_| was_cut = true)?;
         let mut archive = IncomingFile::new(&mut input);
         arrival.store_archive(&mut archive).inspect_err(|_| was_cut = archive.was_cut)?;
@@ -104,9 +114,9 @@ fn take_offer(
         }
         Err(error) => return Err(error),
     };
-    stream::send(&mut output, &Reply::Ready { id: envelope.id(), host_id })?;
+    stream::send(&mut output, &Reply::Ready { id: arrival.id(), host_id })?;
     let Decision::Commit = stream::receive(&mut input).context("the offer was withdrawn")?;
-    arrival.accept(key)
+    arrival.accept()
 }
 
 fn is_lasting(error: &anyhow::Error) -> bool {

@@ -1,18 +1,21 @@
-//! A visit's time in the jail: its requests to leave, and what is kept when it ends there.
+//! A visit's time in the jail: its requests, above all those to leave.
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::admission::{self, Parting};
+use super::desk::Desk;
 use super::handover::{self, Offered, Parcel, Settled};
-use crate::agent::archive::{self, Writer};
-use crate::agent::{Address, Limit, Report, Settings, scan};
-use crate::policy::{Host, Plan};
-use crate::spool::{self, Journey, Part, Record, State};
+use crate::agent::inventory::{self, Inventory};
+use crate::agent::{Address, Limit, returned};
+use crate::disk;
+use crate::policy::{Host, Plan, Standing};
+use crate::spool::{Journey, Part, Record, State};
 use crate::ssh::{Client, Destination, Link, Trouble};
-use crate::units::{Size, Span, Time};
+use crate::units::{Span, Time};
 use crate::visit::{Request, Selection, Visit};
 
 pub(super) enum Exit {
@@ -25,15 +28,31 @@ pub(super) enum Exit {
 pub(super) struct Stay<'a> {
     pub host: &'a Host,
     pub plan: &'a Plan,
+    pub standing: &'a Standing,
     pub record: &'a mut Record,
+    /// Where a visit that may run again keeps what must not happen twice.
+    pub journey: Option<Journey>,
+    pub spent_on_children: u32,
     /// Gives the journey's folder. A local run has none until it first tries to leave.
     pub folder: &'a mut dyn FnMut(&mut Record) -> Result<Journey>,
 }
 
 impl Stay<'_> {
     pub fn conduct(mut self, visit: &mut Visit) -> Exit {
+        let inherited = self.record.envelope.trail.last().map(|stop| stop.children_left);
+        (self.record.children, self.record.children_left) =
+            (Vec::new(), inherited.unwrap_or(self.plan.max_children));
+        if let Some(why) = admission::demotion(self.host, &self.record.envelope, self.standing) {
+            visit.note(&why);
+        }
+        let mut desk = Desk::new(&self);
         while let Some(request) = visit.run() {
             let granted = match request {
+                Request::Call => {
+                    let answer = visit.call().and_then(|call| desk.answer(&mut self, visit, &call));
+                    visit.answer(answer);
+                    continue;
+                }
                 Request::Go { host, wait } => {
                     self.go(visit, &host, wait.as_deref()).map(Exit::Left)
                 }
@@ -56,8 +75,19 @@ impl Stay<'_> {
         self.plan.check_mail(&to).map(|()| to)
     }
 
-    /// Any failure here is a clear no: nothing is recorded, and the agent goes on.
-    fn go(&mut self, visit: &mut Visit, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
+    /// Why the agent can't `act` in an owner's name.
+    pub fn unverified(&self, act: &str) -> String {
+        let why = self.standing.doubt.as_deref().unwrap_or("it is not signed");
+        format!("the agent has no verified owner to {act} for, since {why}")
+    }
+
+    /// Whether the agent, or a child of it, may leave for `host`.
+    pub fn check_departure(
+        &self,
+        visit: &mut Visit,
+        host: &str,
+        wait: Option<&str>,
+    ) -> Result<(Destination, Option<Span>)> {
         let (to, wait): (Destination, _) =
             (host.parse()?, wait.map(str::parse::<Span>).transpose()?);
         self.plan.check_go(&to.to_string())?;
@@ -70,6 +100,30 @@ impl Stay<'_> {
             visit.meet(Limit::MaxHops);
             anyhow::bail!("the journey has made its {} hops (max_hops)", self.plan.max_hops);
         }
+        Ok((to, wait))
+    }
+
+    /// Takes out of a signed agent's `archive` what the next host would refuse, and lists the rest.
+    fn leave_code_behind(&self, visit: &mut Visit, archive: &File) -> Result<Inventory> {
+        let files = Inventory::of(archive)?;
+        let new = self.record.envelope.baseline().map(|baseline| baseline.check_later(&files));
+        let new: BTreeSet<String> = new.transpose()?.into_iter().flatten().collect();
+        if new.is_empty() {
+            return Ok(files);
+        }
+        if let Some(path) = new.iter().find(|path| !path.contains("__pycache__")) {
+            visit.note(&format!(
+                "left behind {path:.200} and any like it: a signed agent takes along new files that \
+                 could be code only if `state` in agent.toml lists them"
+            ));
+        }
+        returned::rewrite(archive, |path| !new.contains(&inventory::name(path)), &[])?;
+        Inventory::of(archive)
+    }
+
+    /// Any failure here is a clear no: nothing is recorded, and the agent goes on.
+    fn go(&mut self, visit: &mut Visit, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
+        let (to, wait) = self.check_departure(visit, host, wait)?;
         let (journey, hop) = ((self.folder)(self.record)?, self.record.envelope.hop);
         visit.pause()?;
         let (archive, output) = (
@@ -77,10 +131,18 @@ impl Stay<'_> {
             journey.open_to_write(hop, Part::Output)?,
         );
         let papers = visit.pack(Selection::All, &archive).and_then(|contents| contents.papers());
-        papers.context("the home can't travel")?;
+        let files = papers.and_then(|_| self.leave_code_behind(visit, &archive));
+        let files = &files.context("the home can't travel")?;
 
         let mut leaving = self.record.clone();
-        leaving.set_stop(visit.report(), Some(to.to_string()));
+        let parting = Parting {
+            report: visit.report(),
+            to: Some(to.to_string()),
+            archive: &archive,
+            files,
+            birth: None,
+        };
+        admission::sign_stop(self.host, &mut leaving, parting)?;
         let envelope = leaving.envelope.onward();
         let parcel = Parcel {
             envelope: &envelope,
@@ -122,67 +184,14 @@ impl Stay<'_> {
     }
 }
 
-/// Ends the visit, and writes `selection` of its home to `output`.
-///
-/// If the home can't be packed, `output` gets what came in `arrival`, with the result as it is
-/// now if that can be had; and a visit that had ended well is reported as failed.
-pub(super) fn conclude(
-    mut visit: Visit,
-    selection: Option<Selection>,
-    arrival: &File,
-    output: &File,
-) -> Result<Report> {
-    visit.stop();
-    let packed = selection.map(|selection| patiently(|| visit.pack(selection, output)));
-    let Some(Err(why)) = packed else { return Ok(visit.finish()) };
-    let why = format!("the files of this visit are lost: {why:#}");
-    let result = archive::in_memory()?;
-    let result = visit
-        .pack(Selection::Result, &result)
-        .is_ok_and(|packed| packed.storage > 0)
-        .then_some(result);
-    let report = visit.finish();
-    let arrival = (selection != Some(Selection::Changed)).then_some(arrival);
-    patiently(|| merge(arrival, result.as_ref(), output))?;
-    Ok(match (report.exit_status, &report.message) {
-        (0, _) => report.failed(why),
-        (_, None) => Report { message: Some(why), ..report },
-        (_, Some(first)) => Report { message: Some(format!("{first}; {why}")), ..report },
-    })
-}
-
-fn merge(arrival: Option<&File>, result: Option<&File>, output: &File) -> Result<()> {
-    let mut writer = Writer::new(output, Size::ANY)?;
-    for mut archive in [result, arrival].into_iter().flatten() {
-        std::io::Seek::rewind(&mut archive)?;
-        scan::entries(archive, Size::ANY, |entry, body| {
-            let is_replaced =
-                entry.path == Path::new(dago_wire::RESULT) && writer.has(dago_wire::RESULT);
-            if is_replaced { Ok(()) } else { writer.add(entry, body) }
-        })?;
-    }
-    writer.finish().map(drop)
-}
-
 /// What has been accepted is not given up for a full disk: `write` is tried until there is room.
 pub(super) fn patiently<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
     loop {
         match write() {
-            Err(error) if spool::is_disk_full(&error) => {
+            Err(error) if disk::is_disk_full(&error) => {
                 crate::wait::sleep(Duration::from_secs(1), &mut crate::wait::until_interrupted)?;
             }
             outcome => return outcome,
         }
     }
-}
-
-/// Whom the end of a journey is mailed to: whom the agent named, or its contact if it failed.
-pub(super) fn recipient(
-    granted: &Settings,
-    record: &Record,
-    asked: Option<Address>,
-    report: &Report,
-) -> Option<Address> {
-    let contact = record.papers.contact.clone().filter(|_| report.exit_status != 0);
-    asked.or(contact.filter(|contact| Plan::allows_mail(granted, contact)))
 }

@@ -13,12 +13,12 @@ use anyhow::{Context, Result, bail};
 use super::follow::{self, Discard};
 use super::handover::Backoff;
 use super::protocol::Query;
-use super::stay::{self, Exit, Stay, patiently};
-use super::{Caller, Site, arrival, dispatch, removal};
+use super::stay::{Exit, Stay, patiently};
+use super::{Caller, Site, admission, conclusion, dispatch, removal};
 use crate::agent::output::{Kind, Log};
 use crate::agent::{Address, Report};
 use crate::jail::NoFreeUid;
-use crate::policy::{Home, Host, Plan};
+use crate::policy::{DEFAULT_TIER, Home, Host, Plan};
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
 use crate::units::Time;
@@ -89,6 +89,7 @@ impl<'a> Worker<'a> {
         };
         self.journey.sync()?;
         self.journey.discard(self.record.envelope.hop, unneeded)?;
+        self.journey.discard_replies(self.record.envelope.hop)?;
         let must_chase =
             matches!(self.record.state, State::Moved(_)) && self.journey.kill_mark().exists();
         dispatch::retire(self.site, self.ticket)?;
@@ -152,13 +153,27 @@ impl<'a> Worker<'a> {
     /// Returns the link that waits for the commit, if the agent departs.
     fn run_in_jail(&mut self) -> Result<Option<crate::ssh::Link>> {
         let (journey, hop) = (self.journey.clone(), self.record.envelope.hop);
-        let plan = arrival::plan(self.site, &self.record.envelope, &self.record.papers)?;
+        let Record { envelope, papers, sender, .. } = &self.record;
+        let (standing, plan) = admission::decide(
+            &self.site.host,
+            envelope,
+            papers,
+            sender.context("no key delivered it")?,
+        )?;
+        self.site.host.config.check_signed(envelope, &standing)?;
         let arrival = journey.open(hop, Part::Arrival)?;
         let mut visit = self.start(&plan, &arrival)?;
         let folder = &mut |_: &mut Record| Ok(journey.clone());
-        match (Stay { host: &self.site.host, plan: &plan, record: &mut self.record, folder })
-            .conduct(&mut visit)
-        {
+        let stay = Stay {
+            host: &self.site.host,
+            plan: &plan,
+            standing: &standing,
+            record: &mut self.record,
+            journey: Some(journey.clone()),
+            spent_on_children: 0,
+            folder,
+        };
+        match stay.conduct(&mut visit) {
             Exit::Left(link) => Ok(link),
             Exit::Over { mail } => {
                 let archive = patiently(|| Ok(journey.open_to_write(hop, Part::Departure)?))?;
@@ -167,7 +182,7 @@ impl<'a> Worker<'a> {
                 } else {
                     Selection::Changed
                 };
-                let report = stay::conclude(visit, Some(selection), &arrival, &archive)?;
+                let report = conclusion::conclude(visit, Some(selection), &arrival, &archive)?;
                 archive.sync_all()?;
                 self.end(Part::Departure, report, mail).map(|()| None)
             }
@@ -212,9 +227,16 @@ impl<'a> Worker<'a> {
     }
 
     fn end(&mut self, kept: Part, report: Report, asked: Option<Address>) -> Result<()> {
-        let mail_due = stay::recipient(self.site.tier(), &self.record, asked, &report);
-        self.journey.open(self.record.envelope.hop, Part::Output)?.sync_all()?;
-        self.record.set_stop(report, None);
+        let (host, hop) = (&self.site.host, self.record.envelope.hop);
+        let standing = self
+            .record
+            .sender
+            .and_then(|sender| admission::standing(host, &self.record.envelope, sender).ok());
+        let tier =
+            host.config.tier(standing.as_ref().map_or(DEFAULT_TIER, |standing| &standing.tier))?;
+        let mail_due = conclusion::recipient(tier, &self.record, asked, &report);
+        self.journey.open(hop, Part::Output)?.sync_all()?;
+        admission::sign_end(host, &mut self.record, report, &self.journey.open(hop, kept)?)?;
         self.record.state = State::Ended { kept, mail_due };
         self.save()
     }

@@ -1,12 +1,15 @@
 //! `host.toml`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::agent::{Settings, parse_toml};
+use super::offers::{self, Service, Variable};
+use super::trust::{DEFAULT_TIER, Party};
+use crate::agent::{Key, Settings, parse_toml};
 use crate::jail::{Profile, Protection, UidRange};
 use crate::units::{Size, Span};
 
@@ -18,19 +21,19 @@ pub struct Config {
     pub exists: bool,
     pub name: String,
     /// Whom to ask about this host.
-    pub owner: Option<String>,
+    owner: Option<String>,
+    greet: Option<String>,
     pub uids: Option<UidRange>,
     pub max_agents: u32,
     pub waive: Vec<Protection>,
     pub sendmail: PathBuf,
     pub spool: Bounds,
-    pub tier: Tiers,
-}
-
-#[derive(Debug, Default, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Tiers {
-    pub default: Settings,
+    tier: BTreeMap<String, Settings>,
+    pub require_signature: bool,
+    pub revoked: Vec<Key>,
+    pub keys: BTreeMap<String, Party>,
+    pub service: BTreeMap<String, Service>,
+    pub variable: BTreeMap<String, Variable>,
 }
 
 /// The bounds of the spool.
@@ -78,7 +81,13 @@ impl Default for Config {
             waive: Vec::new(),
             sendmail: "/usr/sbin/sendmail".into(),
             spool: Bounds::default(),
-            tier: Tiers::default(),
+            tier: [(DEFAULT_TIER.to_owned(), Settings::default())].into(),
+            greet: None,
+            require_signature: false,
+            revoked: Vec::new(),
+            keys: BTreeMap::new(),
+            service: BTreeMap::new(),
+            variable: BTreeMap::new(),
         }
     }
 }
@@ -96,7 +105,8 @@ impl Config {
                 read.with_context(|| format!("can't read {shown}; mend that, or pass --home"))?
             }
         };
-        let config: Self = parse_toml(&shown, &bytes, |text| toml::from_str(text))?;
+        let mut config: Self = parse_toml(&shown, &bytes, |text| toml::from_str(text))?;
+        config.tier.entry(DEFAULT_TIER.to_owned()).or_default();
         config.check().context(shown)?;
         Ok(Self { exists: true, ..config })
     }
@@ -109,12 +119,58 @@ impl Config {
         );
         ensure!(self.max_agents > 0, "max_agents must be 1 or more");
         ensure!(self.spool.max_attempts > 0, "max_attempts must be 1 or more");
-        for share in &self.tier.default.shares {
-            ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
+        for (name, tier) in &self.tier {
+            self.check_tier(tier).with_context(|| format!("[tier.{name}]"))?;
         }
-        if let Some(profile @ Profile::File(path)) = &self.tier.default.seccomp {
-            ensure!(path.is_absolute(), "the seccomp profile {profile} must have an absolute path");
+        let mut seen = BTreeSet::new();
+        for (name, party) in &self.keys {
+            party
+                .tier
+                .iter()
+                .try_for_each(|tier| self.tier(tier).map(drop))
+                .with_context(|| format!("[keys.{name}]"))?;
+            ensure!(
+                party.key.iter().all(|key| seen.insert(key)),
+                "[keys.{name}] has a key that is listed twice"
+            );
+        }
+        for (name, service) in &self.service {
+            offers::check_name(name)
+                .and_then(|()| service.check())
+                .with_context(|| format!("[service.{name}]"))?;
+        }
+        for (name, variable) in &self.variable {
+            let tiers = variable.tiers.iter().try_for_each(|tier| self.tier(tier).map(drop));
+            offers::check_name(name).and(tiers).with_context(|| format!("[variable.{name}]"))?;
+            ensure!(!self.service.contains_key(name), "{name} is both a variable and a service");
         }
         Ok(())
+    }
+
+    fn check_tier(&self, tier: &Settings) -> Result<()> {
+        for share in &tier.shares {
+            ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
+        }
+        if let Some(profile @ Profile::File(path)) = &tier.seccomp {
+            ensure!(path.is_absolute(), "the seccomp profile {profile} must have an absolute path");
+        }
+        tier.services.iter().try_for_each(|name| self.service(name).map(drop))
+    }
+
+    pub fn tier(&self, name: &str) -> Result<&Settings> {
+        self.tier.get(name).with_context(|| format!("host.toml has no [tier.{name}]"))
+    }
+
+    pub(super) fn service(&self, name: &str) -> Result<&Service> {
+        self.service.get(name).with_context(|| format!("host.toml has no [service.{name}]"))
+    }
+
+    pub fn owner(&self) -> String {
+        let account = || crate::jail::account().map_or("root", |user| &user.name);
+        self.owner.clone().unwrap_or_else(|| format!("{}@{}", account(), self.name))
+    }
+
+    pub fn greet(&self) -> String {
+        self.greet.clone().unwrap_or_else(|| format!("Welcome to {}", self.name))
     }
 }

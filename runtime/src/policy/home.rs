@@ -47,6 +47,18 @@ impl Home {
         Store(self.state.join("images"))
     }
 
+    pub fn keys(&self) -> PathBuf {
+        self.state.join("keys")
+    }
+
+    pub fn credits(&self) -> PathBuf {
+        self.state.join("credits")
+    }
+
+    pub fn variables(&self) -> PathBuf {
+        self.state.join("variables")
+    }
+
     /// The sockets of warm SSH connections.
     pub fn connections(&self) -> PathBuf {
         self.state.join("ssh")

@@ -3,12 +3,16 @@
 mod choices;
 mod config;
 mod home;
+mod offers;
 mod plan;
 mod shares;
+mod trust;
 
 pub use config::{Bounds, Config};
 pub use home::Home;
+pub use offers::{Access, STANDARD_VARIABLES, Scope, Service, Variable};
 pub use plan::{Plan, Storage};
+pub use trust::{DEFAULT_TIER, Standing};
 
 use anyhow::{Result, bail};
 

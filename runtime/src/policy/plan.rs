@@ -6,7 +6,7 @@ use std::fmt::Display;
 use anyhow::{Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Host, choices, shares};
+use super::{Host, Service, choices, shares};
 use crate::agent::{Address, Settings};
 use crate::jail::{self, net::MAX_PORTS};
 use crate::units::{Cores, Size, Span};
@@ -14,7 +14,8 @@ use crate::units::{Cores, Size, Span};
 const DEFAULT_STORAGE: Size = Size::mebibytes(256);
 const DEFAULT_STORED_OUTPUT: Size = Size::mebibytes(64);
 /// The trail of the longest journey has to fit in one frame.
-const MOST_HOPS: u32 = 10_000;
+const MOST_HOPS: u32 = 5000;
+const MOST_CHILDREN: u32 = 10_000;
 
 /// Whether a visit's output is kept in the spool, or passes straight to the caller.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +31,8 @@ pub struct Plan {
     pub wall_time: Span,
     pub max_output: Option<Size>,
     pub max_hops: u32,
+    pub max_children: u32,
+    pub services: BTreeMap<String, Service>,
     pub env: BTreeMap<String, String>,
     images: Vec<String>,
     /// Lists of patterns: the grant, then any request. Each list must have a match.
@@ -87,6 +90,8 @@ impl Plan {
                 None => requests.max_output,
             },
             max_hops: limit("max_hops", granted.max_hops, requests.max_hops, 1000)?,
+            max_children: limit("max_children", granted.max_children, requests.max_children, 16)?,
+            services: services(host, granted, requests)?,
             env: requests.env.iter().chain(&granted.env).cloned().collect(),
             images: granted.images.clone(),
             go: patterns(&granted.go, &requests.go),
@@ -103,6 +108,8 @@ impl Plan {
         at_least("open_files", jail.open_files, 16)?;
         ensure!(jail.pids < 1 << 22, "pids = {} is more than Linux has", jail.pids);
         ensure!(self.max_hops <= MOST_HOPS, "max_hops may be {MOST_HOPS} at most");
+        ensure!(self.max_children <= MOST_CHILDREN, "max_children may be {MOST_CHILDREN} at most");
+        ensure!(self.services.len() <= 100, "a tier may have 100 services at most");
         ensure!(jail.ports.len() <= MAX_PORTS, "a jail may have {MAX_PORTS} ports at most");
         ensure!(
             jail.ports.is_empty() || !jail.shares.iter().any(|share| share.place() == "/etc"),
@@ -124,6 +131,8 @@ impl Plan {
             max_output: self.max_output,
             open_files: Some(jail.open_files),
             max_hops: Some(self.max_hops),
+            max_children: Some(self.max_children),
+            services: self.services.keys().cloned().collect(),
             env: Vec::new(),
             ports: jail.ports.clone(),
             go: self.go.last().cloned().unwrap_or_default(),
@@ -134,6 +143,14 @@ impl Plan {
             images: self.images.clone(),
             seccomp: Some(jail.seccomp.clone()),
         }
+    }
+
+    pub fn may_leave(&self) -> bool {
+        !self.go[0].is_empty()
+    }
+
+    pub fn may_mail(&self) -> bool {
+        !self.mail[0].is_empty()
     }
 
     pub fn check_go(&self, host: &str) -> Result<()> {
@@ -194,6 +211,21 @@ fn ports(granted: &Settings, requests: &Settings) -> Result<Vec<jail::net::Port>
     ports.sort();
     ports.dedup();
     Ok(ports)
+}
+
+/// Those asked for, or all that are granted if none is.
+fn services(
+    host: &Host,
+    granted: &Settings,
+    requests: &Settings,
+) -> Result<BTreeMap<String, Service>> {
+    if let Some(name) = requests.services.iter().find(|name| !granted.services.contains(name)) {
+        bail!(
+            "the agent asks for the command {name}, which is not granted; that takes --allow-service, or `services` in the tier"
+        );
+    }
+    let names = if requests.services.is_empty() { &granted.services } else { &requests.services };
+    names.iter().map(|name| Ok((name.clone(), host.config.service(name)?.clone()))).collect()
 }
 
 /// A wildcard never stands for the `@` or `:` of a user or a port: a pattern must spell those.

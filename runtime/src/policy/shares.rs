@@ -61,7 +61,14 @@ pub(super) fn resolve(home: &Home, granted: &[Share], asked: &[Share]) -> Result
 
 fn guard_secrets(home: &Home, source: &Path) -> Result<()> {
     let users = [std::env::home_dir(), account().map(|user| user.dir.clone())];
-    let mut closed = vec![home.spool(), home.connections(), home.sent()];
+    let mut closed = vec![
+        home.spool(),
+        home.connections(),
+        home.sent(),
+        home.keys(),
+        home.credits(),
+        home.variables(),
+    ];
     closed.extend(users.iter().flatten().map(|folder| folder.join(".ssh")));
     closed.extend(identity_files(home));
     let refusal = |secret: &Path| {

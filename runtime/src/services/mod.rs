@@ -1,3 +1,8 @@
-//! What a host does for an agent outside the jail.
+//! What a host does for agents outside the jail.
 
+pub mod credits;
+pub mod granted;
+pub mod keys;
 pub mod mail;
+pub mod negotiation;
+pub mod variables;

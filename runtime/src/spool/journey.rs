@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Record, ignore_absence, load, names, remove, store, sync};
+use super::Record;
+use crate::disk::{self, ignore_absence, load, names, remove, store, sync};
 use crate::units::Time;
 
 /// A visit's files besides its record.
@@ -50,7 +51,7 @@ impl Journey {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        super::make_private_folder(&self.folder)?;
+        disk::make_private_folder(&self.folder)?;
         self.folder.parent().map_or(Ok(()), sync)
     }
 
@@ -133,6 +134,24 @@ impl Journey {
         store(&self.folder.join(format!("{hop}.never")), &Never { why: why.to_owned() })
     }
 
+    fn replies(&self, hop: u32) -> PathBuf {
+        self.folder.join(format!("{hop}.replies"))
+    }
+
+    /// What a granted command answered to `call` in an earlier attempt at the visit.
+    pub fn reply(&self, hop: u32, call: &str) -> io::Result<Option<Vec<u8>>> {
+        fs::read(self.replies(hop).join(call)).map(Some).or_else(ignore_absence)
+    }
+
+    pub fn keep_reply(&self, hop: u32, call: &str, reply: &[u8]) -> Result<()> {
+        let _lock = disk::lock_folder(&self.replies(hop))?;
+        disk::store_bytes(&self.replies(hop).join(call), reply)
+    }
+
+    pub fn discard_replies(&self, hop: u32) -> io::Result<()> {
+        fs::remove_dir_all(self.replies(hop)).or_else(ignore_absence)
+    }
+
     pub fn kill_mark(&self) -> PathBuf {
         self.folder.join("kill")
     }
@@ -149,7 +168,7 @@ impl Journey {
 
     /// Only saves asking again, so it may be lost.
     pub fn note_end(&self, end: &impl Serialize) {
-        let _ = super::replace(&self.folder.join("end"), end, |_| Ok(()));
+        let _ = disk::replace(&self.folder.join("end"), end);
     }
 
     /// When a file was last made or replaced here.

@@ -5,14 +5,13 @@ mod record;
 mod ticket;
 mod usage;
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 pub use journey::{Journey, Part};
 pub use record::{Pointer, Record, State};
@@ -20,10 +19,9 @@ pub use ticket::{Label, Stage, Ticket};
 pub use usage::{Sender, Usage};
 
 use crate::agent::{Id, random_hex};
+use crate::disk::{self, load, make_private_folder, names, remove, store, sync};
 use crate::units::Time;
 
-/// The format of every JSON file that DAGO stores.
-const VERSION: u32 = 1;
 /// How many refused uploads are remembered for each sender.
 const REFUSALS_KEPT: usize = 20;
 
@@ -139,6 +137,31 @@ impl Spool {
         self.root.join("refusals").join(format!("{sender}.json"))
     }
 
+    /// Whether a signed journey of this ID has been here, and has been removed.
+    pub fn is_spent(&self, id: &Id) -> bool {
+        self.root.join("spent").join(id.as_str()).exists()
+    }
+
+    /// Leaves an empty file, whose time is that at which the journey's signature `expires`.
+    fn mark_spent(&self, id: &Id, expires: Time) -> Result<()> {
+        let folder = self.root.join("spent");
+        let _lock = disk::lock_folder(&folder)?;
+        let mark = File::create(folder.join(id.as_str()))?;
+        mark.set_modified(expires.0)?;
+        mark.sync_all()?;
+        Ok(sync(&folder)?)
+    }
+
+    pub fn expire_spent(&self, _: &Lock) -> Result<()> {
+        for name in names(&self.root.join("spent"))? {
+            let mark = self.root.join("spent").join(name);
+            if Time(fs::metadata(&mark)?.modified()?) < Time::now() {
+                remove(&mark)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Forgets the refusals of senders who have had none for `retention`.
     pub fn expire_refusals(&self, retention: Duration) -> Result<()> {
         for entry in fs::read_dir(self.root.join("refusals"))? {
@@ -149,78 +172,4 @@ impl Spool {
         }
         Ok(())
     }
-}
-
-#[derive(Serialize)]
-struct Versioned<'a, T> {
-    version: u32,
-    #[serde(flatten)]
-    body: &'a T,
-}
-
-/// `None` if there is no such file.
-pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    #[derive(Deserialize)]
-    struct Version {
-        version: u32,
-    }
-    let read = || -> Result<Option<T>> {
-        let bytes = match fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => bytes?,
-        };
-        let Version { version } = serde_json::from_slice(&bytes)?;
-        ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
-        Ok(serde_json::from_slice(&bytes)?)
-    };
-    read().with_context(|| format!("can't read {}", path.display()))
-}
-
-/// Replaces the file at one stroke, and returns once that is on disk. One writer at a time.
-pub fn store(path: &Path, body: &impl Serialize) -> Result<()> {
-    replace(path, body, File::sync_all)?;
-    path.parent().map(sync).transpose()?;
-    Ok(())
-}
-
-fn replace(path: &Path, body: &impl Serialize, settle: fn(&File) -> io::Result<()>) -> Result<()> {
-    let new = path.with_extension("new");
-    let write = || {
-        let mut file = File::create(&new)?;
-        file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, body })?)?;
-        settle(&file)?;
-        fs::rename(&new, path)
-    };
-    write()
-        .inspect_err(|_| drop(remove(&new)))
-        .with_context(|| format!("can't write {}", path.display()))
-}
-
-pub fn make_private_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
-}
-
-fn remove(path: &Path) -> io::Result<()> {
-    fs::remove_file(path).or_else(ignore_absence)
-}
-
-fn ignore_absence<T: Default>(error: io::Error) -> io::Result<T> {
-    if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) }
-}
-
-/// The names in a folder; none if it is absent.
-pub fn names(folder: &Path) -> io::Result<Vec<String>> {
-    let name =
-        |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-    fs::read_dir(folder).and_then(|entries| entries.map(name).collect()).or_else(ignore_absence)
-}
-
-/// Whether `error` came of a full disk or quota.
-pub fn is_disk_full(error: &anyhow::Error) -> bool {
-    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-    causes.any(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }

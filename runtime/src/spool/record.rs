@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Part;
 use crate::agent::archive::Papers;
-use crate::agent::{Address, Envelope, Report, Stop};
+use crate::agent::{Address, Envelope, Id, Key, Stop};
 use crate::units::Time;
 
 /// `Queued → Running → (Parked →) Departing → Moved`, or to `Ended` from any but the last.
@@ -55,6 +55,12 @@ pub struct Record {
     pub arrived: Time,
     pub started: Time,
     pub attempts: u32,
+    /// The key that delivered it. A local run has none.
+    pub sender: Option<Key>,
+    /// As in [`Stop`].
+    pub came_whole: bool,
+    pub children: Vec<Id>,
+    pub children_left: u32,
     /// Every key that has handed this journey to this host.
     pub peers: BTreeSet<String>,
     /// Every host that this host has handed it to.
@@ -73,6 +79,10 @@ impl Record {
             arrived: now,
             started: now,
             attempts: 0,
+            sender: None,
+            came_whole: true,
+            children: Vec::new(),
+            children_left: 0,
             peers,
             sent_to,
         }
@@ -84,20 +94,12 @@ impl Record {
 
     /// This visit in the trail, once it has left the jail.
     pub fn stop(&self) -> Option<&Stop> {
-        self.envelope.trail.get(self.envelope.hop as usize)
+        self.envelope.trail.get(self.envelope.hop as usize).map(|stop| &**stop)
     }
 
-    /// Makes this visit the last of the trail, in place of an earlier account of it.
-    pub fn set_stop(&mut self, report: Report, to: Option<String>) {
-        let (arrived, started, attempt) = (self.arrived, self.started, self.attempts);
-        self.envelope.trail.truncate(self.envelope.hop as usize);
-        self.envelope.trail.push(Stop {
-            arrived,
-            started,
-            ended: Time::now(),
-            attempt,
-            to,
-            report,
-        });
+    /// A number that no other visit to this host has.
+    pub fn number(&self) -> u64 {
+        let micros = self.arrived.since(Time(std::time::UNIX_EPOCH)).as_micros() as u64;
+        if self.sender.is_some() { self.ticket } else { micros }
     }
 }

@@ -10,8 +10,9 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Error, Result, bail};
 
-use super::{Lock, Part, Sender, Spool, names, remove, sync};
+use super::{Lock, Part, Sender, Spool};
 use crate::agent::{Envelope, Id};
+use crate::disk::{names, remove, sync};
 
 /// Only a hint for the dispatcher: the visit's record has the truth.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -140,8 +141,11 @@ impl Ticket {
         self.root.join("incoming").join(format!("{}.{}", self.label.stamp, part.suffix()))
     }
 
-    pub fn relabel(&mut self, _: &Lock, stage: Stage, bytes: u64) -> io::Result<()> {
-        let label = Label { stage, bytes, ..self.label.clone() };
+    pub fn relabel(&mut self, lock: &Lock, stage: Stage, bytes: u64) -> io::Result<()> {
+        self.rename(lock, Label { stage, bytes, ..self.label.clone() })
+    }
+
+    pub fn rename(&mut self, _: &Lock, label: Label) -> io::Result<()> {
         fs::rename(self.path(&self.label), self.path(&label))?;
         self.label = label;
         Ok(())

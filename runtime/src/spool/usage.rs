@@ -9,8 +9,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Lock, Spool, load, remove, replace};
+use super::{Lock, Spool};
 use crate::agent::Id;
+use crate::disk::{load, remove, replace};
 use crate::units::Size;
 
 /// A journey's owner, in a form that fits in a file name.
@@ -84,13 +85,17 @@ impl Spool {
     /// Removes a journey that has no ticket.
     pub fn remove_journey(&self, lock: &Lock, id: &Id) -> Result<()> {
         let journey = self.journey(id);
-        let owner = journey.latest()?.map(|record| record.envelope.owner);
+        let envelope = journey.latest()?.map(|record| record.envelope);
+        if let Some(header) = envelope.as_ref().and_then(|envelope| envelope.header.as_ref()) {
+            self.mark_spent(id, header.expires)?;
+        }
+        let owner = envelope.map(|envelope| envelope.owner);
         self.charge(lock, &Sender::of(&owner.unwrap_or_default()), -(journey.size() as i64))?;
         Ok(journey.remove()?)
     }
 
     fn save_usage(&self, usage: &Usage) {
-        if replace(&self.usage_path(), usage, |_| Ok(())).is_err() {
+        if replace(&self.usage_path(), usage).is_err() {
             let _ = remove(&self.usage_path());
         }
     }

@@ -12,8 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::Destination;
 use crate::agent::archive::in_memory;
+use crate::disk::make_private_folder;
 use crate::policy::Home;
-use crate::spool::make_private_folder;
 use crate::wait::{self, Timed, Watch};
 
 /// ssh adds a suffix of its own, and the whole must fit a socket's address.
@@ -97,6 +97,11 @@ impl Client {
         ssh
     }
 
+    /// What `ssh -G` prints.
+    pub(super) fn settings(&self, to: &Destination) -> Option<Vec<u8>> {
+        Some(self.ssh(to).args(["-G", "--", &to.login]).stdin(Stdio::null()).output().ok()?.stdout)
+    }
+
     /// Starts `command` on `to`.
     pub fn connect(&self, to: &Destination, command: &str) -> Result<Link, Fault> {
         self.start(to, command).map_err(|error| Fault {
@@ -152,14 +157,7 @@ impl Client {
     fn control_path(&self, to: &Destination) -> Option<String> {
         let settings = match &self.config {
             Some(config) if !self.for_person => fs::read(config).ok()?,
-            _ => {
-                self.ssh(to)
-                    .args(["-G", "--", &to.login])
-                    .stdin(Stdio::null())
-                    .output()
-                    .ok()?
-                    .stdout
-            }
+            _ => self.settings(to)?,
         };
         if settings.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"controlpath ")) {
             return None;

@@ -4,6 +4,7 @@ mod client;
 mod destination;
 pub mod scp;
 pub mod sftp;
+mod signer;
 pub mod stream;
 
 use std::io::Read;
@@ -14,6 +15,7 @@ use crate::agent::Key;
 
 pub use client::{Client, Fault, Link, Trouble};
 pub use destination::Destination;
+pub use signer::SshKeygen;
 
 /// Takes a file that scp or SFTP uploads: its name and its bytes, which end only if it is whole.
 pub type Upload<'a> = &'a mut dyn FnMut(&str, &mut dyn Read) -> Result<()>;
@@ -21,11 +23,10 @@ pub type Upload<'a> = &'a mut dyn FnMut(&str, &mut dyn Read) -> Result<()>;
 /// The key that sshd accepted. For a certificate it is the key inside, which a renewal keeps.
 ///
 /// Call it first: sshd deletes the file when the connection ends.
-pub fn callers_key() -> Result<String> {
+pub fn callers_key() -> Result<Key> {
     let path = std::env::var_os("SSH_USER_AUTH")
         .context("this host's sshd does not say who is calling; it needs `ExposeAuthInfo yes`")?;
     let methods = std::fs::read_to_string(path).context("can't read SSH_USER_AUTH")?;
     let key = methods.lines().find_map(|line| line.strip_prefix("publickey "));
-    let key: Key = key.context("DAGO knows senders by their keys; log in with one")?.parse()?;
-    Ok(key.to_string())
+    key.context("DAGO knows senders by their keys; log in with one")?.parse()
 }

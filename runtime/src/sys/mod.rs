@@ -8,4 +8,4 @@ pub mod signals;
 pub use kernel::{
     TaskClock, join_new_keyring, load_seccomp, raise_loopback, restrict_mount, restrict_mount_at,
 };
-pub use process::{Child, clone, keep_across_exec, spawn_detached};
+pub use process::{Child, clone, end_with_us, keep_across_exec, spawn_detached};

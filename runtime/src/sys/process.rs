@@ -120,6 +120,13 @@ pub fn spawn_detached(command: &mut Command) -> io::Result<()> {
     command.spawn()?.wait().map(drop)
 }
 
+/// Has the kernel kill `command` if we are killed.
+pub fn end_with_us(command: &mut Command) {
+    let prepare = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: between fork and exec this makes one system call.
+    unsafe { command.pre_exec(prepare) };
+}
+
 /// Arranges that the next `exec` leaves the standard streams, and `socket` as `number`, only.
 /// Nothing but `socket` may be used afterwards.
 pub fn keep_across_exec(socket: impl AsFd, number: RawFd) -> io::Result<()> {

@@ -3,13 +3,15 @@
 //! It is one poll loop in one thread, under the account's UID. It never unpacks an archive, and
 //! takes nothing that PID 1 says about limits on trust.
 
+mod calls;
 mod ending;
+mod environment;
 mod streams;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -19,9 +21,10 @@ pub use dago_wire::control::{Request, Selection};
 use rustix::event::{PollFd, PollFlags};
 
 use self::ending::Ending;
+use self::environment::environment;
 pub use self::streams::Output;
 use self::streams::Streams;
-use crate::agent::archive::{Contents, Papers};
+use crate::agent::archive::{Contents, Papers, in_memory};
 use crate::agent::{Envelope, Id, Limit, Reason, Report, scan};
 use crate::jail::{Jail, Machine, Program, Protection, Usage};
 use crate::policy::Plan;
@@ -35,7 +38,6 @@ const GRACE: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How long we go on relaying what the program sent just before its end.
 const LAST_WORDS: Duration = Duration::from_secs(5);
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What is to run.
 pub struct Job<'a> {
@@ -63,6 +65,9 @@ pub struct Visit<'a> {
     ending: Option<(Ending, Duration)>,
     /// A request that came while we waited for something else.
     request: Option<Request>,
+    /// Holds a call, and then its answer.
+    mailbox: File,
+    is_stopped: bool,
 }
 
 impl<'a> Visit<'a> {
@@ -75,7 +80,14 @@ impl<'a> Visit<'a> {
         let (jail, pipes) = Jail::build(&plan.jail, machine, &program)?;
         let streams =
             Streams::new(pipes, output, plan.max_output, !job.envelope.command.is_empty());
-        jail.start(job.archive, job.papers.manifest.interpreter.clone())?;
+        let services = plan.services.iter().map(|(name, service)| (name.clone(), service.stdin));
+        let interpreter = job.papers.manifest.interpreter.clone();
+        let mailbox = in_memory()?;
+        jail.start(
+            &Order::Start { interpreter, services: services.collect() },
+            job.archive,
+            &mailbox,
+        )?;
         let started = Instant::now();
         Ok(Self {
             next_check: started + jail.next_measure().min(plan.cpu_time.0).min(plan.wall_time.0),
@@ -91,6 +103,8 @@ impl<'a> Visit<'a> {
             limits_hit: BTreeSet::new(),
             ending: None,
             request: None,
+            mailbox,
+            is_stopped: false,
         })
     }
 
@@ -98,7 +112,7 @@ impl<'a> Visit<'a> {
     pub fn run(&mut self) -> Option<Request> {
         signals::catch_suspend(true);
         while self.ending.is_none() && self.request.is_none() {
-            if let Err(error) = self.turn() {
+            if let Err(error) = self.turn(&[]) {
                 self.fail(&error);
             }
         }
@@ -106,9 +120,11 @@ impl<'a> Visit<'a> {
         self.request.take().filter(|_| self.ending.is_none())
     }
 
-    fn turn(&mut self) -> Result<()> {
+    /// Waits until there is something to do, or one of `others` can be read, and does it.
+    fn turn(&mut self, others: &[BorrowedFd]) -> Result<()> {
         let mut interests = vec![PollFd::new(&self.jail.channel, PollFlags::IN)];
         interests.extend(self.streams.interests());
+        interests.extend(others.iter().map(|file| PollFd::new(file, PollFlags::IN)));
         let first_of_relay = interests.len();
         interests.extend(self.jail.relay.interests());
         wait::poll(&mut interests, self.next_check.saturating_duration_since(Instant::now()))?;
@@ -267,6 +283,9 @@ impl<'a> Visit<'a> {
     /// Ends the agent's processes. PID 1 stays, to pack. A visit that had not ended ends well.
     pub fn stop(&mut self) {
         self.end(Ending::Exited(0));
+        if std::mem::replace(&mut self.is_stopped, true) {
+            return;
+        }
         if self.order(&Order::Stop).is_err() {
             self.jail.kill();
         }
@@ -309,6 +328,11 @@ impl<'a> Visit<'a> {
         }
     }
 
+    /// DAGO's own words, into the agent's output.
+    pub fn note(&mut self, words: &str) {
+        self.streams.note(words);
+    }
+
     /// The report so far. If the visit has not ended, it is that of one that moves on.
     pub fn report(&self) -> Report {
         let report = Report {
@@ -344,36 +368,4 @@ impl<'a> Visit<'a> {
 
 fn seconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e6
-}
-
-fn environment(plan: &Plan, job: &Job) -> Vec<String> {
-    let defaults = [
-        ("HOME", dago_wire::HOME),
-        ("USER", "agent"),
-        ("LOGNAME", "agent"),
-        ("LANG", "C.UTF-8"),
-        ("PATH", PATH),
-    ];
-    let mut variables: BTreeMap<&str, String> =
-        defaults.map(|(name, value)| (name, value.into())).into();
-    // OpenMP and the BLAS libraries would start a thread for each of the machine's CPUs.
-    variables.insert("OMP_NUM_THREADS", plan.jail.cpu_count().to_string());
-    // An image's own user is not the agent.
-    let of_image = plan.jail.image.iter().flat_map(|image| &image.record.origin.env);
-    let of_image = of_image.filter(|(name, _)| {
-        !name.starts_with("DAGO_") && !["HOME", "USER", "LOGNAME"].contains(&name.as_str())
-    });
-    variables.extend(of_image.chain(&plan.env).map(|(name, value)| (name.as_str(), value.clone())));
-    variables.extend([
-        ("DAGO_HOST", plan.jail.hostname.clone()),
-        ("DAGO_IMAGE", plan.jail.image_name().to_string()),
-        ("DAGO_ID", job.envelope.id().to_string()),
-        ("DAGO_HOP", job.envelope.hop.to_string()),
-        ("DAGO_ATTEMPT", job.attempt.to_string()),
-    ]);
-    // A plain command has no use for them, and `go` would hide the compiler of that name.
-    if job.envelope.command.is_empty() {
-        variables.entry("PATH").and_modify(|path| *path = format!("{}:{path}", dago_wire::BIN));
-    }
-    variables.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }

@@ -22,10 +22,12 @@ const MAX_DESCRIPTORS: usize = 250;
 pub enum Order {
     /// The ID maps are written and the cgroup is joined: build the jail.
     Build,
-    /// Unpack and run. Carries the archive, then the agent's `cgroup.procs` if there is one.
+    /// Unpack and run. Carries the archive, the mailbox, and the agent's `cgroup.procs` if there is one.
     Start {
         /// What `agent.toml` says runs a script that has no `#!` line.
         interpreter: Option<String>,
+        /// The granted commands, each with whether it takes standard input.
+        services: Vec<(String, bool)>,
     },
     /// Send this signal to the program's process group.
     Signal(i32),
@@ -39,6 +41,8 @@ pub enum Order {
     Pack(Selection),
     /// The open [`Request`] failed for this reason.
     Deny(String),
+    /// The answer to [`Request::Call`] is in the mailbox.
+    Answer,
 }
 
 /// Which files of the home to pack.
@@ -72,13 +76,15 @@ pub enum Notice {
     Failed(String),
 }
 
-/// A way to leave the host. If it is granted there is no answer: the jail ends.
+/// What an agent asks of the supervisor. A way to leave that is granted has no answer: the jail ends.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// `go [--wait TIME] HOST`
     Go { host: String, wait: Option<String> },
     /// `mail_result [ADDRESS]`
     Mail { address: Option<String> },
+    /// Any other. The mailbox holds it, as the agent wrote it.
+    Call,
 }
 
 /// One end of the socket.

@@ -17,7 +17,18 @@ pub const RUN: &str = "/run/dago";
 /// Where an agent sends its requests.
 pub const SOCKET: &str = "/run/dago/socket";
 /// The names under which the shim is one of the agent's commands.
-pub const COMMANDS: [&str; 5] = ["setdata", "getdata", "result", "go", "mail_result"];
+pub const COMMANDS: [&str; 10] = [
+    "setdata",
+    "getdata",
+    "result",
+    "go",
+    "mail_result",
+    "query",
+    "require",
+    "var",
+    "unwind_agent",
+    "agent_send",
+];
 
 /// The program.
 pub const CODE: &str = "agent.code";

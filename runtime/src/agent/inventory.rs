@@ -1,0 +1,133 @@
+//! What an archive holds, by digest, and which of it may change on the way.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use dago_wire::{DATA, RESULT};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use wildmatch::WildMatch;
+
+use super::archive::Kind;
+use super::{scan, signed};
+use crate::units::Size;
+
+/// Names and endings that an interpreter or a loader may pick up without being told to.
+const CODE_NAMES: [&str; 5] =
+    ["__pycache__", "node_modules", "package.json", "tclIndex", "Makefile"];
+const CODE_ENDINGS: &str =
+    "py pyc pth pl pm pmc tcl tm sh bash rb js mjs cjs node lua php class jar so";
+
+/// Each file's and link's path, with the SHA-256 of what it holds. Modes and times don't count.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Inventory(BTreeMap<String, String>);
+
+impl Inventory {
+    pub fn of(mut archive: &File) -> Result<Self> {
+        let mut files: BTreeMap<String, String> = BTreeMap::new();
+        archive.rewind()?;
+        scan::entries(archive, Size::ANY, |entry, body| {
+            let digest = match &entry.kind {
+                Kind::Folder => return Ok(()),
+                Kind::File { .. } => {
+                    let mut hasher = Sha256::new();
+                    io::copy(body, &mut hasher)?;
+                    hex::encode(hasher.finalize())
+                }
+                Kind::Symlink(target) => format!("-> {}", name(target)),
+                Kind::HardLink(target) => files.get(&name(target)).cloned().unwrap_or_default(),
+            };
+            files.insert(name(&entry.path), digest);
+            Ok(())
+        })?;
+        archive.rewind()?;
+        Ok(Self(files))
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    pub fn digest(&self) -> String {
+        signed::digest(serde_json::json!(self.0).to_string())
+    }
+}
+
+/// A path as text. One that is not UTF-8 is escaped, behind a slash that no other starts with.
+pub fn name(path: &Path) -> String {
+    let escaped = || format!("/{}", path.as_os_str().as_bytes().escape_ascii());
+    path.to_str().map_or_else(escaped, str::to_owned)
+}
+
+/// The files that an agent starts with.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Baseline {
+    pub files: Inventory,
+    /// Patterns of the files and folders that may change.
+    pub state: Vec<String>,
+}
+
+impl Baseline {
+    /// `state` is what the agent's manifest marks.
+    pub fn new(archive: &File, state: &[String]) -> Result<Self> {
+        let marked =
+            state.iter().map(|path| path.trim().trim_start_matches("./").trim_end_matches('/'));
+        let state = [DATA, RESULT].into_iter().chain(marked).map(str::to_owned).collect();
+        Ok(Self { files: Inventory::of(archive)?, state })
+    }
+
+    /// Before the first visit nothing may differ.
+    pub fn check_start(&self, now: &Inventory) -> Result<()> {
+        let mut paths = self.files.0.keys().chain(now.0.keys());
+        match paths.find(|path| self.files.0.get(*path) != now.0.get(*path)) {
+            Some(path) => bail!("{path:.200} is not as it was signed; sign the agent anew"),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if a signed file differs. Returns the new files that could be taken for code.
+    pub fn check_later(&self, now: &Inventory) -> Result<Vec<String>> {
+        ensure!(
+            self.state.len() <= 102 && self.state.iter().all(|path| path.len() <= 200),
+            "`state` has too many patterns, or too long a one"
+        );
+        let patterns = self.state.iter().flat_map(|path| [path.clone(), format!("{path}/*")]);
+        let patterns: Vec<WildMatch> = patterns.map(|pattern| WildMatch::new(&pattern)).collect();
+        // No pattern frees the code, or the files that say how it runs and where results go.
+        let is_state = |path: &str| {
+            [DATA, RESULT].contains(&path)
+                || !path.starts_with("agent.") && patterns.iter().any(|one| one.matches(path))
+        };
+        for (path, signed) in &self.files.0 {
+            if now.0.get(path) != Some(signed) && !is_state(path) {
+                bail!(
+                    "{path:.200} is not as it was signed; to change it, list it under `state` in agent.toml"
+                );
+            }
+        }
+        let new = now.0.keys().filter(|path| !self.files.0.contains_key(*path));
+        Ok(new.filter(|path| could_be_code(path) && !is_state(path)).cloned().collect())
+    }
+
+    /// [`Self::check_later`] for what another host has sent.
+    pub fn check_sent(&self, now: &Inventory) -> Result<()> {
+        match self.check_later(now)?.first() {
+            Some(path) => bail!("{path:.200} is not signed, and could be taken for code"),
+            None => Ok(()),
+        }
+    }
+}
+
+fn could_be_code(path: &str) -> bool {
+    let is_suspect = |part: &str| {
+        let mut endings = part.split('.').skip(1);
+        part.starts_with('.')
+            || CODE_NAMES.contains(&part)
+            || endings.any(|ending| CODE_ENDINGS.split(' ').any(|code| code == ending))
+    };
+    path.starts_with("agent.") || path.split('/').any(is_suspect)
+}

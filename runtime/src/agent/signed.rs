@@ -1,0 +1,104 @@
+//! JSON with a signature in OpenSSH's format, which `ssh-keygen -Y verify` can check too.
+
+use std::ops::Deref;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned, de::Error};
+use sha2::{Digest, Sha256};
+use ssh_key::{PublicKey, SshSig};
+
+use super::Key;
+
+const VERSION: u32 = 1;
+
+pub trait Statement: Serialize + DeserializeOwned {
+    /// Keeps a signature over one kind of statement from passing for another.
+    const NAMESPACE: &str;
+
+    /// Who it says has signed it.
+    fn signer(&self) -> Key;
+}
+
+pub trait Signer {
+    fn key(&self) -> Key;
+
+    /// Returns the signature as PEM.
+    fn sign(&self, namespace: &str, text: &str) -> Result<String>;
+}
+
+/// It travels as the very text that was signed. Only [`Self::verify`] checks the signature.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Signed<T> {
+    text: String,
+    signature: String,
+    #[serde(skip)]
+    body: T,
+    #[serde(skip)]
+    digest: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+impl<T: Statement> Signed<T> {
+    pub fn new(body: &T, signer: &dyn Signer) -> Result<Self> {
+        let text = serde_json::to_string(&Versioned { version: VERSION, body })?;
+        let signature = signer.sign(T::NAMESPACE, &text)?;
+        Self::parse(text, signature)
+    }
+
+    pub fn parse(text: String, signature: String) -> Result<Self> {
+        let Versioned { version, body: () } = serde_json::from_str(&text)?;
+        ensure!(version == VERSION, "it is signed in format {version}; upgrade the older DAGO");
+        let (body, digest) = (serde_json::from_str(&text)?, digest(&text));
+        Ok(Self { text, signature, body, digest })
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        let signature = SshSig::from_pem(&self.signature).ok().context("it is malformed")?;
+        let key = signature.public_key();
+        ensure!(Key::from(key) == self.signer(), "it is not by {}, whom it names", self.signer());
+        let verdict =
+            PublicKey::from(key.clone()).verify(T::NAMESPACE, self.text.as_bytes(), &signature);
+        verdict.ok().context("it does not match what was signed")
+    }
+
+    /// The text, then the signature.
+    pub fn parts(&self) -> [&str; 2] {
+        [&self.text, &self.signature]
+    }
+
+    /// Of the text.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+}
+
+impl<T> Deref for Signed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.body
+    }
+}
+
+impl<'de, T: Statement> Deserialize<'de> for Signed<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Parts {
+            text: String,
+            signature: String,
+        }
+        let Parts { text, signature } = Parts::deserialize(input)?;
+        Self::parse(text, signature).map_err(D::Error::custom)
+    }
+}
+
+/// SHA-256, in hexadecimal.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}

@@ -1,0 +1,78 @@
+//! What a caller would get here: `info`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::Site;
+use crate::agent::{Key, Settings};
+use crate::jail::Protection;
+use crate::policy::{Access, Bounds, Plan, Storage};
+use crate::services::credits::Ledger;
+use crate::services::keys::{self, HostKey};
+use crate::services::variables::Variables;
+
+#[derive(Serialize)]
+struct Info<'a> {
+    name: &'a str,
+    version: &'a str,
+    owner: String,
+    greet: String,
+    /// Signs its entries in trails.
+    key: String,
+    /// For `dago wind`.
+    recipient: String,
+    require_signature: bool,
+    max_agents: u32,
+    missing: Vec<Protection>,
+    you: You<'a>,
+    tier: Settings,
+    variables: BTreeMap<&'a str, Shown>,
+    spool: &'a Bounds,
+}
+
+#[derive(Serialize)]
+struct You<'a> {
+    key: Key,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    tier: &'a str,
+    credits: u64,
+}
+
+#[derive(Serialize)]
+struct Shown {
+    value: String,
+    status: String,
+}
+
+pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
+    let (config, home) = (&site.host.config, &site.host.home);
+    let (tier, values, mut variables) = (config.tier_of(key), Variables::of(home), BTreeMap::new());
+    for (name, variable) in &config.variable {
+        if variable.is_in(tier) && variable.access != Access::Hidden {
+            variables.insert(
+                &**name,
+                Shown { value: values.get(name, variable)?, status: variable.status() },
+            );
+        }
+    }
+    let name = config.party(key).map(|(name, _)| name);
+    Ok(serde_json::to_value(Info {
+        name: site.name(),
+        version: env!("CARGO_PKG_VERSION"),
+        owner: config.owner(),
+        greet: config.greet(),
+        key: HostKey::of(home)?.line(site.name())?,
+        recipient: keys::host_identity(home)?.to_public().to_string(),
+        require_signature: config.require_signature,
+        max_agents: config.max_agents,
+        missing: site.host.unattended_machine()?.missing.iter().map(|one| one.protection).collect(),
+        you: You { key, name, tier, credits: Ledger::of(home).balance(key)? },
+        tier: Plan::decide(&site.host, config.tier(tier)?, &Settings::default(), Storage::Spool)?
+            .as_settings(),
+        variables,
+        spool: &config.spool,
+    })?)
+}

@@ -1,0 +1,89 @@
+//! A home's own keys. Each is made when it is first needed, and none enters a jail.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use age::secrecy::ExposeSecret;
+use anyhow::{Context, Result};
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::{HashAlg, LineEnding, PrivateKey};
+
+use crate::agent::sealed::{self, Identity};
+use crate::agent::signed::Signer;
+use crate::agent::{Key, random_bytes};
+use crate::disk;
+use crate::policy::Home;
+
+/// Signs this host's entries in trails.
+pub struct HostKey(PrivateKey);
+
+impl HostKey {
+    pub fn of(home: &Home) -> Result<Self> {
+        let make = || {
+            let key = PrivateKey::from(Ed25519Keypair::from_seed(&random_bytes()));
+            Ok(key.to_openssh(LineEnding::LF)?.to_string())
+        };
+        let path = home.keys().join("host");
+        let key = PrivateKey::from_openssh(read_or_make(&path, make)?);
+        key.map(Self).with_context(|| format!("{} is not an OpenSSH key", path.display()))
+    }
+
+    /// As in a `.pub` file, with `name` as the comment.
+    pub fn line(&self, name: &str) -> Result<String> {
+        Ok(ssh_key::PublicKey::new(self.0.public_key().key_data().clone(), name).to_openssh()?)
+    }
+}
+
+impl Signer for HostKey {
+    fn key(&self) -> Key {
+        self.0.public_key().key_data().into()
+    }
+
+    fn sign(&self, namespace: &str, text: &str) -> Result<String> {
+        Ok(self.0.sign(namespace, HashAlg::Sha512, text.as_bytes())?.to_pem(LineEnding::LF)?)
+    }
+}
+
+/// Opens what is wound for this host.
+pub fn host_identity(home: &Home) -> Result<Identity> {
+    identity(home.keys().join("host.age"))
+}
+
+/// Opens the sealed results of agents that are signed here.
+pub fn owner_identity(home: &Home) -> Result<Identity> {
+    identity(home.keys().join("owner.age"))
+}
+
+/// [`owner_identity`], if anything has been signed here.
+pub fn existing_owner_identity(home: &Home) -> Result<Option<Identity>> {
+    home.keys().join("owner.age").exists().then(|| owner_identity(home)).transpose()
+}
+
+fn identity(path: PathBuf) -> Result<Identity> {
+    let text = read_or_make(&path, || {
+        Ok(format!("{}\n", sealed::new_identity().to_string().expose_secret()))
+    })?;
+    let identity = text.lines().find_map(|line| line.trim().parse().ok());
+    identity.with_context(|| format!("{} has no age key", path.display()))
+}
+
+fn read_or_make(path: &std::path::Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
+    let create = || -> Result<()> {
+        let folder = path.parent().context("no folder")?;
+        disk::make_private_folder(folder)?;
+        let mut new = tempfile::NamedTempFile::new_in(folder)?;
+        new.write_all(make()?.as_bytes())?;
+        new.as_file().sync_all()?;
+        match new.persist_noclobber(path) {
+            // Another process was first, and its key stands.
+            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => {}
+            persisted => drop(persisted?),
+        }
+        Ok(disk::sync(folder)?)
+    };
+    if !path.exists() {
+        create().with_context(|| format!("can't make {}", path.display()))?;
+    }
+    fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))
+}

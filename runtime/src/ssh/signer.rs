@@ -1,0 +1,103 @@
+//! Signs with a person's own SSH key, through ssh-keygen, so that ssh-agent and security keys work.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use ssh_key::PrivateKey;
+use tempfile::NamedTempFile;
+
+use super::{Client, Destination};
+use crate::agent::Key;
+use crate::agent::archive::in_memory;
+use crate::agent::signed::Signer;
+
+pub struct SshKeygen {
+    key: Key,
+    file: PathBuf,
+    /// The socket of the ssh-agent that ssh's settings name.
+    agent: Option<OsString>,
+    /// Holds `file`, for a key that only the agent has.
+    _public: Option<NamedTempFile>,
+}
+
+impl SshKeygen {
+    /// `file` is a private key, or the public half of one that ssh-agent has.
+    pub fn with_file(file: &Path) -> Result<Self> {
+        let public = |path: &Path| fs::read_to_string(path).ok()?.parse().ok();
+        let private = || {
+            Some(
+                PrivateKey::from_openssh(fs::read(file).ok()?).ok()?.public_key().key_data().into(),
+            )
+        };
+        let beside = || public([file.as_os_str(), ".pub".as_ref()].join("".as_ref()).as_ref());
+        let key = private().or_else(|| public(file)).or_else(beside);
+        let key = key.with_context(|| format!("can't read an SSH key from {}", file.display()))?;
+        Ok(Self { key, file: file.to_owned(), agent: None, _public: None })
+    }
+
+    /// The `wanted` key, or else the first, of those that ssh has for `to`.
+    pub fn find(client: &Client, to: &Destination, wanted: Option<Key>) -> Result<Self> {
+        let settings =
+            String::from_utf8_lossy(&client.settings(to).unwrap_or_default()).into_owned();
+        let paths = |keyword: &'static str| {
+            let values = settings.lines().filter_map(move |line| line.strip_prefix(keyword));
+            values.map(|value| match value.strip_prefix("~/").zip(std::env::home_dir()) {
+                Some((rest, home)) => home.join(rest),
+                None => value.into(),
+            })
+        };
+        let agent = paths("identityagent ")
+            .find(|socket| socket.is_absolute())
+            .map(PathBuf::into_os_string);
+        let is_wanted = |key: Key| wanted.is_none_or(|wanted| wanted == key);
+        let mut in_files = paths("identityfile ").filter_map(|file| Self::with_file(&file).ok());
+        if let Some(found) = in_files.find(|found| is_wanted(found.key)) {
+            return Ok(Self { agent, ..found });
+        }
+
+        let listed = with_agent("ssh-add", &agent).arg("-L").stdin(Stdio::null()).output();
+        let listed =
+            String::from_utf8_lossy(&listed.map(|output| output.stdout).unwrap_or_default())
+                .into_owned();
+        let mut keys = listed.lines().filter_map(|line| Some((line.parse().ok()?, line)));
+        let (key, line) = keys
+            .find(|(key, _)| is_wanted(*key))
+            .context("no SSH key was found to sign with; name one with --key")?;
+        let mut public = NamedTempFile::new()?;
+        writeln!(public, "{line}")?;
+        Ok(Self { key, file: public.path().to_owned(), agent, _public: Some(public) })
+    }
+}
+
+fn with_agent(program: &str, agent: &Option<OsString>) -> Command {
+    let mut command = Command::new(program);
+    command.envs(agent.iter().map(|socket| ("SSH_AUTH_SOCK", socket)));
+    command
+}
+
+impl Signer for SshKeygen {
+    fn key(&self) -> Key {
+        self.key
+    }
+
+    fn sign(&self, namespace: &str, text: &str) -> Result<String> {
+        let mut input = in_memory()?;
+        input.write_all(text.as_bytes())?;
+        input.rewind()?;
+        let mut command = with_agent("ssh-keygen", &self.agent);
+        command.args(["-q", "-Y", "sign", "-n", namespace, "-f"]).arg(&self.file).stdin(input);
+        let output = command.output().context("can't run ssh-keygen; install OpenSSH's client")?;
+        let words = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success(),
+            "ssh-keygen can't sign with {}: {}",
+            self.file.display(),
+            words.trim()
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+}

@@ -1,0 +1,53 @@
+//! Granted commands, as ordinary commands of the agent's.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+
+use crate::commands::{ask, input};
+
+const FOLDER: &str = "/run/dago/bin";
+
+/// There if the command takes standard input.
+fn input_mark(name: &str) -> PathBuf {
+    Path::new(FOLDER).join(format!(".{name}"))
+}
+
+/// Puts a link to the shim on `program`'s PATH for each of `services`.
+pub fn provide(services: &[(String, bool)], program: &mut Command) -> io::Result<()> {
+    if services.is_empty() {
+        return Ok(());
+    }
+    fs::create_dir(FOLDER)?;
+    for (name, takes_input) in services {
+        symlink(dago_wire::SHIM, Path::new(FOLDER).join(name))?;
+        takes_input.then(|| fs::write(input_mark(name), "")).transpose()?;
+    }
+    let mut path = OsString::from(format!("{FOLDER}:"));
+    path.extend(std::env::var_os("PATH"));
+    program.env("PATH", path);
+    Ok(())
+}
+
+pub fn exists(name: &str) -> bool {
+    Path::new(FOLDER).join(name).is_symlink()
+}
+
+pub fn run(name: &str, arguments: &[&[u8]]) -> Result<ExitCode> {
+    let (count, input) =
+        (arguments.len().to_string(), input_mark(name).exists().then(input).transpose()?);
+    let input = input.unwrap_or_default();
+    let fields = [&[name.as_bytes(), count.as_bytes()], arguments, &[&input]].concat();
+    let answer = ask("service", &fields)?;
+    let mut parts = answer.splitn(3, |&byte| byte == 0);
+    let status: u8 = str::from_utf8(parts.next().context("no status came")?)?.parse()?;
+    io::stderr().write_all(parts.next().unwrap_or_default())?;
+    io::stdout().write_all(parts.next().unwrap_or_default())?;
+    io::stdout().flush()?;
+    Ok(status.into())
+}
