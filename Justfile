@@ -15,8 +15,7 @@ demo:
 # Run the linters and every test
 test: lint
     cargo test --quiet --locked
-    for suite in tests/*/main.rs; do suite=$(basename "${suite%/*}"); [[ $suite == bench ]] || tests/run "$suite"; done
-    tests/installs
+    tests/all
 
 # Run one suite of tests/, as in `./x suite user hops`
 suite name *arguments:
