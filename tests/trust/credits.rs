@@ -80,3 +80,18 @@ fn fifty_agents_at_once_count_and_spend_and_the_sums_are_right() {
     host.dago(&["var", "get", "count"]).prints("100\n");
     assert_eq!((paid, balance(&host)), (40, 1));
 }
+
+#[test]
+fn a_charge_whose_call_was_never_answered_is_given_back() {
+    let lab = Lab::new();
+    let settings = service(&lab, "sell", "touch began; exec sleep 60", "cost = 7");
+    let mut host = lab.build_host("a").settings(&settings).tier("services = ['sell']").start();
+    host.dago(&["credits", "add", "sender/key.pub", "10"]).ok();
+    let id = host.submit("[ $DAGO_ATTEMPT = 2 ] || sell");
+    until("the call began", || lab.path("a/began").exists());
+    host.crash();
+    assert_eq!(balance(&host), 3);
+    host.start();
+    host.ssh(&format!("wait {id}")).ok();
+    until("it was given back", || balance(&host) == 10);
+}

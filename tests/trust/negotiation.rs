@@ -101,6 +101,7 @@ fn only_a_writable_variable_can_be_set_and_only_a_global_one_lasts() {
         ("var get staff", "no variable staff"),
         ("var set ../x 1", "no variable"),
         ("var set counter $(printf %070000d 1)", "64KiB at most"),
+        ("var set counter 'x[$(id)]'", "only whole numbers"),
     ] {
         run(&lab, "agent.sh", code, &[]).exits(2).says(why).never_says("hush");
     }

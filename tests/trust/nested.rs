@@ -157,16 +157,19 @@ fn a_child_never_gets_what_its_parent_had_lost() {
 }
 
 #[test]
-fn a_visit_that_runs_again_sends_no_second_child() {
+fn a_visit_that_runs_again_sends_no_child_twice_and_loses_none() {
     let (lab, gate) = (Lab::new(), Gate::new());
     let (mut a, b) = (lab.host("a", &gate.tier()), lab.host("b", ""));
-    let id = a
-        .submit(&format!("agent_send b --code \"result $DAGO_ATTEMPT\" | result; {}", gate.wait()));
+    let sends = "agent_send b --code 'result same' | result; agent_send b --code \"result $DAGO_ATTEMPT\" | result";
+    let id = a.submit(&format!("{sends}; {}", gate.wait()));
     gate.await_callers(1);
     a.crash();
     gate.open();
     a.start();
-    let child = a.ssh(&format!("wait {id}")).line();
-    a.ssh(&format!("wait {child}")).ok().prints("1\n");
-    assert_eq!(b.spool("journeys"), [child]);
+    let children = a.ssh(&format!("wait {id}")).line();
+    let results: String =
+        children.lines().map(|child| a.ssh(&format!("wait {child}")).stdout).collect();
+    assert_eq!(results, "same\n2\n");
+    until("all had been handed over", || a.spool("tickets").is_empty());
+    assert_eq!(b.spool("journeys").len(), 3);
 }

@@ -155,3 +155,13 @@ fn a_sealed_result_is_closed_to_later_hosts_and_opened_for_its_owner() {
         .prints("hush\n");
     a.feed("run", tar).says("only a signed agent").never_says("hush");
 }
+
+#[test]
+fn a_python_folder_travels_with_a_stale_cache() {
+    let lab = Lab::new();
+    let _hosts = ["a", "b"].map(|name| lab.host(name, ""));
+    lab.write("agent/helper.py", "NEXT = 'b'");
+    lab.bash("python3 -m compileall -q agent; echo >>agent/helper.py; ls agent/__pycache__/*").ok();
+    lab.agent("agent", "#!/usr/bin/python3\nimport dago, helper\nif dago.var.get('location') == 'a': dago.go(helper.NEXT)");
+    lab.dago(&["send", "a", "agent"]).ok().never_says("left behind");
+}

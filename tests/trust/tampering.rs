@@ -38,6 +38,8 @@ fn after(tampering: &str) -> (Ran, Ran) {
         "sender/host_keys",
         format!("# ours\r\n{}{}c,c.lab {}", line(&a), line(&b), line(&c)),
     );
+    lab.write("agent/agent.data", "visits=0");
+    lab.write("agent/helper.js", "");
     lab.agent(
         "agent",
         "result from $DAGO_HOST; case $DAGO_HOST in a) go b;; b) go --wait 1h c;; esac",
@@ -67,7 +69,7 @@ fn changed_code_is_refused_by_the_next_host_and_named() {
 
 #[test]
 fn a_planted_module_or_manifest_is_refused() {
-    for name in ["json.py", "agent.toml"] {
+    for name in ["json.py", "agent.toml", "helper"] {
         let (wait, _) = after(&format!("run('touch home/{name}'); save(1)"));
         wait.refuses(&format!("{name} is not signed, and could be taken for code"));
     }
@@ -136,4 +138,29 @@ fn a_whole_chain_that_is_signed_anew_is_caught() {
         "{forge}; run('ssh-keygen -qN \"\" -t ed25519 -f fresh'); save(0, 'fresh')"
     ));
     verify.exits(1).says("unverified at a, hop 0").says("its key is not in your list");
+}
+
+#[test]
+fn a_number_that_is_made_into_code_is_refused() {
+    let (wait, _) =
+        after("open('home/agent.data', 'w').write(\"visits='x[$(echo forged >&2)]'\"); save(1)");
+    wait.refuses("visits was a number when the agent was signed");
+    after("open('home/agent.data', 'w').write('visits=7'); save(1)").0.ok();
+}
+
+#[test]
+fn a_result_that_was_forged_only_on_the_way_back_is_caught() {
+    let lab = Lab::new();
+    let host = lab.host("a", "");
+    lab.write("sender/host_keys", host.dago(&["host", "key"]).stdout);
+    lab.agent("agent", "result $((6 * 7)) apples");
+    let id = lab.dago(&["send", "-d", "a", "agent"]).line();
+    lab.dago(&["wait", &id]).ok();
+    lab.dago(&["verify", &id]).ok();
+    let edit =
+        |change: &str| lab.bash(&format!("sed -i '{change}' a/spool/journeys/*/0.out.tar")).ok();
+    edit("s/42 apples/13 apples/");
+    lab.dago(&["wait", &id]).ok().prints("13 apples\n");
+    edit("s/13 apples/42 apples/");
+    lab.dago(&["verify", &id]).exits(1).says("the result that you were shown differs");
 }

@@ -132,3 +132,22 @@ fn no_share_may_hold_the_hosts_keys() {
     lab.bash("stat -c %a sender/keys sender/keys/host").prints("700\n600\n");
     lab.jail(&["--share", "sender/keys/host"], "true").refuses("DAGO's own keys");
 }
+
+#[test]
+fn a_host_that_leaves_itself_out_of_the_trail_gains_nothing_through_a_trusted_one() {
+    let lab = Lab::new();
+    let [mut a, b, c] = federation(&lab, ["a", "b", "c"], "", "");
+    let (mut u, _gone) = (lab.host("u", ""), lab.build_host("gone").down());
+    let keys =
+        a.entry("peer = true") + &c.entry("peer = true") + &u.entry("peer = true\ntrusted = false");
+    b.configure(&(keys + &gold(&lab, "")), "");
+    lab.agent("agent", "result $DAGO_HOST $(var get tier); case $DAGO_HOST in a) go --wait 1h gone;; b) go c;; esac");
+    let id = lab.dago(&["send", "-d", "a", "agent"]).line();
+    a.await_state(&id, "parked");
+    // u has what a sent on, as if it had been the next host, and passes just that to b.
+    a.crash();
+    u.crash();
+    let copy = "cp -r a/spool u/; rm u/spool/spool.json; sed -i 's/\"parked\",\"to\":\"gone/\"parked\",\"to\":\"b/' u/spool/journeys/*/0.json";
+    lab.bash(copy).ok();
+    u.dago(&["wait", "-q", &id]).ok().prints("a gold\nb default\nc default\n");
+}

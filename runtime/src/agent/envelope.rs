@@ -195,7 +195,10 @@ impl Envelope {
             return self.baseline().map_or(Ok(()), check).map(|()| true);
         };
         let files = Inventory::of(archive)?;
-        self.baseline().map(|baseline| baseline.check_sent(&files)).transpose()?;
+        if let Some(baseline) = self.baseline() {
+            baseline.check_sent(&files)?;
+            baseline.check_numbers(archive)?;
+        }
         ensure!(files.digest() == last.files, "the files are not those that the last host signed");
         match earlier.last().filter(|_| last.birth.is_none()) {
             Some(before) => Ok(Extent::kept_in(archive, &[&before.result])?[0]),

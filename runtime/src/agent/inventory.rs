@@ -1,19 +1,20 @@
 //! What an archive holds, by digest, and which of it may change on the way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use dago_wire::data::{Data, MAX_BYTES, Value};
 use dago_wire::{DATA, RESULT};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use wildmatch::WildMatch;
 
 use super::archive::Kind;
-use super::{scan, signed};
+use super::{returned, scan, signed};
 use crate::units::Size;
 
 /// Names and endings that an interpreter or a loader may pick up without being told to.
@@ -69,15 +70,44 @@ pub struct Baseline {
     pub files: Inventory,
     /// Patterns of the files and folders that may change.
     pub state: Vec<String>,
+    /// The variables of `agent.data` that start as numbers, and have to stay so: a shell's
+    /// arithmetic runs what is not one.
+    pub numbers: Vec<String>,
 }
 
 impl Baseline {
-    /// `state` is what the agent's manifest marks.
+    /// `state` is what the agent's manifest marks. Python would write its caches anew, so they are
+    /// taken out of `archive` first.
     pub fn new(archive: &File, state: &[String]) -> Result<Self> {
+        let is_cache = |path: &Path| path.iter().any(|part| part == "__pycache__");
+        let mut files = Inventory::of(archive)?;
+        if files.paths().any(|path| is_cache(path.as_ref())) {
+            returned::rewrite(archive, |path| !is_cache(path), &[])?;
+            files = Inventory::of(archive)?;
+        }
+        let data = data(archive)?;
+        let numbers = data
+            .iter()
+            .filter(|(_, value)| is_numeric(value) && !value.items().concat().is_empty());
+        let numbers = numbers.map(|(name, _)| name.clone()).collect();
         let marked =
             state.iter().map(|path| path.trim().trim_start_matches("./").trim_end_matches('/'));
         let state = [DATA, RESULT].into_iter().chain(marked).map(str::to_owned).collect();
-        Ok(Self { files: Inventory::of(archive)?, state })
+        Ok(Self { files, state, numbers })
+    }
+
+    pub fn check_numbers(&self, archive: &File) -> Result<()> {
+        let data = data(archive)?;
+        match self
+            .numbers
+            .iter()
+            .find(|name| data.get(name).is_some_and(|value| !is_numeric(value)))
+        {
+            Some(name) => {
+                bail!("{name:.64} was a number when the agent was signed, and has to stay one")
+            }
+            None => Ok(()),
+        }
     }
 
     /// Before the first visit nothing may differ.
@@ -110,7 +140,15 @@ impl Baseline {
             }
         }
         let new = now.0.keys().filter(|path| !self.files.0.contains_key(*path));
-        Ok(new.filter(|path| could_be_code(path) && !is_state(path)).cloned().collect())
+        // Node takes `helper` before `helper.js`.
+        let stems: HashSet<&str> =
+            self.files.paths().filter_map(|path| Some(path.rsplit_once('.')?.0)).collect();
+        Ok(new
+            .filter(|path| {
+                (could_be_code(path) || stems.contains(path.as_str())) && !is_state(path)
+            })
+            .cloned()
+            .collect())
     }
 
     /// [`Self::check_later`] for what another host has sent.
@@ -120,6 +158,19 @@ impl Baseline {
             None => Ok(()),
         }
     }
+}
+
+fn data(mut archive: &File) -> Result<Data> {
+    let mut text = Vec::new();
+    returned::file(archive, DATA)?
+        .map(|body| body.take(MAX_BYTES as u64 + 1).read_to_end(&mut text))
+        .transpose()?;
+    archive.rewind()?;
+    Data::parse(&text)
+}
+
+fn is_numeric(value: &Value) -> bool {
+    value.items().iter().flatten().all(|byte| b"0123456789+-.".contains(byte))
 }
 
 fn could_be_code(path: &str) -> bool {

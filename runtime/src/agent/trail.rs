@@ -26,6 +26,9 @@ pub struct Stop {
     pub report: Report,
     /// The host's.
     pub key: Key,
+    /// The key that handed it over, unless that was the first sender's or one that the host trusts.
+    /// That host may have left its own entry out.
+    pub doubtful_sender: Option<Key>,
     /// The digest of the entry before.
     pub previous: String,
     /// The digest of the inventory of what the host sent on.
@@ -69,8 +72,12 @@ pub struct Extent {
 
 impl Extent {
     pub fn of(archive: &File) -> Result<Self> {
+        Self::of_result(returned::result(archive)?)
+    }
+
+    pub fn of_result(mut result: impl Read) -> Result<Self> {
         let mut hasher = Sha256::new();
-        let bytes = io::copy(&mut returned::result(archive)?, &mut hasher)?;
+        let bytes = io::copy(&mut result, &mut hasher)?;
         Ok(Self { bytes, digest: hex::encode(hasher.finalize()) })
     }
 

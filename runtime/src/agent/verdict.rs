@@ -62,6 +62,8 @@ pub enum Verdict {
 pub struct Finding {
     pub hop: usize,
     pub host: String,
+    /// Who can have done it.
+    pub suspect: String,
     pub key: Key,
     pub verdict: Verdict,
     pub why: Option<String>,
@@ -69,7 +71,7 @@ pub struct Finding {
 
 impl Finding {
     /// The first of the worst stands.
-    fn raise(&mut self, verdict: Verdict, why: String) {
+    pub fn raise(&mut self, verdict: Verdict, why: String) {
         if verdict > self.verdict {
             (self.verdict, self.why) = (verdict, Some(why));
         }
@@ -104,7 +106,7 @@ pub fn judge(
     if let Some(baseline) = envelope.baseline().filter(|_| envelope.command.is_empty())
         && let Err(error) = baseline.check_later(&files)
     {
-        finding.raise(Verdict::Altered, format!("{error:#}"));
+        finding.raise(Verdict::Altered, format!("by the agent or by the host: {error:#}"));
     }
     if files.digest() != last.files {
         finding.raise(
@@ -129,8 +131,14 @@ fn judge_entry(
 ) -> Finding {
     let stop = &envelope.trail[hop];
     let (host, key) = (&stop.report.host, stop.key);
-    let mut finding =
-        Finding { hop, host: host.clone(), key, verdict: Verdict::Verified, why: None };
+    let mut finding = Finding {
+        hop,
+        host: host.clone(),
+        suspect: host.clone(),
+        key,
+        verdict: Verdict::Verified,
+        why: None,
+    };
     let mut altered = |why: String| finding.raise(Verdict::Altered, why);
     if stop.verify().is_err() {
         altered("this entry was changed after it was signed".into());
@@ -148,6 +156,7 @@ fn judge_entry(
     let sent_to = hop.checked_sub(1).map_or(origin, |before| envelope.trail[before].to.as_deref());
     if let Some(to) = sent_to.filter(|to| known.is_another(key, to)) {
         altered(format!("the agent was sent to {to}, whose entry is missing"));
+        finding.suspect = format!("{to} or {host}");
     }
     finding
 }

@@ -142,6 +142,9 @@ enum Verb {
         /// Your list of the hosts' public keys [default: host_keys in DAGO's home]
         #[arg(long, value_name = "FILE")]
         keys: Option<PathBuf>,
+        /// Write the very archive that was checked to this file
+        #[arg(long, value_name = "FILE")]
+        save: Option<PathBuf>,
         #[command(flatten)]
         format: Format,
     },
@@ -224,9 +227,7 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             show::listing(&journeys, more, format.json)
         }
         Verb::Status { journey, format } => show::status(&status(&journey)?, format.json),
-        Verb::Wait { journey, results, quiet } => {
-            wait(find(&journey)?, &notebook.home, &results, quiet)
-        }
+        Verb::Wait { journey, results, quiet } => wait(find(&journey)?, &notebook, &results, quiet),
         Verb::Fetch { journey, results } => fetch(find(&journey)?, results),
         Verb::Kill(journey) => {
             show::killed(&find(&journey).and_then(|(origin, id)| origin.kill(&id))?)
@@ -242,9 +243,10 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             let written = std::fs::write(&file, timeline::page(&status(&journey)?)?);
             written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
         }
-        Verb::Verify { journey, keys, format } => verify::verify(
+        Verb::Verify { journey, keys, save, format } => verify::verify(
             find(&journey)?,
-            &notebook.home,
+            &notebook,
+            save.as_deref(),
             keys.as_deref(),
             journey.host.is_none(),
             format.json,
@@ -270,7 +272,7 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
 
 fn wait(
     (origin, prefix): (Origin, String),
-    home: &Home,
+    notebook: &Notebook,
     results: &Results,
     quiet: bool,
 ) -> Result<u8> {
@@ -282,8 +284,8 @@ fn wait(
         if quiet || status.is_command { Screen::plain(true) } else { Screen::labelled() };
     let end = origin
         .wait(id.as_str(), &mut screen, results.wants_files())
-        .map_err(|error| send::way_back(&error, &id))?
-        .unsealed(home)?;
+        .map_err(|error| send::way_back(&error, &id))?;
+    let end = notebook.receive(&id, end)?;
     end.deliver(results, None)?;
     Ok(show::ending(&end, quiet))
 }

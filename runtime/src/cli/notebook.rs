@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::origin::Origin;
+use super::origin::{End, Origin};
 use crate::agent::Id;
+use crate::agent::trail::Extent;
 use crate::disk;
 use crate::journey::protocol::{self, Phase, Reply, Request, Status};
 use crate::journey::{Caller, Site};
@@ -28,6 +29,8 @@ struct Note {
     ssh_config: Option<PathBuf>,
     name: String,
     sent: Time,
+    /// Each different result that has been shown, for `dago verify`.
+    shown: Vec<Extent>,
 }
 
 pub struct Notebook {
@@ -44,11 +47,35 @@ impl Notebook {
 
     pub fn add(&self, id: &Id, origin: &Destination, name: &str) -> Result<()> {
         let (origin, ssh_config) = (origin.clone(), self.client.config.clone());
-        let note = Note { origin, ssh_config, name: name.to_owned(), sent: Time::now() };
+        let note = Note {
+            origin,
+            ssh_config,
+            name: name.to_owned(),
+            sent: Time::now(),
+            shown: Vec::new(),
+        };
         let folder = self.home.sent();
         disk::make_private_folder(&folder)
             .with_context(|| format!("can't make {}; pass --home", folder.display()))?;
         disk::store(&self.path(id), &note)
+    }
+
+    /// Notes the result that is about to be shown, and opens what is sealed in it.
+    pub fn receive(&self, id: &Id, end: End) -> Result<End> {
+        if let Some(mut note) =
+            disk::load::<Note>(&self.path(id))?.filter(|_| !end.status.is_command)
+        {
+            let result = Extent::of_result(end.result()?)?;
+            if !note.shown.contains(&result) {
+                note.shown.push(result);
+                disk::store(&self.path(id), &note)?;
+            }
+        }
+        end.unsealed(&self.home)
+    }
+
+    pub fn shown(&self, id: &Id) -> Result<Vec<Extent>> {
+        Ok(disk::load(&self.path(id))?.map_or(Vec::new(), |note: Note| note.shown))
     }
 
     pub fn forget(&self, id: &Id) {

@@ -230,6 +230,11 @@ impl<'a> Shipment<'a> {
             Offered::Ready { link, id, host_id } => (link, id, host_id),
             Offered::Settled(_) => bail!(Replayed(envelope.id())),
         };
+        // Only the ID ties what comes back to what was signed.
+        ensure!(
+            envelope.header.is_none() || id == envelope.id(),
+            "{host} took the agent for another journey"
+        );
         self.notebook.add(&id, host, &envelope.name)?;
         parcel.committed = Some((&host_id, Time::now()));
         let settled =
@@ -250,7 +255,7 @@ impl<'a> Shipment<'a> {
     pub fn wait(&self, host: &Destination, id: &Id, screen: &mut Screen) -> Result<End> {
         let with_files = self.arguments.work.results.wants_files();
         let end = self.origin(host).wait(id.as_str(), screen, with_files);
-        end.map_err(|error| way_back(&error, id))?.unsealed(&self.notebook.home)
+        self.notebook.receive(id, end.map_err(|error| way_back(&error, id))?)
     }
 
     /// Carries out `--rm`.

@@ -5,21 +5,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::notebook::Notebook;
 use super::origin::Origin;
 use super::table::{row, table};
-use super::{json, print};
+use super::{json, options, print};
+use crate::agent::trail::Extent;
 use crate::agent::verdict::{self, KnownHosts, Verdict};
-use crate::policy::Home;
 use crate::text::say;
 
 pub fn verify(
     (origin, id): (Origin, String),
-    home: &Home,
+    notebook: &Notebook,
+    save: Option<&Path>,
     list: Option<&Path>,
     is_origin: bool,
     as_json: bool,
 ) -> Result<u8> {
-    let usual = home.config.join("host_keys");
+    let usual = notebook.home.config.join("host_keys");
     let path = list.unwrap_or(&usual);
     let text = match std::fs::read_to_string(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && list.is_none() => String::new(),
@@ -39,12 +41,15 @@ pub fn verify(
         Origin::There(_, host) if is_origin => Some(host.to_string()),
         _ => None,
     };
-    let findings = verdict::judge(
-        &envelope,
-        end.archive().context("no archive came")?,
-        &known,
-        first.as_deref(),
-    )?;
+    let archive = end.archive().context("no archive came")?;
+    let mut findings = verdict::judge(&envelope, archive, &known, first.as_deref())?;
+    let result = Extent::of(archive)?;
+    if notebook.shown(&envelope.id())?.iter().any(|shown| *shown != result) {
+        let why =
+            "the result that you were shown differs; this host or one on the way back changed it";
+        findings.last_mut().context("the trail is empty")?.raise(Verdict::Altered, why.into());
+    }
+    save.iter().try_for_each(|path| options::save(archive, path))?;
     let worst = [Verdict::Altered, Verdict::Unverified].into_iter();
     let worst =
         worst.filter_map(|verdict| findings.iter().find(|one| one.verdict == verdict)).next();
@@ -62,13 +67,16 @@ pub fn verify(
     })?;
     match (worst, signer) {
         (Some(one), _) if verdict == Verdict::Altered => {
-            say(format_args!("altered at {}, hop {}", one.host, one.hop))
+            say(format_args!("altered at {}, hop {}", one.suspect, one.hop))
         }
         (Some(one), _) => say(format_args!(
             "unverified at {}, hop {}; get that host's key from its owner, and add it to {}",
             one.host,
             one.hop,
             path.display()
+        )),
+        (None, Some(signer)) if envelope.id().is_child() => say(format_args!(
+            "verified, with the code that its host vouches was sent by an agent of {signer}"
         )),
         (None, Some(signer)) => say(format_args!("verified, with the code that {signer} signed")),
         (None, None) => say("the trail is verified; the agent was not signed, so its code is not"),

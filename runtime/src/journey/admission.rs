@@ -69,6 +69,9 @@ pub(super) fn sign_stop(host: &Host, record: &mut Record, parting: Parting) -> R
         to: parting.to,
         report: parting.report,
         key: key.key(),
+        doubtful_sender: record
+            .sender
+            .filter(|&sender| hop > 0 && !host.config.trusts(sender, key.key())),
         previous: record.envelope.link_before(hop),
         files: parting.files.digest(),
         result: Extent::of(parting.archive)?,

@@ -12,7 +12,7 @@ use super::{Site, arrival, dispatch, unwinding};
 use crate::agent::archive::in_memory;
 use crate::agent::inventory::Baseline;
 use crate::agent::trail::Birth;
-use crate::agent::{Report, source};
+use crate::agent::{Id, Report, source};
 use crate::spool::{Part, Record, State};
 use crate::units::{Span, Time};
 use crate::visit::Visit;
@@ -35,13 +35,6 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
     } else {
         share.parse().ok().context("children must be a count")?
     };
-    let left = allowance(stay);
-    ensure!(
-        share < left,
-        "this takes {} of the agent's children, and {left} are left (max_children)",
-        u64::from(share) + 1
-    );
-
     let mut archive = in_memory()?;
     let papers =
         source::pack_stream(bytes, name.as_ref(), 0, &archive, stay.plan.jail.storage)?.papers()?;
@@ -51,8 +44,15 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
         "a child may start with {MAX_FILES} files at most"
     );
 
-    let number = stay.record.children.len() as u32;
-    let id = stay.record.envelope.id().child(stay.record.envelope.hop, number);
+    let site = Site::open(stay.host.clone())?;
+    let (number, id) = next_number(stay, &site, &to.to_string(), &baseline.files.digest())?;
+    let left = allowance(stay);
+    ensure!(
+        share < left,
+        "this takes {} of the agent's children, and {left} are left (max_children)",
+        u64::from(share) + 1
+    );
+
     let mut child = Record {
         papers,
         children: Vec::new(),
@@ -74,7 +74,6 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
         why: "it is new".into(),
     };
 
-    let site = Site::open(stay.host.clone())?;
     let (journey, hop) = (site.spool.journey(&id), child.envelope.hop);
     // If it is here, an earlier attempt at this visit has sent it.
     if journey.hops()?.is_empty() && !site.spool.is_spent(&id) {
@@ -91,8 +90,29 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
         journey.save(&child)?;
     }
     let _ = dispatch::resume(&site);
-    stay.record.children.push(id.clone());
-    stay.record.children_left -= share + 1;
-    stay.spent_on_children += share + 1;
+    count(stay, id.clone(), share);
     Ok(id.to_string().into())
+}
+
+/// Passes over the children of an earlier attempt that went elsewhere, or had other files.
+fn next_number(stay: &mut Stay, site: &Site, to: &str, files: &str) -> Result<(u32, Id)> {
+    loop {
+        let (hop, number) = (stay.record.envelope.hop, stay.record.children.len() as u32);
+        let id = stay.record.envelope.id().child(hop, number);
+        let earlier = site.spool.journey(&id).latest()?;
+        match earlier.as_ref().and_then(|record| record.envelope.trail.get(hop as usize)) {
+            Some(stop)
+                if stop.files != files || stop.to.as_ref().is_some_and(|went| went != to) =>
+            {
+                count(stay, id, stop.children_left)
+            }
+            _ => return Ok((number, id)),
+        }
+    }
+}
+
+fn count(stay: &mut Stay, child: Id, share: u32) {
+    stay.record.children.push(child);
+    stay.record.children_left = stay.record.children_left.saturating_sub(share + 1);
+    stay.spent_on_children += share + 1;
 }

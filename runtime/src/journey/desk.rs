@@ -25,6 +25,8 @@ pub(super) struct Desk {
     pub calls: HashMap<String, u32>,
     /// The room that kept replies take.
     pub kept: u64,
+    /// The calls whose replies could not be kept.
+    pub unkept: Vec<String>,
 }
 
 /// The first `N` fields of `request` as text, and all that follows them.
@@ -39,7 +41,12 @@ pub(super) fn leading<const N: usize>(request: &[u8]) -> Result<([&str; N], &[u8
 
 impl Desk {
     pub fn new(stay: &Stay) -> Self {
-        Self { variables: Variables::of(&stay.host.home), calls: HashMap::new(), kept: 0 }
+        Self {
+            variables: Variables::of(&stay.host.home),
+            calls: HashMap::new(),
+            kept: 0,
+            unkept: Vec::new(),
+        }
     }
 
     pub fn answer(

@@ -5,11 +5,12 @@ use anyhow::{Context, Result, ensure};
 
 use super::desk::{Desk, leading};
 use super::stay::Stay;
-use crate::agent::signed;
-use crate::policy::Service;
+use crate::agent::{Envelope, signed};
+use crate::policy::{Home, Service};
 use crate::services::credits::Ledger;
 use crate::services::granted::{self, Call, Reply};
 use crate::services::keys;
+use crate::spool::{Journey, Record};
 use crate::visit::Visit;
 
 const MAX_ARGUMENTS: usize = 10_000;
@@ -40,7 +41,7 @@ pub(super) fn call(
     // The same call has the same name in every attempt, whatever else the agent does meanwhile.
     let (envelope, what) = (&stay.record.envelope, signed::digest(request));
     let earlier = desk.calls.get(&what).copied().unwrap_or(0);
-    let id = &signed::digest(format!("{} {} {what} {earlier}", envelope.id(), envelope.hop))[..32];
+    let id = &(stem(envelope) + &signed::digest(format!("{what} {earlier}"))[..16]);
     let close =
         |has_failed| stay.standing.owner.map_or(Ok(()), |key| ledger.close(key, id, has_failed));
     let kept = stay.journey.as_ref().map(|journey| journey.reply(envelope.hop, id)).transpose()?;
@@ -58,11 +59,11 @@ pub(super) fn call(
             if !service.transaction && has_charged != Some(true) {
                 return Ok(answer);
             }
-            let keep =
-                |journey: &crate::spool::Journey| journey.keep_reply(envelope.hop, id, &answer);
+            let keep = |journey: &Journey| journey.keep_reply(envelope.hop, id, &answer);
             if stay.journey.as_ref().is_some_and(|journey| keep(journey).is_err()) {
                 // The charge stays open, and that keeps a repeat from paying twice.
                 desk.calls.insert(what, earlier + 1);
+                desk.unkept.push(id.clone());
                 return Ok(answer);
             }
             answer
@@ -72,6 +73,26 @@ pub(super) fn call(
     desk.kept += (answer.len() as u64).next_multiple_of(4096);
     let _ = close(false);
     Ok(answer)
+}
+
+/// What the names of a visit's calls start with.
+fn stem(envelope: &Envelope) -> String {
+    signed::digest(format!("{} {}", envelope.id(), envelope.hop))[..16].to_owned()
+}
+
+/// Lets the charges stand whose replies the agent has had, though they could not be kept.
+pub(super) fn settle(desk: &Desk, stay: &Stay) {
+    for (key, call) in
+        stay.standing.owner.iter().flat_map(|key| desk.unkept.iter().map(move |call| (key, call)))
+    {
+        let _ = Ledger::of(&stay.host.home).close(*key, call, false);
+    }
+}
+
+/// Gives back what a visit that is over paid for calls that a crash cut short for good.
+pub(super) fn refund_unanswered(home: &Home, record: &Record) -> Result<()> {
+    let mut payers = record.envelope.signer().into_iter().chain(record.sender);
+    payers.try_for_each(|key| Ledger::of(home).close(key, &stem(&record.envelope), true))
 }
 
 /// Whatever goes wrong is the command's failure, so that a transaction answers `false`.

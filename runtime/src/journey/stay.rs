@@ -46,10 +46,16 @@ impl Stay<'_> {
             visit.note(&why);
         }
         let mut desk = Desk::new(&self);
+        let exit = self.serve(&mut desk, visit);
+        super::service::settle(&desk, &self);
+        exit
+    }
+
+    fn serve(&mut self, desk: &mut Desk, visit: &mut Visit) -> Exit {
         while let Some(request) = visit.run() {
             let granted = match request {
                 Request::Call => {
-                    let answer = visit.call().and_then(|call| desk.answer(&mut self, visit, &call));
+                    let answer = visit.call().and_then(|call| desk.answer(self, visit, &call));
                     visit.answer(answer);
                     continue;
                 }
@@ -106,8 +112,9 @@ impl Stay<'_> {
     /// Takes out of a signed agent's `archive` what the next host would refuse, and lists the rest.
     fn leave_code_behind(&self, visit: &mut Visit, archive: &File) -> Result<Inventory> {
         let files = Inventory::of(archive)?;
-        let new = self.record.envelope.baseline().map(|baseline| baseline.check_later(&files));
-        let new: BTreeSet<String> = new.transpose()?.into_iter().flatten().collect();
+        let Some(baseline) = self.record.envelope.baseline() else { return Ok(files) };
+        baseline.check_numbers(archive)?;
+        let new = BTreeSet::from_iter(baseline.check_later(&files)?);
         if new.is_empty() {
             return Ok(files);
         }

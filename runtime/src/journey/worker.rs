@@ -89,6 +89,7 @@ impl<'a> Worker<'a> {
         };
         self.journey.sync()?;
         self.journey.discard(self.record.envelope.hop, unneeded)?;
+        super::service::refund_unanswered(&self.site.host.home, &self.record)?;
         self.journey.discard_replies(self.record.envelope.hop)?;
         let must_chase =
             matches!(self.record.state, State::Moved(_)) && self.journey.kill_mark().exists();

@@ -93,11 +93,13 @@ impl Config {
         Ok(Standing { tier, signer, owner, doubt })
     }
 
+    /// `own` is this host's key.
+    pub fn trusts(&self, key: Key, own: Key) -> bool {
+        key == own || self.party(key).is_some_and(|(_, party)| party.trusted.unwrap_or(party.peer))
+    }
+
     fn doubt(&self, envelope: &Envelope, signer: Key, sender: Key, own: Key) -> Option<String> {
-        let trusts = |key: Key| {
-            key == own
-                || self.party(key).is_some_and(|(_, party)| party.trusted.unwrap_or(party.peer))
-        };
+        let trusts = |key| self.trusts(key, own);
         // Whoever starts a journey gets its results, so a copy in other hands must gain nothing.
         let name = |key| self.party(key).map(|(name, _)| name);
         let speaks_for_signer = |first: Key| {
@@ -118,7 +120,9 @@ impl Config {
                 stop.report.host, stop.key
             ));
         }
-        if envelope.hop > 0 && !trusts(sender) {
+        let earlier = envelope.trail.iter().filter_map(|stop| stop.doubtful_sender);
+        let mut senders = earlier.chain((envelope.hop > 0).then_some(sender));
+        if let Some(sender) = senders.find(|&key| seen.insert(key) && !trusts(key)) {
             return Some(format!("it was handed over by {sender}, which is not trusted here"));
         }
         let mut births = envelope.trail.iter().filter_map(|stop| stop.birth.as_ref());

@@ -48,6 +48,9 @@ impl Variables {
         expected: Option<&str>,
     ) -> Result<bool> {
         ensure!(value.len() <= MAX_VALUE, "a variable holds 64KiB at most");
+        // Other agents will compute with it, and a shell's arithmetic runs what is not a number.
+        let is_whole = |text: &str| text.parse::<i64>().is_ok();
+        ensure!(is_whole(value) || !is_whole(&declared.value.0), "{name} holds only whole numbers");
         let is_global = declared.scope == Scope::Global;
         let _lock = is_global.then(|| disk::lock_folder(&self.folder)).transpose()?;
         if let Some(expected) = expected
