@@ -3,6 +3,7 @@
 #[path = "../src/jail/seccomp/compile.rs"]
 mod seccomp;
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -35,6 +36,9 @@ fn build_shim(out: &Path) -> Result<()> {
         .env_remove("CARGO_BUILD_BUILD_DIR")
         .status()?;
     ensure!(status.success(), "the shim did not build; it needs a static C library (libc6-dev)");
-    fs::copy(folder.join(target).join("shim/dago-shim"), out.join("dago-shim"))?;
-    Ok(())
+    let (shim, mut hasher) =
+        (fs::read(folder.join(target).join("shim/dago-shim"))?, DefaultHasher::new());
+    hasher.write(&shim);
+    println!("cargo::rustc-env=DAGO_SHIM_HASH={:016x}", hasher.finish());
+    Ok(fs::write(out.join("dago-shim"), shim)?)
 }

@@ -131,3 +131,20 @@ fn a_port_is_allowed_by_name() {
     reach("db.lab", &web).fails().says("Permission denied");
     reach("host", &db).fails().says("Permission denied");
 }
+
+#[test]
+fn a_home_that_forbids_running_files_is_no_obstacle() {
+    let lab = Lab::new();
+    let home = dago_tests::account().dir;
+    for options in ["noexec", "ro", "exec"] {
+        let mount = format!(
+            "mount -t tmpfs -o {options},uid={} none {}",
+            dago_tests::account().uid,
+            home.display()
+        );
+        // With no range, since a lease in this home would be unknown to the other tests.
+        let machine = Machine::with(&lab, &format!("{NO_RANGE}; {mount}"));
+        lab.agent("agent", "result ran; chmod u+w /dago/dago-shim");
+        machine.bash("dago-run agent").exits(1).prints("ran\n").says("Read-only file system");
+    }
+}

@@ -162,3 +162,17 @@ fn an_unreadable_record_hides_no_other_and_recovery_reports_it() {
     host.ssh("ls").ok().says(&whole).never_says(&spoilt);
     lab.dago(&["--home", "a", "host", "recover"]).exits(1).says(&spoilt);
 }
+
+#[test]
+fn a_visit_whose_pid_1_is_killed_from_outside_runs_again() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let host = lab.host("a", &gate.tier());
+    let id = host.submit(&format!("{}; result attempt $DAGO_ATTEMPT", gate.wait()));
+    gate.await_callers(1);
+    let workers: Vec<i32> = host.processes().iter().map(|process| process.pid).collect();
+    let shims = dago_tests::processes("dago-shim").into_iter();
+    shims.filter(|shim| workers.contains(&shim.parent)).for_each(|shim| shim.kill());
+    gate.await_callers(2);
+    gate.open();
+    host.ssh(&format!("wait {id}")).ok().prints("attempt 2\n");
+}

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_wire::control::{self, Channel, Notice, Order};
+use nix::sched::CloneFlags;
 use nix::sys::{prctl, signal::Signal};
 use rustix::event::PollFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -30,6 +31,13 @@ fn become_shim(
     channel: &Channel,
 ) -> Result<Infallible> {
     // These need no ID map, so they overlap with its writing.
+    let namespaces = CloneFlags::CLONE_NEWNS
+        | CloneFlags::CLONE_NEWIPC
+        | CloneFlags::CLONE_NEWUTS
+        | CloneFlags::CLONE_NEWCGROUP
+        | CloneFlags::CLONE_NEWNET;
+    nix::sched::unshare(namespaces)
+        .context("can't make namespaces; see \"User namespaces\" in docs/host.md")?;
     nix::unistd::setsid()?;
     sys::signals::reset();
     mounts::detach_from_host()?;
@@ -40,6 +48,7 @@ fn become_shim(
     let sources = shares::Sources::open(&spec.shares)?;
     let image = spec.image.as_ref().map(|image| File::open(&image.root)).transpose();
     let image = image.context("can't open the image; remove it and add it again")?;
+    let shim = machine.shim.as_deref().and_then(super::shim::open);
     let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
 
     privileges::take_identity(spec, &machine.ids)?;
@@ -50,7 +59,7 @@ fn become_shim(
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(spec, machine, image.map(OwnedFd::from), sources)?;
+    let root = mounts::build_and_enter(spec, machine, shim, image.map(OwnedFd::from), sources)?;
     // Made under the new UID, or the program could not open /dev/stdout.
     let pipes = replace_standard_streams(program.one_output)?;
     privileges::limit(spec, machine.cgroup.is_some())?;

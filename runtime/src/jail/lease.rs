@@ -69,7 +69,7 @@ impl Drop for Lease {
 }
 
 /// No environment variable counts here: every login of the account must find the same folder.
-fn folder() -> Result<PathBuf> {
+pub(super) fn folder() -> Result<PathBuf> {
     let uid = geteuid().as_raw();
     let is_ours = |path: &Path| fs::metadata(path).is_ok_and(|found| found.uid() == uid);
     let folder = match account().map(|user| &user.dir).filter(|home| is_ours(home)) {

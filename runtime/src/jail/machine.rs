@@ -54,6 +54,8 @@ pub struct Machine {
     pub(super) ids: Ids,
     /// The cgroup under which jails get theirs.
     pub(super) cgroup: Option<PathBuf>,
+    /// The account's copy of the shim.
+    pub(super) shim: Option<PathBuf>,
     pub missing: Vec<Missing>,
 }
 
@@ -72,6 +74,6 @@ impl Machine {
             lack(Protection::Subuid, why);
             Ids::Own
         });
-        Ok(Self { ids, cgroup, missing })
+        Ok(Self { ids, cgroup, shim: super::shim::keep(), missing })
     }
 }

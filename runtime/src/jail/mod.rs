@@ -17,6 +17,7 @@ pub mod net;
 mod privileges;
 mod seccomp;
 mod shares;
+mod shim;
 mod sizes;
 
 use std::fs::File;
@@ -46,6 +47,18 @@ use crate::units::{Cores, Size};
 
 /// The UID and GID that the program sees.
 const INSIDE_ID: u32 = 1000;
+
+/// The jail's PID 1 got a SIGKILL, which its program can't send.
+#[derive(Debug)]
+pub struct Killed;
+
+impl std::error::Error for Killed {}
+
+impl std::fmt::Display for Killed {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("the jail's PID 1 was killed, by hand or for want of memory")
+    }
+}
 
 /// Everything about a jail, decided and checked beforehand.
 #[derive(Debug, Clone)]
@@ -117,13 +130,8 @@ impl Jail {
         let cgroup =
             machine.cgroup.as_deref().map(|parent| Cgroup::create(parent, spec)).transpose()?;
         let (channel, inner) = Channel::pair()?;
-        let namespaces = CloneFlags::CLONE_NEWUSER
-            | CloneFlags::CLONE_NEWNS
-            | CloneFlags::CLONE_NEWPID
-            | CloneFlags::CLONE_NEWIPC
-            | CloneFlags::CLONE_NEWUTS
-            | CloneFlags::CLONE_NEWCGROUP
-            | CloneFlags::CLONE_NEWNET;
+        // PID 1 makes the other namespaces itself, while its ID maps are written.
+        let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID;
         let folder = cgroup.as_ref().map(Cgroup::as_fd);
         let init = sys::clone(namespaces, folder, channel.as_fd(), || {
             init::run(spec, machine, program, &inner);
@@ -133,20 +141,22 @@ impl Jail {
 
         // The lease names PID 1 before PID 1 can have the UID.
         lease.record(init.pid())?;
-        let mapping = machine.ids.start_mapping(init.pid(), &lease)?;
+        let explain = |error: anyhow::Error| if init.was_killed() { Killed.into() } else { error };
+        let mapping = machine.ids.start_mapping(init.pid(), &lease).map_err(explain)?;
         let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
-        mapping.wait()?;
+        mapping.wait().map_err(explain)?;
         // If PID 1 has failed already, its notice says why.
         let _ = channel.send(&Order::Build, &[]);
 
         let mut files = match channel.receive()? {
             Some((Notice::Built, files)) => files.into_iter(),
             Some((Notice::Failed(why), _)) => bail!("can't build the jail: {why}"),
+            _ if init.was_killed() => bail!(Killed),
             _ if matches!(spec.seccomp, Profile::File(_)) => bail!(
                 "the jail's first process died; does {} allow what docs/seccomp.md says it needs?",
                 spec.seccomp
             ),
-            _ => bail!("the jail's first process was killed; is the memory limit too low?"),
+            _ => bail!("the jail's first process died"),
         };
         let mut next = || files.next().context("the jail sent too few descriptors");
         let mut pipe = || -> Result<File> {
@@ -169,7 +179,14 @@ impl Jail {
     pub fn start(&self, order: &Order, archive: &File, mailbox: &File) -> Result<()> {
         let procs = self.cgroup.as_ref().map(Cgroup::entrance).transpose()?;
         let files: Vec<_> = [archive, mailbox].into_iter().chain(&procs).map(File::as_fd).collect();
-        self.channel.send(order, &files)
+        self.channel
+            .send(order, &files)
+            .map_err(|error| if self.was_killed() { Killed.into() } else { error })
+    }
+
+    /// Whether something outside has killed PID 1. Ask only after a failure, since it may wait.
+    pub fn was_killed(&self) -> bool {
+        self.init.was_killed()
     }
 
     /// The memory and the storage that are free, as of the last [`Self::measure`].

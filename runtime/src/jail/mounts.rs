@@ -1,9 +1,8 @@
 //! The jail's file tree, built in the working directory and then made the root.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,10 +11,8 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use super::shares::{self, Share, by_descriptor};
-use super::{Machine, Spec, etc, sizes};
+use super::{Machine, Spec, etc, shim, sizes};
 use crate::{image, sys};
-
-const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/dago-shim"));
 
 const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
@@ -56,6 +53,7 @@ pub(super) fn detach_from_host() -> Result<()> {
 pub(super) fn build_and_enter(
     spec: &Spec,
     machine: &Machine,
+    shim: Option<OwnedFd>,
     image: Option<OwnedFd>,
     sources: shares::Sources,
 ) -> Result<Root> {
@@ -66,7 +64,7 @@ pub(super) fn build_and_enter(
     // Our own files come first, and all mount points: an image's overlay can't be written to.
     lay_out().context("can't make the jail's folders")?;
     etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
-    add_shim().context("can't write the shim")?;
+    shim::write(shim.as_ref()).context("can't write the shim")?;
     sizes::write(spec).context("can't write /sys")?;
     let root = match image {
         Some(image) => add_image(&own, &image, &sources)
@@ -74,6 +72,7 @@ pub(super) fn build_and_enter(
         None => add_host_image().map(|()| own).context("can't show the host's /usr")?,
     };
 
+    shim::mount(shim.as_ref()).context("can't bind the shim")?;
     add_dev().context("can't make /dev")?;
     let proc =
         add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
@@ -213,22 +212,6 @@ pub(super) fn mask(file: &str) -> Result<()> {
 fn add_host_image() -> Result<()> {
     ["usr"].iter().chain(&SYSTEM_FOLDERS).try_for_each(|name| show(name))?;
     etc::show_hosts()
-}
-
-fn add_shim() -> Result<()> {
-    let inside = |path: &str| Path::new(".").join(&path[1..]);
-    fs::create_dir_all(inside(dago_wire::BIN))?;
-    let mut options = File::options();
-    options
-        .write(true)
-        .create_new(true)
-        .mode(0o555)
-        .open(inside(dago_wire::SHIM))?
-        .write_all(SHIM)?;
-    for command in dago_wire::COMMANDS {
-        symlink(dago_wire::SHIM, inside(dago_wire::BIN).join(command))?;
-    }
-    Ok(())
 }
 
 fn add_dev() -> Result<()> {

@@ -17,7 +17,7 @@ use super::stay::{Exit, Stay, patiently};
 use super::{Caller, Site, admission, conclusion, dispatch, removal};
 use crate::agent::output::{Kind, Log};
 use crate::agent::{Address, Report};
-use crate::jail::NoFreeUid;
+use crate::jail::{Killed, NoFreeUid};
 use crate::policy::{DEFAULT_TIER, Home, Host, Plan};
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
@@ -131,11 +131,15 @@ impl<'a> Worker<'a> {
         Log::for_appending(self.journey.open_to_write(self.record.envelope.hop, Part::Output)?)
     }
 
+    fn has_attempts_left(&self) -> bool {
+        self.record.attempts < self.site.host.config.spool.max_attempts
+    }
+
     fn visit(&mut self) -> Result<()> {
         if self.journey.kill_mark().exists() {
             return self.kill();
         }
-        if self.record.attempts >= self.site.host.config.spool.max_attempts {
+        if !self.has_attempts_left() {
             let attempts = self.record.attempts;
             return self
                 .fail(format!("crashes cut the visit short {attempts} times (max_attempts)"));
@@ -147,6 +151,7 @@ impl<'a> Worker<'a> {
             Ok(Some(link)) => self.commit(link),
             Ok(None) => Ok(()),
             Err(_) if self.journey.kill_mark().exists() => self.kill(),
+            Err(error) if error.is::<Killed>() && self.has_attempts_left() => self.visit(),
             Err(error) => self.fail(error),
         }
     }
@@ -176,6 +181,7 @@ impl<'a> Worker<'a> {
         };
         match stay.conduct(&mut visit) {
             Exit::Left(link) => Ok(link),
+            Exit::Over { .. } if visit.was_cut_short() && self.has_attempts_left() => bail!(Killed),
             Exit::Over { mail } => {
                 let archive = patiently(|| Ok(journey.open_to_write(hop, Part::Departure)?))?;
                 let selection = if self.record.envelope.command.is_empty() {

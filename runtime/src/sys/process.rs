@@ -8,7 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use nix::sched::CloneFlags;
-use rustix::process::{Pid, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 /// A child made by [`clone`]. Dropping it kills it and waits for it.
 pub struct Child {
@@ -20,6 +21,15 @@ pub struct Child {
 impl Child {
     pub fn pid(&self) -> Pid {
         self.pid
+    }
+
+    /// Whether it has died of SIGKILL. One that is dying gets a second to do so.
+    pub fn was_killed(&self) -> bool {
+        let mut interest = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut interest, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = rustix::process::waitid(WaitId::PidFd(self.pidfd.as_fd()), options);
+        status.ok().flatten().and_then(|status| status.terminating_signal()) == Some(libc::SIGKILL)
     }
 
     /// Kills and reaps it, and returns what it and the children that it reaped have used.

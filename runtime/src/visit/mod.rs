@@ -328,6 +328,11 @@ impl<'a> Visit<'a> {
         }
     }
 
+    /// Whether it is over only because its PID 1 was killed from outside, which is as a crash.
+    pub fn was_cut_short(&self) -> bool {
+        matches!(self.ending, Some((Ending::Failed(_), _))) && self.jail.was_killed()
+    }
+
     /// DAGO's own words, into the agent's output.
     pub fn note(&mut self, words: &str) {
         self.streams.note(words);
