@@ -18,7 +18,11 @@ mod spool;
 
 mod services;
 
+mod audit;
+
 mod policy;
+
+mod enforce;
 
 mod agent;
 

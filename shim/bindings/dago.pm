@@ -6,7 +6,7 @@ use warnings;
 use Exporter 'import';
 use Socket qw(AF_UNIX MSG_NOSIGNAL SHUT_WR SOCK_STREAM pack_sockaddr_un);
 
-our @EXPORT    = qw(setdata getdata result sealed_result go mail_result query var unwind_agent agent_send);
+our @EXPORT    = qw(setdata getdata result sealed_result go mail_result query var unwind_agent agent_send attach why_denied);
 our @EXPORT_OK = qw(ask call);
 
 my $SOCKET = '/run/dago/socket';
@@ -82,6 +82,15 @@ sub require {
 # A reference to a hash of name => [value, status].
 sub query {
     return {map { shift(@$_) => $_ } _triples(ask('query'))};
+}
+
+# Makes one of the host's shares appear, and returns its place.
+sub attach {
+    return ask('attach', @_);
+}
+
+sub why_denied {
+    return ask('why_denied');
 }
 
 sub _triples {

@@ -18,6 +18,7 @@ __all__ = [
     "Error",
     "Verdict",
     "agent_send",
+    "attach",
     "ask",
     "call",
     "getdata",
@@ -29,6 +30,7 @@ __all__ = [
     "setdata",
     "unwind_agent",
     "var",
+    "why_denied",
 ]
 
 _SOCKET = "/run/dago/socket"
@@ -139,6 +141,16 @@ def require(**least: str | float) -> Verdict:
 def query() -> dict[str, tuple[str, str]]:
     """Return the value and the status of each variable and command."""
     return {name: (value, status) for name, value, status in _triples(ask("query"))}
+
+
+def attach(name: str) -> str:
+    """Make one of the host's shares appear, and return its place."""
+    return _decode(ask("attach", name))
+
+
+def why_denied() -> str:
+    """Return the last denial by one of the host's mechanisms, or an empty string."""
+    return _decode(ask("why_denied"))
 
 
 def _triples(answer: bytes) -> Iterable[tuple[str, str, str]]:

@@ -2,7 +2,8 @@
 package require Tcl 8.6-
 
 namespace eval dago {
-    namespace export setdata getdata result go mail_result query require var unwind_agent agent_send
+    namespace export setdata getdata result go mail_result query require var unwind_agent agent_send \
+        attach why_denied
 }
 
 # Sends one request and returns the body of its answer. Both are bytes.
@@ -84,6 +85,15 @@ proc dago::require pairs {
 # Returns a list of {name value status}.
 proc dago::query {} {
     Triples [Ask query]
+}
+
+# Makes one of the host's shares appear, and returns its place.
+proc dago::attach {name} {
+    Ask attach $name
+}
+
+proc dago::why_denied {} {
+    Ask why_denied
 }
 
 proc dago::var {verb name args} {

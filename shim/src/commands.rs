@@ -32,6 +32,10 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
         ("mail_result", [] | [_]) => ask("mail_result", &arguments)?,
         ("mail_result", _) => bail!("usage: mail_result [ADDRESS]"),
         ("query" | "require" | "var", _) => return negotiation::run(name, &arguments),
+        ("attach", [_]) => return print_line(&ask("attach", &arguments)?),
+        ("attach", _) => bail!("usage: attach NAME"),
+        ("why_denied", []) => return print_line(&ask("why_denied", &[])?),
+        ("why_denied", _) => bail!("usage: why_denied"),
         ("unwind_agent", _) => return nested::unwind(&arguments),
         ("agent_send", _) => return nested::send(&arguments),
         _ if granted::exists(name) => return granted::run(name, &arguments),
@@ -52,6 +56,15 @@ fn print(answer: &[u8]) -> Result<ExitCode> {
     }
     let lines: Vec<u8> = fields.flat_map(|item| item.iter().chain(b"\n")).copied().collect();
     io::stdout().write_all(&lines)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// An empty answer fails without a word.
+fn print_line(answer: &[u8]) -> Result<ExitCode> {
+    if answer.is_empty() {
+        return Ok(ExitCode::FAILURE);
+    }
+    io::stdout().write_all(&line(&[answer]))?;
     Ok(ExitCode::SUCCESS)
 }
 

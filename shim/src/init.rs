@@ -42,7 +42,8 @@ struct Init<'a> {
 
 impl<'a> Init<'a> {
     fn start(channel: &'a Channel, command: &[OsString]) -> Result<Self> {
-        let Some((Order::Start { interpreter, services }, files)) = channel.receive()? else {
+        let Some((Order::Start { interpreter, services, watched }, files)) = channel.receive()?
+        else {
             bail!("the supervisor did not say start");
         };
         let mut files = files.into_iter().map(File::from);
@@ -55,7 +56,7 @@ impl<'a> Init<'a> {
                 let mut program = launch::agent(interpreter.as_deref())?;
                 granted::provide(&services, &mut program)
                     .context("can't add the granted commands")?;
-                (program, Some(Server::bind(mailbox)?))
+                (program, Some(Server::bind(mailbox, watched)?))
             }
             [name, arguments @ ..] => (launch::command(name, arguments)?, None),
         };

@@ -42,15 +42,26 @@ pub struct Server {
     /// Requests that the supervisor has not been asked yet, each with what goes into the mailbox.
     queue: VecDeque<(UnixStream, Request, Vec<u8>)>,
     mailbox: File,
+    watched: Vec<String>,
+    /// The request of ours that the supervisor is being asked about.
+    deferred: Option<Vec<u8>>,
     /// The caller whose request the supervisor has.
     waiting: Option<UnixStream>,
 }
 
 impl Server {
-    pub fn bind(mailbox: File) -> Result<Self> {
+    pub fn bind(mailbox: File, watched: Vec<String>) -> Result<Self> {
         let listener = UnixListener::bind(dago_wire::SOCKET)?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, callers: Vec::new(), queue: VecDeque::new(), mailbox, waiting: None })
+        Ok(Self {
+            listener,
+            callers: Vec::new(),
+            queue: VecDeque::new(),
+            mailbox,
+            watched,
+            deferred: None,
+            waiting: None,
+        })
     }
 
     fn has_room(&self) -> bool {
@@ -82,6 +93,7 @@ impl Server {
         self.mailbox.set_len(0)?;
         self.mailbox.write_all_at(&call, 0)?;
         self.waiting = Some(stream);
+        self.deferred = self.is_watched(&call).then_some(call);
         Ok(Some(request))
     }
 
@@ -90,10 +102,18 @@ impl Server {
         let mut answer = vec![0; self.mailbox.metadata()?.len() as usize];
         self.mailbox.read_exact_at(&mut answer, 0)?;
         self.mailbox.set_len(0)?;
-        if let Some(stream) = self.waiting.take() {
-            self.advance(Caller { stream, stage: Stage::Hearing { answer, sent: 0 } });
+        let Some(stream) = self.waiting.take() else { return Ok(()) };
+        match self.deferred.take().filter(|_| answer == b"+") {
+            Some(request) => self.carry_out(stream, &request),
+            None => self.advance(Caller { stream, stage: Stage::Hearing { answer, sent: 0 } }),
         }
         Ok(())
+    }
+
+    fn is_watched(&self, request: &[u8]) -> bool {
+        let verb = request.split(|&byte| byte == 0).next().unwrap_or_default();
+        let verb = if verb == b"setarray" { b"setdata" } else { verb };
+        self.watched.iter().any(|name| name.as_bytes() == verb)
     }
 
     /// Whether the supervisor has a request, for which it may have frozen the agent.
@@ -122,6 +142,13 @@ impl Server {
                 let mut excess = (&caller.stream).take(MAX_EXCESS_A_TURN);
                 match read.and_then(|_| io::copy(&mut excess, &mut io::sink())) {
                     Ok(MAX_EXCESS_A_TURN) => Ok(true),
+                    Ok(_) if self.is_watched(request) => {
+                        return self.queue.push_back((
+                            caller.stream,
+                            Request::Call,
+                            std::mem::take(request),
+                        ));
+                    }
                     Ok(_) => return self.carry_out(caller.stream, request),
                     Err(error) => Err(error),
                 }

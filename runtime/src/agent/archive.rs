@@ -48,10 +48,14 @@ impl Entry {
         Self { path: name.into(), kind: Kind::File { size }, mode: 0o644, mtime: 0 }
     }
 
+    /// `None` for all but a regular file.
+    pub fn size(&self) -> Option<u64> {
+        if let Kind::File { size } = self.kind { Some(size) } else { None }
+    }
+
     /// About the room that it takes in a tar.
     pub fn stored_size(&self) -> u64 {
-        let body = if let Kind::File { size } = self.kind { size } else { 0 };
-        body.saturating_add(1024 + self.path.as_os_str().len() as u64)
+        self.size().unwrap_or(0).saturating_add(1024 + self.path.as_os_str().len() as u64)
     }
 }
 

@@ -123,7 +123,7 @@ impl Envelope {
 
     /// A signed journey has one ID whoever sends it. Only someone who holds an unsigned one's secret
     /// can present its ID, and only with its true owner.
-    fn first_id(&self) -> Id {
+    pub fn first_id(&self) -> Id {
         Id::derive(match &self.header {
             Some(header) => format!("dago signed\0{}", header.digest()),
             None => format!("dago journey\0{}\0{}", self.secret, self.owner),

@@ -25,5 +25,5 @@ pub use header::Header;
 pub use key::Key;
 pub use manifest::{Address, Manifest};
 pub use report::{Limit, Reason, Report};
-pub use settings::{Settings, parse_toml};
+pub use settings::{Release, Settings, parse_toml};
 pub use trail::Stop;

@@ -88,6 +88,12 @@ impl Report {
         Self { reason: Reason::Killed, exit_status: 137, signal, message, ..self }
     }
 
+    /// Says nothing that the agent had a hand in.
+    pub fn withheld(&self, why: impl fmt::Display) -> Self {
+        let blank = Self::refusal(self.id.as_ref(), &self.host, why);
+        Self { reason: Reason::Policy, uid: self.uid, missing: self.missing.clone(), ..blank }
+    }
+
     /// A word or two for a table.
     pub fn outcome(&self) -> String {
         match (self.reason, self.exit_status, self.signal) {

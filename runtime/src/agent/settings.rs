@@ -131,6 +131,27 @@ pub struct Settings {
     #[arg(long, value_name = "PROFILE", help_heading = "Grants")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seccomp: Option<Profile>,
+
+    /// Shares that appear only when the agent asks for them by name.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub attach: BTreeMap<String, Share>,
+
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mechanisms: Vec<String>,
+
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub release: Option<Release>,
+}
+
+/// When what an agent has made may leave the host.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Release {
+    Immediate,
+    Review,
 }
 
 impl Settings {
@@ -155,6 +176,9 @@ impl Settings {
             shares: [&self.shares[..], &over.shares].concat(),
             keep_groups: self.keep_groups || over.keep_groups,
             image: over.image.clone().or_else(|| self.image.clone()),
+            attach: self.attach.clone().into_iter().chain(over.attach.clone()).collect(),
+            mechanisms: [&self.mechanisms[..], &over.mechanisms].concat(),
+            release: self.release.or(over.release),
             images: [&self.images[..], &over.images].concat(),
             seccomp: over.seccomp.clone().or_else(|| self.seccomp.clone()),
         }

@@ -10,7 +10,8 @@ use super::options::{self, Results};
 use super::origin::Origin;
 use super::screen::Screen;
 use super::{
-    author, image, json, offers, origin, print, screen, send, show, signing, timeline, verify,
+    author, image, json, log, offers, origin, policy, print, review, screen, send, show, signing,
+    timeline, verify,
 };
 use crate::agent::source::Source;
 use crate::journey::{Site, dispatch, removal};
@@ -164,6 +165,19 @@ enum Verb {
     /// Read and set this host's variables
     #[command(subcommand)]
     Var(offers::Var),
+    /// Check and try out mechanisms, the rules over what an agent does
+    #[command(subcommand)]
+    Policy(policy::Verb),
+    /// Show what a held agent has made, or list those that are held
+    Review(review::Review),
+    /// Let the sender of a held agent have some of what it made
+    Release(review::Release),
+    /// End a held journey, and give its sender nothing
+    Reject(review::Reject),
+    /// Show this host's audit log
+    Log(log::Log),
+    /// Sum up what agents have used on this host, by signer and period
+    Usage(log::Usage),
     /// Manage the root file systems that jails can have
     #[command(subcommand)]
     Image(image::Verb),
@@ -265,6 +279,12 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             let Host { home, config } = Host::load(notebook.home)?;
             Ok(print(HostKey::of(&home)?.line(&config.name)? + "\n").map(|()| 0)?)
         }
+        Verb::Policy(verb) => policy::main(verb),
+        Verb::Review(what) => review::review(what, &Site::open(Host::load(notebook.home)?)?),
+        Verb::Release(what) => review::release(what, &Site::open(Host::load(notebook.home)?)?),
+        Verb::Reject(what) => review::reject(what, &Site::open(Host::load(notebook.home)?)?),
+        Verb::Log(which) => log::log(which, &notebook.home),
+        Verb::Usage(which) => log::usage(which, &notebook.home),
         Verb::Image(verb) => image::main(verb, &notebook.home),
         Verb::Host(HostVerb::Recover(format)) => recover(notebook.home, format.json),
     }

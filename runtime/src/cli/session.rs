@@ -89,7 +89,7 @@ pub fn serve(host: Result<Host>) -> Result<u8> {
         return serve::converse(opened, input, stdout).map(|()| 0);
     }
     let (site, key) = opened?;
-    site.host.config.check_not_revoked(key)?;
+    site.host.config.check_not_revoked(key).inspect_err(|why| site.refused(key, None, why))?;
     if scp::is_upload(&command) {
         let most = scan::most_bytes(site.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {

@@ -16,7 +16,7 @@ use nix::sys::{prctl, signal::Signal};
 use rustix::event::PollFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::{Machine, Program, Spec, landlock, mounts, net, privileges, shares};
+use super::{Machine, Program, Spec, landlock, mounts, net, privileges, seccomp, shares};
 use crate::sys;
 
 pub(super) fn run(spec: &Spec, machine: &Machine, program: &Program, channel: &Channel) {
@@ -46,6 +46,7 @@ fn become_shim(
     // With the account's UID still: a share may lie inside one of its private folders, and an
     // image does.
     let sources = shares::Sources::open(&spec.shares)?;
+    let attachable = spec.attachable.chunks(1).map(shares::Sources::open).collect::<Result<_>>()?;
     let image = spec.image.as_ref().map(|image| File::open(&image.root)).transpose();
     let image = image.context("can't open the image; remove it and add it again")?;
     let shim = machine.shim.as_deref().and_then(super::shim::open);
@@ -59,17 +60,23 @@ fn become_shim(
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(spec, machine, shim, image.map(OwnedFd::from), sources)?;
+    let root = mounts::build_and_enter(
+        spec,
+        machine,
+        shim,
+        image.map(OwnedFd::from),
+        sources,
+        attachable,
+    )?;
     // Made under the new UID, or the program could not open /dev/stdout.
     let pipes = replace_standard_streams(program.one_output)?;
     privileges::limit(spec, machine.cgroup.is_some())?;
     privileges::drop_all()?;
     landlock::restrict(&root).context("can't apply Landlock")?;
-    for filter in &spec.filters {
-        sys::load_seccomp(filter).context("can't load the seccomp filter")?;
-    }
+    let calls = seccomp::load(spec).context("can't load the seccomp filter")?;
 
-    let outer = pipes.iter().chain([&root.proc, &root.storage]).chain(&listeners);
+    let outer = pipes.iter().chain([&root.proc, &root.storage]).chain(&root.shelf);
+    let outer = outer.chain(&listeners).chain(&calls);
     channel.send(&Notice::Built, &outer.map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())?;
     let strings =
         |texts: &[String]| texts.iter().cloned().map(CString::new).collect::<Result<Vec<_>, _>>();

@@ -3,6 +3,7 @@
 //! This side runs as the account. It must not open a path that the jail's program chose, and must
 //! not believe what PID 1 says about limits.
 
+mod attach;
 mod cgroup;
 mod delegation;
 mod etc;
@@ -30,18 +31,21 @@ use dago_wire::control::{Channel, Notice, Order};
 use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+pub use attach::MAX_ATTACHABLE;
 pub use ids::{UidRange, account};
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Protection};
 pub use meter::Usage;
-pub use seccomp::{Filter, Profile};
+pub use seccomp::{Call, Calls, Filter, Heard, Profile};
 pub use shares::Share;
 
+use self::attach::Shelf;
 use self::cgroup::Cgroup;
 use self::lease::Lease;
 use self::meter::{Census, Meter};
 use self::net::{Port, Relay};
 use crate::image::{Image, Name};
+pub use crate::sys::Held;
 use crate::sys::{self, TaskClock};
 use crate::units::{Cores, Size};
 
@@ -72,6 +76,8 @@ pub struct Spec {
     pub ports: Vec<Port>,
     /// Their sources exist, and are canonical.
     pub shares: Vec<Share>,
+    /// Shares that are absent until [`Jail::attach`].
+    pub attachable: Vec<Share>,
     pub keep_groups: bool,
     /// `None` shows the host's own programs.
     pub image: Option<Arc<Image>>,
@@ -79,6 +85,8 @@ pub struct Spec {
     pub seccomp: Profile,
     /// Loaded in this order. A call must pass them all.
     pub filters: Vec<Filter>,
+    /// Calls that wait until the supervisor has answered.
+    pub watched: Vec<Call>,
 }
 
 impl Spec {
@@ -114,6 +122,9 @@ pub struct Jail {
     init: sys::Child,
     pub channel: Channel,
     pub relay: Relay,
+    /// `None` where the machine gives no seccomp listener.
+    pub calls: Option<Calls>,
+    shelf: Shelf,
     meter: Meter,
     cgroup: Option<Cgroup>,
     lease: Lease,
@@ -166,8 +177,11 @@ impl Jail {
         };
         let pipes = Pipes { stdin: pipe()?, stdout: pipe()?, stderr: pipe()? };
         let meter = Meter::new(spec, Census::new(next()?, clock), next()?);
-        let relay = Relay::new(&spec.ports, files)?;
-        Ok((Self { init, channel, relay, meter, cgroup, lease }, pipes))
+        let shelf = Shelf::new(spec.attachable.len(), &mut next)?;
+        let relay = Relay::new(&spec.ports, &mut files)?;
+        let calls =
+            files.next().map(|listener| Calls::new(listener, spec, init.pid().as_raw_pid()));
+        Ok((Self { init, channel, relay, calls, shelf, meter, cgroup, lease }, pipes))
     }
 
     /// The program's UID, as the host sees it.
@@ -192,6 +206,11 @@ impl Jail {
     /// The memory and the storage that are free, as of the last [`Self::measure`].
     pub fn room(&self) -> Result<(u64, u64)> {
         self.meter.room(self.cgroup.as_ref())
+    }
+
+    /// Makes one of [`Spec::attachable`] appear.
+    pub fn attach(&mut self, index: usize) -> Result<()> {
+        self.shelf.attach(index)
     }
 
     /// What the jail has used so far.

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use super::shares::{self, Share, by_descriptor};
-use super::{Machine, Spec, etc, shim, sizes};
+use super::{Machine, Spec, attach, etc, shim, sizes};
 use crate::{image, sys};
 
 const INERT: MountAttrFlags =
@@ -41,6 +41,8 @@ pub(super) struct Root {
     pub storage: OwnedFd,
     /// The only folders in which files can be made.
     pub writable: Vec<File>,
+    /// What the supervisor needs to attach shares later.
+    pub shelf: Vec<OwnedFd>,
 }
 
 /// From here on, no mount passes between the host and the jail.
@@ -56,6 +58,7 @@ pub(super) fn build_and_enter(
     shim: Option<OwnedFd>,
     image: Option<OwnedFd>,
     sources: shares::Sources,
+    attachable: Vec<shares::Sources>,
 ) -> Result<Root> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let own = new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?;
@@ -67,7 +70,7 @@ pub(super) fn build_and_enter(
     shim::write(shim.as_ref()).context("can't write the shim")?;
     sizes::write(spec).context("can't write /sys")?;
     let root = match image {
-        Some(image) => add_image(&own, &image, &sources)
+        Some(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
             .with_context(|| format!("can't mount the image {}", spec.image_name()))?,
         None => add_host_image().map(|()| own).context("can't show the host's /usr")?,
     };
@@ -78,7 +81,9 @@ pub(super) fn build_and_enter(
         add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
     sizes::mount(machine.cgroup.is_some()).context("can't make /sys")?;
     let (storage, writable) = add_storage(spec).context("can't make the home")?;
-    let shares = sources.mount(&Path::new(STAGE).join("empty"))?;
+    let empty = Path::new(STAGE).join("empty");
+    let shares = sources.mount(&empty)?;
+    let attachable = attachable.into_iter().map(|one| one.mount(&empty)).collect::<Result<_>>()?;
 
     nix::unistd::pivot_root(".", ".").context("pivot_root failed")?;
     umount2(".", MntFlags::MNT_DETACH).context("can't let go of the host's root")?;
@@ -87,9 +92,10 @@ pub(super) fn build_and_enter(
         add_share(&share, &place)
             .with_context(|| format!("can't put a share at {}", place.display()))?;
     }
+    let shelf = attach::set_aside(attachable).context("can't prepare a share of `attach`")?;
     sys::restrict_mount(&root, READ_ONLY)?;
     std::env::set_current_dir(dago_wire::HOME)?;
-    Ok(Root { proc, storage, writable })
+    Ok(Root { proc, storage, writable, shelf })
 }
 
 /// Mounts `root` over the host's, which absolute paths still lead into, and goes there.
@@ -118,11 +124,17 @@ fn lay_out() -> Result<()> {
 }
 
 /// Lays our `own` files over the image's, so that none of its links is on the way to one of ours.
-fn add_image(own: &OwnedFd, image: &OwnedFd, shares: &shares::Sources) -> Result<OwnedFd> {
+fn add_image<'a>(
+    own: &OwnedFd,
+    image: &OwnedFd,
+    shares: impl Iterator<Item = &'a shares::Sources<'a>>,
+) -> Result<OwnedFd> {
     let layers = format!("{}:{}", by_descriptor(own).display(), by_descriptor(image).display());
     let overlay = || new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")]);
     // A share's place may lie behind links of either layer, so a trial overlay finds it.
-    for (place, is_folder) in shares.places()? {
+    for (place, is_folder) in
+        shares.map(shares::Sources::places).collect::<Result<Vec<_>>>()?.concat()
+    {
         let trial = overlay()?;
         let place = image::resolve(&by_descriptor(&trial), place)?;
         drop(trial);
@@ -135,7 +147,7 @@ fn add_image(own: &OwnedFd, image: &OwnedFd, shares: &shares::Sources) -> Result
     start_root(&root).map(|()| root)
 }
 
-fn add_share(share: &OwnedFd, place: &Path) -> Result<()> {
+pub(super) fn add_share(share: &OwnedFd, place: &Path) -> Result<()> {
     // A link of the image's may lead anywhere in the jail.
     let root = Path::new("/");
     let place = root.join(image::resolve(root, place)?);

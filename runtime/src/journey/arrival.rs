@@ -12,6 +12,7 @@ use crate::agent::archive::Papers;
 use crate::agent::output::{Log, MAX_LOG};
 use crate::agent::signed::Signed;
 use crate::agent::{Envelope, Id, Key, scan};
+use crate::audit::Kind;
 use crate::disk;
 use crate::policy::Plan;
 use crate::spool::{Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
@@ -72,6 +73,7 @@ pub fn submit(site: &Site, sender: Key, name: &str, archive: impl Read) -> Resul
         }
     });
     accepted.inspect_err(|why| {
+        site.refused(sender, None, why);
         let refusal = Refusal { at: Time::now(), name, why: format!("{why:#}") };
         let _ = site.spool.add_refusal(&Sender::of(&sender.to_string()), refusal);
     })
@@ -230,6 +232,8 @@ impl<'a> Arrival<'a> {
             fs::rename(ticket.incoming(part), journey.path(hop, part))?;
         }
         journey.save(&record)?;
+        let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": ticket.label.bytes});
+        site.audit(&record.envelope, record.sender).record(Kind::Arrival, detail);
         // It is accepted, whatever fails now: the next arrival or `wait` would start it.
         let _ = ticket.restage(&lock, Stage::Queued);
         drop(ticket);

@@ -13,6 +13,7 @@ use crate::agent::archive::in_memory;
 use crate::agent::inventory::Baseline;
 use crate::agent::trail::Birth;
 use crate::agent::{Id, Report, source};
+use crate::enforce::{Event, names};
 use crate::spool::{Part, Record, State};
 use crate::units::{Span, Time};
 use crate::visit::Visit;
@@ -35,6 +36,7 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
     } else {
         share.parse().ok().context("children must be a count")?
     };
+    visit.permit(&Event::new(names::AGENT_SEND, [to.to_string().to_lowercase()]))?;
     let mut archive = in_memory()?;
     let papers =
         source::pack_stream(bytes, name.as_ref(), 0, &archive, stay.plan.jail.storage)?.papers()?;

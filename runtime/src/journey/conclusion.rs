@@ -1,55 +1,105 @@
 //! What is kept of a visit that ends its journey, and who hears of it.
 
 use std::fs::File;
-use std::path::Path;
+use std::io::Seek;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 
 use super::stay::patiently;
-use crate::agent::archive::{self, Writer};
-use crate::agent::{Address, Report, Settings, scan};
+use crate::agent::archive::{self, Entry, Kind, Writer};
+use crate::agent::{Address, Reason, Report, Settings, scan};
+use crate::enforce::{Event, names};
 use crate::policy::Plan;
 use crate::spool::Record;
 use crate::units::Size;
-use crate::visit::{Selection, Visit};
+use crate::visit::{Denied, Selection, Visit};
 
-/// Ends the visit, and writes `selection` of its home to `output`.
-///
-/// If the home can't be packed, `output` gets what came in `arrival`, with the result as it is
-/// now if that can be had; and a visit that had ended well is reported as failed.
+/// Ends the visit, and writes `selection` of its home to `output`, as far as the mechanisms let
+/// that out. If they let no mail go to the record's contact, it has none afterwards.
 pub(super) fn conclude(
     mut visit: Visit,
     selection: Option<Selection>,
     arrival: &File,
     output: &File,
+    record: &mut Record,
 ) -> Result<Report> {
     visit.stop();
-    let packed = selection.map(|selection| patiently(|| visit.pack(selection, output)));
-    let Some(Err(why)) = packed else { return Ok(visit.finish()) };
-    let why = format!("the files of this visit are lost: {why:#}");
-    let result = archive::in_memory()?;
-    let result = visit
-        .pack(Selection::Result, &result)
-        .is_ok_and(|packed| packed.storage > 0)
-        .then_some(result);
+    let loss = selection
+        .map(|selection| keep(&mut visit, selection, arrival, output))
+        .transpose()?
+        .flatten();
+    let status = visit.report().exit_status;
+    let secrecy = visit.permit(&Event::new(names::EXIT, [status])).err();
+    let has_failed = status != 0 || loss.is_some() || secrecy.is_some();
+    record.papers.contact.take_if(|to| {
+        let event = Event::new(names::MAIL, [to.as_str().to_lowercase()]);
+        !has_failed || visit.plan().check_mail(to).and_then(|()| visit.permit(&event)).is_err()
+    });
     let report = visit.finish();
-    let arrival = (selection != Some(Selection::Changed)).then_some(arrival);
-    patiently(|| merge(arrival, result.as_ref(), output))?;
-    Ok(match (report.exit_status, &report.message) {
-        (0, _) => report.failed(why),
-        (_, None) => Report { message: Some(why), ..report },
-        (_, Some(first)) => Report { message: Some(format!("{first}; {why}")), ..report },
+    Ok(match (secrecy, loss, &report.message) {
+        (Some(why), ..) => report.withheld(format!("how it ended is withheld: {why}")),
+        (_, None, _) => report,
+        (_, Some(why), _) if why.is::<Denied>() && status == 0 => {
+            Report { reason: Reason::Policy, ..report.failed(why) }
+        }
+        (_, Some(why), _) if status == 0 => report.failed(why),
+        (_, Some(why), None) => Report { message: Some(format!("{why:#}")), ..report },
+        (_, Some(why), Some(first)) => {
+            Report { message: Some(format!("{first}; {why:#}")), ..report }
+        }
     })
 }
 
-fn merge(arrival: Option<&File>, result: Option<&File>, output: &File) -> Result<()> {
-    let mut writer = Writer::new(output, Size::ANY)?;
-    for mut archive in [result, arrival].into_iter().flatten() {
-        std::io::Seek::rewind(&mut archive)?;
-        scan::entries(archive, Size::ANY, |entry, body| {
-            let is_replaced =
-                entry.path == Path::new(dago_wire::RESULT) && writer.has(dago_wire::RESULT);
-            if is_replaced { Ok(()) } else { writer.add(entry, body) }
+/// If the home can't or may not be packed, `output` gets what came in `arrival`, with the result
+/// as it is now if that can be had. Returns why.
+fn keep(
+    visit: &mut Visit,
+    selection: Selection,
+    arrival: &File,
+    output: &File,
+) -> Result<Option<Error>> {
+    let (why, result) = match visit.permit(&Event::bare(names::FILES)) {
+        Err(why) => (why.context("the files of this visit are withheld"), None),
+        Ok(()) => {
+            let Err(why) = patiently(|| visit.pack(selection, output)) else { return Ok(None) };
+            let result = archive::in_memory()?;
+            let has_result =
+                visit.pack(Selection::Result, &result).is_ok_and(|packed| packed.storage > 0);
+            (why.context("the files of this visit are lost"), has_result.then_some(result))
+        }
+    };
+    let arrival = (selection != Selection::Changed).then_some(arrival);
+    patiently(|| merge(arrival, result.as_ref(), &|_| true, output))?;
+    Ok(Some(why))
+}
+
+/// Writes the `chosen` entries of `new`, and those of `arrival` that they leave room for.
+pub(super) fn merge(
+    arrival: Option<&File>,
+    new: Option<&File>,
+    chosen: &dyn Fn(&Entry) -> bool,
+    output: &File,
+) -> Result<()> {
+    let (mut writer, mut taken) = (Writer::new(output, Size::ANY)?, Vec::<PathBuf>::new());
+    if let Some(mut new) = new {
+        new.rewind()?;
+        scan::entries(new, Size::ANY, |entry, body| {
+            if !chosen(entry) {
+                return Ok(());
+            }
+            taken.push(entry.path.clone());
+            writer.add(entry, body)
+        })?;
+    }
+    if let Some(mut arrival) = arrival {
+        arrival.rewind()?;
+        scan::entries(arrival, Size::ANY, |entry, body| {
+            let clashes = |path: &PathBuf| {
+                entry.path.starts_with(path)
+                    || entry.kind != Kind::Folder && path.starts_with(&entry.path)
+            };
+            if taken.iter().any(clashes) { Ok(()) } else { writer.add(entry, body) }
         })?;
     }
     writer.finish().map(drop)

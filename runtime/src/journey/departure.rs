@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::handover::{self, Backoff, Offered, Parcel, Settled};
 use super::stay::patiently;
 use super::worker::Worker;
+use crate::audit::Kind;
 use crate::spool::{Part, Pointer, Record, State};
 use crate::ssh::{Destination, Link, Trouble};
 use crate::units::Time;
@@ -35,7 +36,9 @@ impl Worker<'_> {
         match settled {
             Settled::Have { host_id } => {
                 self.record.state = State::Moved(Pointer { to: to.to_string(), host_id });
-                self.save()
+                self.save()?;
+                self.record_line(Kind::Hop, serde_json::json!({"to": to.to_string()}));
+                Ok(())
             }
             Settled::Never(why) => self.fail(why),
         }

@@ -1,26 +1,30 @@
 //! The requests that an agent makes of its host and that leave it in its jail.
 //! docs/languages.md has their fields.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::stay::Stay;
+use super::stay::{self, Stay};
 use super::{child, service, unwinding};
 use crate::agent::sealed;
+use crate::enforce::{Event, names};
 use crate::policy::{Access, STANDARD_VARIABLES, Variable};
 use crate::services::credits::Ledger;
 use crate::services::keys;
 use crate::services::negotiation::{self, Item};
-use crate::services::variables::Variables;
 use crate::visit::Visit;
 
+/// The requests that are events as they come.
+const VERBS: [&str; 9] =
+    ["seal", "unwind", "query", "require", "getvar", "setdata", "setarray", "getdata", "result"];
 const MAX_REQUIREMENTS: usize = 1000;
 
 /// What a visit's requests leave behind for its later ones.
+#[derive(Default)]
 pub(super) struct Desk {
-    variables: Variables,
     /// How often each call of a granted command has succeeded.
     pub calls: HashMap<String, u32>,
     /// The room that kept replies take.
@@ -39,16 +43,27 @@ pub(super) fn leading<const N: usize>(request: &[u8]) -> Result<([&str; N], &[u8
     Ok((fields, pieces.next().unwrap_or_default()))
 }
 
-impl Desk {
-    pub fn new(stay: &Stay) -> Self {
-        Self {
-            variables: Variables::of(&stay.host.home),
-            calls: HashMap::new(),
-            kept: 0,
-            unkept: Vec::new(),
+/// A request as the agent's author knows it: its name, and its arguments without any payload.
+fn describe<'a>(verb: &'a str, rest: &'a [u8]) -> (Cow<'a, str>, Vec<Cow<'a, str>>) {
+    let fields = rest.split(|&byte| byte == 0).filter(|_| !rest.is_empty());
+    let mut fields = fields.map(String::from_utf8_lossy);
+    let (name, count) = match verb {
+        "service" => {
+            let name = fields.next().unwrap_or_default();
+            (name, fields.next().and_then(|count| count.parse().ok()).unwrap_or(0))
         }
-    }
+        "getvar" => (names::VAR_GET.into(), 1),
+        "setvar" => (names::VAR_SET.into(), 2),
+        "setdata" | "setarray" => ("setdata".into(), 1),
+        "unwind" => ("unwind_agent".into(), 0),
+        "require" => (verb.into(), 2 * MAX_REQUIREMENTS),
+        "getdata" | "attach" | "agent_send" => (verb.into(), 1),
+        _ => (verb.into(), 0),
+    };
+    (name, fields.take(count.min(2 * MAX_REQUIREMENTS)).collect())
+}
 
+impl Desk {
     pub fn answer(
         &mut self,
         stay: &mut Stay,
@@ -56,7 +71,20 @@ impl Desk {
         request: &[u8],
     ) -> Result<Vec<u8>> {
         let ([verb], rest) = leading(request)?;
+        let (name, arguments) = describe(verb, rest);
+        stay::record_request(
+            visit,
+            &name,
+            &arguments.iter().map(|word| &**word).collect::<Vec<_>>(),
+        );
+        // Those that can be refused for another cause are judged once that is ruled out.
+        if !["service", "agent_send", "attach", "setvar", "why_denied"].contains(&verb) {
+            ensure!(VERBS.contains(&verb), "unknown request, or the wrong number of fields");
+            visit.permit(&Event::new(&name, &arguments))?;
+        }
         match verb {
+            // PID 1 carries these out.
+            "setdata" | "setarray" | "getdata" | "result" => return Ok(Vec::new()),
             "seal" => return seal(stay, rest),
             "service" => return service::call(self, stay, visit, rest),
             "unwind" => return unwinding::unwind(stay, rest),
@@ -66,12 +94,14 @@ impl Desk {
         let fields: Vec<&str> =
             str::from_utf8(request).context("a field is not UTF-8")?.split('\0').skip(1).collect();
         let answer = match (verb, &fields[..]) {
+            ("attach", [name]) => vec![visit.attach(name)?],
+            ("why_denied", []) => visit.guard.last_denial.iter().cloned().collect(),
             ("query", []) => self.query(stay, visit)?,
             ("require", pairs) => self.require(stay, visit, pairs)?,
             ("getvar", [name]) => vec![self.get(stay, visit, name)?],
-            ("setvar", [name, value]) => vec![self.set(stay, name, value, None)?],
+            ("setvar", [name, value]) => vec![self.set(stay, visit, name, value, None)?],
             ("setvar", [name, value, expected]) => {
-                vec![self.set(stay, name, value, Some(expected))?]
+                vec![self.set(stay, visit, name, value, Some(expected))?]
             }
             _ => bail!("unknown request, or the wrong number of fields"),
         };
@@ -113,6 +143,7 @@ impl Desk {
     fn set(
         &mut self,
         stay: &Stay,
+        visit: &mut Visit,
         name: &str,
         value: &str,
         expected: Option<&str>,
@@ -120,14 +151,22 @@ impl Desk {
         ensure!(!STANDARD_VARIABLES.contains(&name), "{name} is read-only");
         let variable = declared(stay, name).with_context(|| undeclared(name))?;
         ensure!(variable.access == Access::Writable, "{name} is not writable");
-        Ok(if self.variables.set(name, variable, value, expected)? { "set" } else { "differs" }
-            .into())
+        if stay.host.config.is_global(name) {
+            stay.plan.check_unreviewed()?;
+        }
+        visit.permit(&Event::new(names::VAR_SET, [name, value]))?;
+        Ok(if visit.guard.variables.set(name, variable, value, expected)? {
+            "set"
+        } else {
+            "differs"
+        }
+        .into())
     }
 
     fn item(&self, stay: &Stay, visit: &mut Visit, name: &str) -> Result<Option<Item>> {
         if let Some(variable) = declared(stay, name) {
-            let shown =
-                (variable.access != Access::Hidden).then(|| self.variables.get(name, variable));
+            let shown = (variable.access != Access::Hidden)
+                .then(|| visit.guard.variables.get(name, variable));
             return Ok(Some(Item::variable(
                 name,
                 shown.transpose()?.unwrap_or_default(),
@@ -136,6 +175,7 @@ impl Desk {
         }
         let may_run = match name {
             "go" | "agent_send" => stay.plan.may_leave(),
+            "attach" => !stay.plan.attachable.is_empty(),
             "mail_result" => stay.plan.may_mail(),
             _ => dago_wire::COMMANDS.contains(&name) || stay.plan.services.contains_key(name),
         };

@@ -153,7 +153,10 @@ fn watch(site: &Site, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
                 active = Instant::now();
             }
         }
-        let stays = query.wait_from.is_some() || query.kill && start.elapsed() < KILL_PATIENCE;
+        let stays = query.wait_from.is_some()
+            || query.kill
+                && start.elapsed() < KILL_PATIENCE
+                && !matches!(record.state, State::Held { .. });
         if !stays || matches!(record.state, State::Moved(_) | State::Ended { .. }) {
             return Ok(record);
         }
@@ -198,6 +201,7 @@ fn status(site: &Site, record: Record) -> Status {
             let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
             (Phase::Departing, Some(format!("waits for {to} to confirm{why}")))
         }
+        State::Held { .. } => (Phase::Held, Some(super::review::HELD.to_owned())),
         State::Moved(pointer) => (Phase::Unreachable, Some(format!("moved to {}", pointer.to))),
         State::Ended { mail_due: Some(to), .. } => {
             (Phase::Ended, Some(format!("the mail to {to} has not gone out yet")))

@@ -69,6 +69,9 @@ impl Berth<'_> {
 impl Run<'_> {
     pub fn run(&self, envelope: Envelope, papers: Papers) -> Result<Outcome> {
         let job = Job {
+            host: self.host,
+            standing: self.standing,
+            sender: None,
             envelope: &envelope,
             papers: &papers,
             archive: self.archive,
@@ -110,7 +113,13 @@ impl Run<'_> {
                     dispatch::withdraw(&site, &site.spool.lock()?, ticket)?;
                 }
                 let archive = in_memory()?;
-                let report = conclusion::conclude(visit, self.selection, self.archive, &archive)?;
+                let report = conclusion::conclude(
+                    visit,
+                    self.selection,
+                    self.archive,
+                    &archive,
+                    &mut record,
+                )?;
                 let asked = if let Exit::Over { mail } = exit { mail } else { None };
                 if let Some(to) = conclusion::recipient(self.granted, &record, asked, &report) {
                     self.mail(berth, record, to, &report, &archive)?;

@@ -18,6 +18,7 @@ pub mod info;
 pub mod local;
 pub mod protocol;
 pub mod removal;
+pub mod review;
 pub mod serve;
 mod service;
 mod stay;
@@ -26,7 +27,8 @@ pub mod worker;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::agent::{Id, Key};
+use crate::agent::{Envelope, Id, Key};
+use crate::audit::{Audit, Kind, Subject};
 use crate::policy::{Host, Plan};
 use crate::spool::{Record, Spool};
 use crate::ssh::{Client, Fault, Trouble};
@@ -74,6 +76,26 @@ impl Site {
     /// The most that an archive from `key` may unpack to, on its first visit.
     pub fn storage_limit(&self, key: Key) -> Result<Size> {
         Ok(Plan::storage_limit(self.host.config.tier(self.host.config.tier_of(key))?))
+    }
+
+    /// For an agent whose signatures have been checked.
+    fn audit(&self, envelope: &Envelope, sender: Option<Key>) -> Audit {
+        let Some(key) = sender else {
+            return Audit::local(&self.host, Subject::of(envelope, None, None));
+        };
+        let standing = admission::standing(&self.host, envelope, key).ok();
+        Audit::new(&self.host, Subject::of(envelope, sender, standing.as_ref()))
+    }
+
+    /// Puts on record that `key` was refused. Nothing in `envelope` need be true.
+    pub fn refused(&self, key: Key, envelope: Option<&Envelope>, why: &anyhow::Error) {
+        let mut subject =
+            envelope.map(|envelope| Subject::of(envelope, None, None)).unwrap_or_default();
+        let signed = envelope.filter(|envelope| envelope.check_header().is_ok());
+        subject.signer = signed.and_then(Envelope::signer).map(|signer| signer.to_string());
+        subject.key = Some(key.to_string());
+        Audit::new(&self.host, subject)
+            .record(Kind::Refusal, serde_json::json!({"why": format!("{why:#}")}));
     }
 
     fn client(&self) -> Client {

@@ -159,6 +159,8 @@ pub enum Phase {
     Running,
     Parked,
     Departing,
+    /// It waits for the host's steward.
+    Held,
     Ended,
     /// It has moved to a host that can't be asked now.
     Unreachable,

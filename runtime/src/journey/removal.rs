@@ -9,6 +9,7 @@ use super::follow::{self, Discard};
 use super::protocol::{self, Pass, Phase, Query, Removal, Reply, Request, Status};
 use super::{Caller, Site, dispatch, family};
 use crate::agent::Id;
+use crate::services::memory::Memory;
 use crate::spool::{Lock, State};
 use crate::ssh::{Client, Destination, Fault, Trouble};
 
@@ -79,7 +80,7 @@ fn is_finished(site: &Site, lock: &Lock, id: &Id) -> Result<bool> {
 }
 
 /// The spool's lock, at a moment when the journey has no ticket.
-fn await_workers(site: &Site, id: &Id) -> Result<Lock> {
+pub(super) fn await_workers(site: &Site, id: &Id) -> Result<Lock> {
     let start = Instant::now();
     while start.elapsed() < WORKER_PATIENCE {
         let lock = site.spool.lock()?;
@@ -138,6 +139,9 @@ pub fn sweep(site: &Site, may_ask: bool) -> Result<usize> {
     let lock = site.spool.lock()?;
     site.spool.expire_refusals(retention)?;
     site.spool.expire_spent(&lock)?;
+    let is_here =
+        |name: &str| name.parse().is_ok_and(|id| site.spool.journey(&id).changed().is_ok());
+    Memory::expire(&site.host.home, retention + POINTER_GRACE, is_here)?;
     site.spool.recount(&lock)?;
     dispatch::resume_locked(site, &lock)?;
     Ok(removed)

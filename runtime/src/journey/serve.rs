@@ -28,7 +28,7 @@ pub fn converse(
     let is_broken = opened.is_err();
     let reply = opened.and_then(|(site, key)| {
         let caller = Caller::Key(key);
-        site.host.config.check_not_revoked(key)?;
+        site.host.config.check_not_revoked(key).inspect_err(|why| site.refused(key, None, why))?;
         Ok(match protocol::read_request(&mut input)? {
             Request::Offer(offer) => take_offer(&site, key, *offer, &mut input, &mut output)?,
             Request::Follow(mut query) => follow::here(
@@ -72,7 +72,7 @@ fn take_offer(
     if envelope.hop == 0 {
         (envelope.owner, envelope.sent) = (key.to_string(), Time::now());
     }
-    envelope.check_form()?;
+    envelope.check_form().inspect_err(|why| site.refused(key, None, why))?;
     let host_id = site.spool.host_id.clone();
     ensure!(
         committed.as_ref().is_none_or(|committed| committed.host_id == host_id),
@@ -106,7 +106,7 @@ fn take_offer(
         let mut log = IncomingFile::new(&mut input);
         arrival.store_output(&mut log).inspect_err(|_| was_cut = log.was_cut).map(|()| arrival)
     });
-    let arrival = match stored {
+    let arrival = match stored.inspect_err(|why| site.refused(key, Some(&envelope), why)) {
         Ok(arrival) => arrival,
         // A sender that has committed can act on nothing less than a promise.
         Err(error) if committed.is_some() && !was_cut && is_lasting(&error) => {

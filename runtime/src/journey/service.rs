@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use super::desk::{Desk, leading};
 use super::stay::Stay;
 use crate::agent::{Envelope, signed};
+use crate::enforce::Event;
 use crate::policy::{Home, Service};
 use crate::services::credits::Ledger;
 use crate::services::granted::{self, Call, Reply};
-use crate::services::keys;
 use crate::spool::{Journey, Record};
 use crate::visit::Visit;
 
@@ -38,6 +38,11 @@ pub(super) fn call(
         "this visit's transactions have used up their 64MiB of the spool"
     );
 
+    let words = arguments.iter().map(|word| String::from_utf8_lossy(word));
+    if let Some(other) = visit.permit_command(&Event::new(name, words))? {
+        return Ok(encode(&other));
+    }
+
     // The same call has the same name in every attempt, whatever else the agent does meanwhile.
     let (envelope, what) = (&stay.record.envelope, signed::digest(request));
     let earlier = desk.calls.get(&what).copied().unwrap_or(0);
@@ -48,7 +53,10 @@ pub(super) fn call(
     let answer = match kept.flatten() {
         Some(answer) => answer,
         None => {
-            let call = Call { arguments: &arguments, input, environment: identity(stay, id) };
+            let mut environment =
+                granted::identity(stay.host, stay.standing, envelope, stay.record.attempts);
+            environment.push(("DAGO_CALL", id.to_owned()));
+            let call = Call { arguments: &arguments, input, environment };
             let reply = run(stay, visit, service, call, id);
             let answer = encode(&reply);
             if reply.status != 0 {
@@ -122,26 +130,4 @@ fn run(stay: &Stay, visit: &mut Visit, service: &Service, call: Call, id: &str) 
 fn encode(Reply { status, stdout, stderr }: &Reply) -> Vec<u8> {
     let stderr: Vec<u8> = stderr.iter().copied().filter(|&byte| byte != 0).collect();
     [status.to_string().as_bytes(), &stderr, stdout].join(&0)
-}
-
-/// Only what this host has checked for itself.
-fn identity(stay: &Stay, call: &str) -> Vec<(&'static str, String)> {
-    let (standing, config, envelope) = (stay.standing, &stay.host.config, &stay.record.envelope);
-    let name = standing.owner.and_then(|key| config.party(key)).map(|(name, _)| name.to_owned());
-    let variables = [
-        ("DAGO_HOST", Some(config.name.clone())),
-        (
-            "DAGO_RECIPIENT",
-            keys::host_identity(&stay.host.home).ok().map(|own| own.to_public().to_string()),
-        ),
-        ("DAGO_ID", Some(envelope.id().to_string())),
-        ("DAGO_HOP", Some(envelope.hop.to_string())),
-        ("DAGO_ATTEMPT", Some(stay.record.attempts.to_string())),
-        ("DAGO_CALL", Some(call.to_owned())),
-        ("DAGO_TIER", Some(standing.tier.clone())),
-        ("DAGO_SIGNER", standing.signer.map(|key| key.to_string())),
-        ("DAGO_OWNER", standing.owner.map(|key| key.to_string())),
-        ("DAGO_OWNER_NAME", name),
-    ];
-    variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }

@@ -5,18 +5,21 @@ use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
 use super::admission::{self, Parting};
 use super::desk::Desk;
 use super::handover::{self, Offered, Parcel, Settled};
 use crate::agent::inventory::{self, Inventory};
 use crate::agent::{Address, Limit, returned};
+use crate::audit::Kind;
 use crate::disk;
+use crate::enforce::{Event, names};
 use crate::policy::{Host, Plan, Standing};
 use crate::spool::{Journey, Part, Record, State};
 use crate::ssh::{Client, Destination, Link, Trouble};
 use crate::units::{Span, Time};
-use crate::visit::{Request, Selection, Visit};
+use crate::visit::{Denied, Request, Selection, Visit};
 
 pub(super) enum Exit {
     /// The journey ends here. The agent may have asked for its result to be mailed.
@@ -45,7 +48,7 @@ impl Stay<'_> {
         if let Some(why) = admission::demotion(self.host, &self.record.envelope, self.standing) {
             visit.note(&why);
         }
-        let mut desk = Desk::new(&self);
+        let mut desk = Desk::default();
         let exit = self.serve(&mut desk, visit);
         super::service::settle(&desk, &self);
         exit
@@ -56,29 +59,36 @@ impl Stay<'_> {
             let granted = match request {
                 Request::Call => {
                     let answer = visit.call().and_then(|call| desk.answer(self, visit, &call));
+                    answer.as_ref().err().inspect(|why| record_refusal(visit, why));
                     visit.answer(answer);
                     continue;
                 }
                 Request::Go { host, wait } => {
+                    record_request(visit, names::GO, &[&host]);
                     self.go(visit, &host, wait.as_deref()).map(Exit::Left)
                 }
                 Request::Mail { address } => {
-                    self.address(address).map(|to| Exit::Over { mail: Some(to) })
+                    record_request(visit, names::MAIL, &Vec::from_iter(address.as_deref()));
+                    self.address(visit, address).map(|to| Exit::Over { mail: Some(to) })
                 }
             };
             match granted {
                 Ok(exit) => return exit,
-                Err(why) => visit.deny(&why),
+                Err(why) => {
+                    record_refusal(visit, &why);
+                    visit.deny(&why);
+                }
             }
         }
         Exit::Over { mail: None }
     }
 
-    fn address(&self, given: Option<String>) -> Result<Address> {
+    fn address(&self, visit: &mut Visit, given: Option<String>) -> Result<Address> {
         let given = given.map(|address| address.parse()).transpose()?;
         let to = given.or(self.record.papers.contact.clone());
         let to = to.context("the agent came with no agent.contact; give an address")?;
-        self.plan.check_mail(&to).map(|()| to)
+        self.plan.check_mail(&to)?;
+        visit.permit(&Event::new(names::MAIL, [to.as_str().to_lowercase()])).map(|()| to)
     }
 
     /// Why the agent can't `act` in an owner's name.
@@ -133,6 +143,8 @@ impl Stay<'_> {
         let (to, wait) = self.check_departure(visit, host, wait)?;
         let (journey, hop) = ((self.folder)(self.record)?, self.record.envelope.hop);
         visit.pause()?;
+        // Only now: no event can come between the verdict and the packing.
+        visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
         let (archive, output) = (
             journey.open_to_write(hop, Part::Departure)?,
             journey.open_to_write(hop, Part::Output)?,
@@ -188,6 +200,20 @@ impl Stay<'_> {
         }
         *self.record = leaving;
         Ok(link)
+    }
+}
+
+pub(super) fn record_request(visit: &mut Visit, name: &str, arguments: &[&str]) {
+    visit.guard.audit.sample(Kind::Request, || json!({"request": name, "arguments": arguments}));
+}
+
+/// A mechanism's denial is on record already.
+fn record_refusal(visit: &mut Visit, why: &anyhow::Error) {
+    if !why.is::<Denied>() {
+        visit
+            .guard
+            .audit
+            .sample(Kind::Denial, || json!({"what": "request", "why": format!("{why:#}")}));
     }
 }
 

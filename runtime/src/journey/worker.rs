@@ -9,21 +9,22 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde_json::json;
 
 use super::follow::{self, Discard};
 use super::handover::Backoff;
 use super::protocol::Query;
 use super::stay::{Exit, Stay, patiently};
-use super::{Caller, Site, admission, conclusion, dispatch, removal};
+use super::{Caller, Site, admission, conclusion, dispatch, removal, review};
 use crate::agent::output::{Kind, Log};
 use crate::agent::{Address, Report};
 use crate::jail::{Killed, NoFreeUid};
-use crate::policy::{DEFAULT_TIER, Home, Host, Plan};
+use crate::policy::{DEFAULT_TIER, Home, Host, Plan, Standing};
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
 use crate::units::Time;
 use crate::visit::{Job, Output, Selection, Visit};
-use crate::{text, wait};
+use crate::{audit, disk, text, wait};
 
 /// Either program becomes a worker when this is its first argument. It is not for people.
 pub const FLAG: &str = "--internal-worker";
@@ -77,7 +78,10 @@ impl<'a> Worker<'a> {
     }
 
     pub fn is_done(&self) -> bool {
-        matches!(self.record.state, State::Moved(_) | State::Ended { mail_due: None, .. })
+        matches!(
+            self.record.state,
+            State::Moved(_) | State::Held { .. } | State::Ended { mail_due: None, .. }
+        )
     }
 
     /// Drops the files that nobody can ask for any more, and the ticket.
@@ -85,6 +89,7 @@ impl<'a> Worker<'a> {
         let unneeded: &[Part] = match self.record.state {
             State::Ended { kept: Part::Departure, .. } => &[Part::Arrival],
             State::Ended { .. } => &[Part::Departure],
+            State::Held { .. } => &[],
             _ => &Part::ALL,
         };
         self.journey.sync()?;
@@ -168,7 +173,7 @@ impl<'a> Worker<'a> {
         )?;
         self.site.host.config.check_signed(envelope, &standing)?;
         let arrival = journey.open(hop, Part::Arrival)?;
-        let mut visit = self.start(&plan, &arrival)?;
+        let mut visit = self.start(&plan, &standing, &arrival)?;
         let folder = &mut |_: &mut Record| Ok(journey.clone());
         let stay = Stay {
             host: &self.site.host,
@@ -180,7 +185,10 @@ impl<'a> Worker<'a> {
             folder,
         };
         match stay.conduct(&mut visit) {
-            Exit::Left(link) => Ok(link),
+            Exit::Left(link) => {
+                visit.finish();
+                Ok(link)
+            }
             Exit::Over { .. } if visit.was_cut_short() && self.has_attempts_left() => bail!(Killed),
             Exit::Over { mail } => {
                 let archive = patiently(|| Ok(journey.open_to_write(hop, Part::Departure)?))?;
@@ -189,15 +197,26 @@ impl<'a> Worker<'a> {
                 } else {
                     Selection::Changed
                 };
-                let report = conclusion::conclude(visit, Some(selection), &arrival, &archive)?;
+                let report = conclusion::conclude(
+                    visit,
+                    Some(selection),
+                    &arrival,
+                    &archive,
+                    &mut self.record,
+                )?;
                 archive.sync_all()?;
-                self.end(Part::Departure, report, mail).map(|()| None)
+                if plan.is_reviewed {
+                    self.hold(report)
+                } else {
+                    self.end(Part::Departure, report, mail)
+                }
+                .map(|()| None)
             }
         }
     }
 
     /// Waits for a UID if other homes of the account have leased them all.
-    fn start<'p>(&self, plan: &'p Plan, archive: &File) -> Result<Visit<'p>> {
+    fn start<'p>(&self, plan: &'p Plan, standing: &Standing, archive: &File) -> Result<Visit<'p>> {
         let (machine, attempt) = (self.site.host.unattended_machine()?, self.record.attempts);
         patiently(|| Ok(self.log()?.append(Kind::Host, self.site.name().as_bytes())?))?;
         if attempt > 1 {
@@ -207,10 +226,24 @@ impl<'a> Worker<'a> {
         let (mut pauses, kill_mark) =
             (Backoff::up_to(Duration::from_secs(1)), self.journey.kill_mark());
         loop {
-            let Record { envelope, papers, .. } = &self.record;
-            let job =
-                Job { envelope, papers, archive, attempt, kill_mark: Some(kill_mark.clone()) };
-            match Visit::start(plan, &machine, job, Output::Log(self.log()?)) {
+            let (host, Record { envelope, papers, sender, .. }) = (&self.site.host, &self.record);
+            let job = Job {
+                host,
+                standing,
+                sender: *sender,
+                envelope,
+                papers,
+                archive,
+                attempt,
+                kill_mark: Some(kill_mark.clone()),
+            };
+            let part = if plan.is_reviewed { Part::Withheld } else { Part::Output };
+            let log = Log::for_appending(self.journey.open_to_write(envelope.hop, part)?)?;
+            match Visit::start(plan, &machine, job, Output::Log(log)) {
+                // There is no room for the audit's line.
+                Err(error) if disk::is_disk_full(&error) && !kill_mark.exists() => {
+                    pauses.wait(&mut || Ok(()))?
+                }
                 Err(error) if error.is::<NoFreeUid>() && !kill_mark.exists() => {
                     pauses.wait(&mut || Ok(()))?
                 }
@@ -225,11 +258,26 @@ impl<'a> Worker<'a> {
         self.record.stop().map_or_else(blank, |stop| stop.report.clone())
     }
 
+    pub fn record_line(&self, kind: audit::Kind, detail: serde_json::Value) {
+        let mut audit = self.site.audit(&self.record.envelope, self.record.sender);
+        audit.subject.uid = self.record.stop().and_then(|stop| stop.report.uid);
+        audit.record(kind, detail);
+    }
+
+    fn hold(&mut self, report: Report) -> Result<()> {
+        self.journey.open(self.record.envelope.hop, Part::Withheld)?.sync_all()?;
+        patiently(|| Ok(self.log()?.append(Kind::Note, review::HELD.as_bytes())?))?;
+        self.record.state = State::Held { report };
+        self.save()
+    }
+
     pub fn fail(&mut self, why: impl Display) -> Result<()> {
+        self.record_line(audit::Kind::Refusal, json!({"why": format!("{why:#}")}));
         self.end(self.kept(), self.report_so_far().failed(why), None)
     }
 
     pub fn kill(&mut self) -> Result<()> {
+        self.record_line(audit::Kind::Refusal, json!({"why": "killed on request"}));
         self.end(self.kept(), self.report_so_far().killed(), None)
     }
 

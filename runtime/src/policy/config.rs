@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::Auditing;
 use super::offers::{self, Service, Variable};
 use super::trust::{DEFAULT_TIER, Party};
 use crate::agent::{Key, Settings, parse_toml};
+use crate::enforce::Mechanism;
 use crate::jail::{Profile, Protection, UidRange};
 use crate::units::{Size, Span};
 
@@ -34,6 +36,9 @@ pub struct Config {
     pub keys: BTreeMap<String, Party>,
     pub service: BTreeMap<String, Service>,
     pub variable: BTreeMap<String, Variable>,
+    pub mechanism: Vec<Mechanism>,
+    pub allow_interference: bool,
+    pub audit: Auditing,
 }
 
 /// The bounds of the spool.
@@ -88,12 +93,22 @@ impl Default for Config {
             keys: BTreeMap::new(),
             service: BTreeMap::new(),
             variable: BTreeMap::new(),
+            mechanism: Vec::new(),
+            allow_interference: false,
+            audit: Auditing::default(),
         }
     }
 }
 
 impl Config {
     pub(super) fn load(path: &Path) -> Result<Self> {
+        let config = Self::read(path)?;
+        config.check_mechanisms(path).with_context(|| path.display().to_string())?;
+        Ok(config)
+    }
+
+    /// With no look at the mechanisms.
+    pub fn read(path: &Path) -> Result<Self> {
         let shown = path.display().to_string();
         let bytes = match std::fs::read(path) {
             Err(error)
@@ -119,6 +134,7 @@ impl Config {
         );
         ensure!(self.max_agents > 0, "max_agents must be 1 or more");
         ensure!(self.spool.max_attempts > 0, "max_attempts must be 1 or more");
+        self.audit.check()?;
         for (name, tier) in &self.tier {
             self.check_tier(tier).with_context(|| format!("[tier.{name}]"))?;
         }
@@ -148,20 +164,28 @@ impl Config {
     }
 
     fn check_tier(&self, tier: &Settings) -> Result<()> {
-        for share in &tier.shares {
+        for share in tier.shares.iter().chain(tier.attach.values()) {
             ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
         }
         if let Some(profile @ Profile::File(path)) = &tier.seccomp {
             ensure!(path.is_absolute(), "the seccomp profile {profile} must have an absolute path");
         }
-        tier.services.iter().try_for_each(|name| self.service(name).map(drop))
+        for name in tier.attach.keys() {
+            ensure!(crate::text::is_plain_name(name), "{name:?} in `attach` is not a plain name");
+        }
+        tier.services.iter().try_for_each(|name| self.service(name).map(drop))?;
+        self.check_release(tier)
+    }
+
+    pub fn tiers(&self) -> impl Iterator<Item = (&String, &Settings)> {
+        self.tier.iter()
     }
 
     pub fn tier(&self, name: &str) -> Result<&Settings> {
         self.tier.get(name).with_context(|| format!("host.toml has no [tier.{name}]"))
     }
 
-    pub(super) fn service(&self, name: &str) -> Result<&Service> {
+    pub fn service(&self, name: &str) -> Result<&Service> {
         self.service.get(name).with_context(|| format!("host.toml has no [service.{name}]"))
     }
 

@@ -59,6 +59,15 @@ impl Home {
         self.state.join("variables")
     }
 
+    pub fn audit(&self) -> PathBuf {
+        self.state.join("audit")
+    }
+
+    /// What the mechanisms remember of each journey.
+    pub fn mechanisms(&self) -> PathBuf {
+        self.state.join("mechanisms")
+    }
+
     /// The sockets of warm SSH connections.
     pub fn connections(&self) -> PathBuf {
         self.state.join("ssh")

@@ -1,13 +1,16 @@
 //! From `host.toml`, flags and requests to an immutable [`Plan`]. All deciding happens here.
 
+mod auditing;
 mod choices;
 mod config;
 mod home;
+mod mechanisms;
 mod offers;
 mod plan;
 mod shares;
 mod trust;
 
+pub use auditing::Auditing;
 pub use config::{Bounds, Config};
 pub use home::Home;
 pub use offers::{Access, STANDARD_VARIABLES, Scope, Service, Variable};

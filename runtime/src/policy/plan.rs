@@ -2,15 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Host, Service, choices, shares};
-use crate::agent::{Address, Settings};
+use super::{Host, Service, choices, mechanisms, shares};
+use crate::agent::{Address, Release, Settings};
+use crate::enforce::Rules;
 use crate::jail::{self, net::MAX_PORTS};
 use crate::units::{Cores, Size, Span};
 
+pub(super) const DEFAULT_MEMORY: Size = Size::mebibytes(512);
+pub(super) const DEFAULT_CPU_TIME: Span = Span::seconds(600);
+pub(super) const DEFAULT_WALL_TIME: Span = Span::seconds(3600);
+pub(super) const DEFAULT_HOPS: u32 = 1000;
 const DEFAULT_STORAGE: Size = Size::mebibytes(256);
 const DEFAULT_STORED_OUTPUT: Size = Size::mebibytes(64);
 /// The trail of the longest journey has to fit in one frame.
@@ -34,6 +40,12 @@ pub struct Plan {
     pub max_children: u32,
     pub services: BTreeMap<String, Service>,
     pub env: BTreeMap<String, String>,
+    pub rules: Arc<Rules>,
+    /// The names of the jail's attachable shares.
+    pub attachable: Vec<String>,
+    /// Whether nothing leaves the host before the steward has released it.
+    pub is_reviewed: bool,
+    mechanisms: Vec<String>,
     images: Vec<String>,
     /// Lists of patterns: the grant, then any request. Each list must have a match.
     go: Vec<Vec<String>>,
@@ -55,19 +67,36 @@ impl Plan {
     ) -> Result<Self> {
         let (seccomp, filters) = choices::seccomp(granted, requests)?;
         ensure!(granted.keep_groups || !requests.keep_groups, "keep_groups is not granted here");
+        ensure!(
+            requests.attach.is_empty()
+                && requests.mechanisms.is_empty()
+                && requests.release.is_none(),
+            "`attach`, `mechanisms` and `release` are keys of tiers; an agent can't ask for them"
+        );
+        let is_reviewed = granted.release == Some(Release::Review);
+        ensure!(
+            !is_reviewed || output == Storage::Spool,
+            "the tier has release = \"review\", and a local run can't be held; use `dago send`, or \
+             another --tier"
+        );
+        let rules = host.config.rules(granted)?;
+        let shares = shares::resolve(&host.home, &granted.shares, &requests.shares)?;
+        let attachable = mechanisms::attachable(&host.home, granted, &shares)?;
         let jail = jail::Spec {
             hostname: host.config.name.clone(),
-            memory: limit("memory", granted.memory, requests.memory, Size::mebibytes(512))?,
+            memory: limit("memory", granted.memory, requests.memory, DEFAULT_MEMORY)?,
             cpu: limit("cpu", granted.cpu, requests.cpu, Cores(1.0))?,
             pids: limit("pids", granted.pids, requests.pids, 256)?,
             storage: limit("storage", granted.storage, requests.storage, DEFAULT_STORAGE)?,
             open_files: limit("open_files", granted.open_files, requests.open_files, 1024)?,
             ports: ports(granted, requests)?,
-            shares: shares::resolve(&host.home, &granted.shares, &requests.shares)?,
+            shares,
+            attachable: attachable.values().cloned().collect(),
             keep_groups: granted.keep_groups,
             image: choices::image(&host.home, granted, requests)?,
             seccomp,
             filters,
+            watched: rules.terms().iter().filter_map(mechanisms::call).collect(),
         };
         let stored = (output == Storage::Spool).then_some(DEFAULT_STORED_OUTPUT);
         let patterns = |granted: &Vec<String>, asked: &Vec<String>| {
@@ -78,21 +107,25 @@ impl Plan {
         };
         let plan = Self {
             jail,
-            cpu_time: limit("cpu_time", granted.cpu_time, requests.cpu_time, Span::seconds(600))?,
+            cpu_time: limit("cpu_time", granted.cpu_time, requests.cpu_time, DEFAULT_CPU_TIME)?,
             wall_time: limit(
                 "wall_time",
                 granted.wall_time,
                 requests.wall_time,
-                Span::seconds(3600),
+                DEFAULT_WALL_TIME,
             )?,
             max_output: match granted.max_output.or(stored) {
                 Some(most) => Some(limit("max_output", None, requests.max_output, most)?),
                 None => requests.max_output,
             },
-            max_hops: limit("max_hops", granted.max_hops, requests.max_hops, 1000)?,
+            max_hops: limit("max_hops", granted.max_hops, requests.max_hops, DEFAULT_HOPS)?,
             max_children: limit("max_children", granted.max_children, requests.max_children, 16)?,
             services: services(host, granted, requests)?,
             env: requests.env.iter().chain(&granted.env).cloned().collect(),
+            rules: rules.into(),
+            attachable: attachable.into_keys().collect(),
+            is_reviewed,
+            mechanisms: granted.mechanisms.clone(),
             images: granted.images.clone(),
             go: patterns(&granted.go, &requests.go),
             mail: patterns(&granted.mail, &requests.mail),
@@ -140,20 +173,31 @@ impl Plan {
             shares: jail.shares.clone(),
             keep_groups: jail.keep_groups,
             image: Some(jail.image_name()),
+            attach: self.attachable.iter().cloned().zip(jail.attachable.clone()).collect(),
+            mechanisms: self.mechanisms.clone(),
+            release: self.is_reviewed.then_some(Release::Review),
             images: self.images.clone(),
             seccomp: Some(jail.seccomp.clone()),
         }
     }
 
     pub fn may_leave(&self) -> bool {
-        !self.go[0].is_empty()
+        !self.go[0].is_empty() && !self.is_reviewed
     }
 
     pub fn may_mail(&self) -> bool {
-        !self.mail[0].is_empty()
+        !self.mail[0].is_empty() && !self.is_reviewed
+    }
+
+    /// For whatever would take something of the agent's past the steward.
+    pub fn check_unreviewed(&self) -> Result<()> {
+        let host = &self.jail.hostname;
+        ensure!(!self.is_reviewed, "nothing leaves {host} before review (`release` in its tier)");
+        Ok(())
     }
 
     pub fn check_go(&self, host: &str) -> Result<()> {
+        self.check_unreviewed()?;
         ensure!(
             all_match(&self.go, host),
             "{} does not allow going to {host}; that takes --allow-go, or `go` in its tier",
@@ -164,10 +208,12 @@ impl Plan {
 
     /// For the mail about a failure, which may be that no plan could be made.
     pub fn allows_mail(granted: &Settings, address: &Address) -> bool {
-        all_match(std::slice::from_ref(&granted.mail), address.as_str())
+        granted.release != Some(Release::Review)
+            && all_match(std::slice::from_ref(&granted.mail), address.as_str())
     }
 
     pub fn check_mail(&self, address: &Address) -> Result<()> {
+        self.check_unreviewed()?;
         ensure!(
             all_match(&self.mail, address.as_str()),
             "{} does not allow mail to {address}; that takes --allow-mail, or `mail` in its tier",
@@ -229,7 +275,7 @@ fn services(
 }
 
 /// A wildcard never stands for the `@` or `:` of a user or a port: a pattern must spell those.
-fn all_match(lists: &[Vec<String>], text: &str) -> bool {
+pub(super) fn all_match(lists: &[Vec<String>], text: &str) -> bool {
     let marks = |text: &str| text.matches(['@', ':']).collect::<String>();
     let matches = |pattern: &String| {
         let pattern = pattern.trim();

@@ -68,6 +68,8 @@ fn guard_secrets(home: &Home, source: &Path) -> Result<()> {
         home.keys(),
         home.credits(),
         home.variables(),
+        home.audit(),
+        home.mechanisms(),
     ];
     closed.extend(users.iter().flatten().map(|folder| folder.join(".ssh")));
     closed.extend(identity_files(home));
@@ -91,7 +93,7 @@ fn guard_secrets(home: &Home, source: &Path) -> Result<()> {
 }
 
 /// Whether `inner` exists and is `outer` or lies below it. By inode, so a bind mount is no way round.
-fn holds(outer: &Path, inner: &Path) -> bool {
+pub(super) fn holds(outer: &Path, inner: &Path) -> bool {
     let identity = |path: &Path| fs::metadata(path).map(|found| (found.dev(), found.ino())).ok();
     let outer = identity(outer);
     outer.is_some()

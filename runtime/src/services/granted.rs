@@ -15,8 +15,10 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use super::keys;
+use crate::agent::Envelope;
 use crate::agent::archive::in_memory;
-use crate::policy::{Home, Service};
+use crate::policy::{Home, Host, Service, Standing};
 use crate::{sys, wait};
 
 /// Returns when one of the descriptors is ready, or soon anyway. An error ends the command.
@@ -95,6 +97,32 @@ fn collect(child: &mut Child, service: &Service, attend: Attend) -> Result<[Vec<
         let open = pipes.iter().flatten().map(File::as_fd);
         attend(&open.chain([process.as_fd()]).collect::<Vec<_>>())?;
     }
+}
+
+/// Only what this host has checked for itself.
+pub fn identity(
+    host: &Host,
+    standing: &Standing,
+    envelope: &Envelope,
+    attempt: u32,
+) -> Vec<(&'static str, String)> {
+    let config = &host.config;
+    let name = standing.owner.and_then(|key| config.party(key)).map(|(name, _)| name.to_owned());
+    let variables = [
+        ("DAGO_HOST", Some(config.name.clone())),
+        (
+            "DAGO_RECIPIENT",
+            keys::host_identity(&host.home).ok().map(|own| own.to_public().to_string()),
+        ),
+        ("DAGO_ID", Some(envelope.id().to_string())),
+        ("DAGO_HOP", Some(envelope.hop.to_string())),
+        ("DAGO_ATTEMPT", Some(attempt.to_string())),
+        ("DAGO_TIER", Some(standing.tier.clone())),
+        ("DAGO_SIGNER", standing.signer.map(|key| key.to_string())),
+        ("DAGO_OWNER", standing.owner.map(|key| key.to_string())),
+        ("DAGO_OWNER_NAME", name),
+    ];
+    variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 /// Enough for it to run `dago` on this host's home.

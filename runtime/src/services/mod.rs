@@ -4,5 +4,6 @@ pub mod credits;
 pub mod granted;
 pub mod keys;
 pub mod mail;
+pub mod memory;
 pub mod negotiation;
 pub mod variables;

@@ -21,16 +21,23 @@ pub enum Part {
     Departure,
     /// The output of the whole journey so far.
     Output,
+    /// The output of a visit that is under review.
+    Withheld,
+    /// The archive with what the steward has released.
+    Released,
 }
 
 impl Part {
-    pub const ALL: [Self; 3] = [Self::Arrival, Self::Departure, Self::Output];
+    pub const ALL: [Self; 5] =
+        [Self::Arrival, Self::Departure, Self::Output, Self::Withheld, Self::Released];
 
     pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::Arrival => "in.tar",
             Self::Departure => "out.tar",
             Self::Output => "log",
+            Self::Withheld => "held.log",
+            Self::Released => "released.tar",
         }
     }
 }

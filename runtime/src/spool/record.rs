@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Part;
 use crate::agent::archive::Papers;
-use crate::agent::{Address, Envelope, Id, Key, Stop};
+use crate::agent::{Address, Envelope, Id, Key, Report, Stop};
 use crate::units::Time;
 
-/// `Queued → Running → (Parked →) Departing → Moved`, or to `Ended` from any but the last.
+/// `Queued → Running → (Parked →) Departing → Moved`, or to `Ended` from any but the last. Under
+/// review, `Running → Held → Ended`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "is", rename_all = "snake_case")]
 pub enum State {
@@ -30,6 +31,10 @@ pub enum State {
         why: Option<String>,
     },
     Moved(Pointer),
+    /// It is over, and waits for the steward.
+    Held {
+        report: Report,
+    },
     /// `kept` is the archive that the owner gets.
     Ended {
         kept: Part,

@@ -10,7 +10,7 @@ use rustix::mount::MountAttrFlags;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::Pid;
 
-fn check(result: libc::c_long) -> io::Result<libc::c_long> {
+pub(super) fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
@@ -23,13 +23,17 @@ pub fn join_new_keyring() -> io::Result<()> {
 
 /// Installs a classic BPF program as a seccomp filter.
 pub fn load_seccomp(program: &[u8]) -> io::Result<()> {
+    set_filter(program, 0).map(drop)
+}
+
+pub(super) fn set_filter(program: &[u8], flags: libc::c_ulong) -> io::Result<libc::c_long> {
     let program = libc::sock_fprog {
         len: (program.len() / size_of::<libc::sock_filter>()) as u16,
         filter: program.as_ptr().cast_mut().cast(),
     };
     let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: the kernel copies `len` instructions, which the slice holds, and writes nothing.
-    check(unsafe { libc::syscall(libc::SYS_seccomp, mode, 0, &raw const program) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) })
 }
 
 fn mount_setattr(base: RawFd, path: &CStr, flags: i32, set: MountAttrFlags) -> io::Result<()> {

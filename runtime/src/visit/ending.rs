@@ -18,6 +18,8 @@ pub(super) enum Ending {
     /// The supervisor got this signal.
     Interrupted(i32),
     Killed,
+    /// A mechanism has halted it.
+    Policy(String),
     Failed(String),
 }
 
@@ -27,6 +29,9 @@ impl Ending {
         let (reason, exit_status, signal, message) = match *self {
             Self::Killed => return report.killed(),
             Self::Failed(ref why) => return report.failed(why),
+            Self::Policy(ref why) => {
+                (Reason::Policy, by_signal(libc::SIGKILL), Some(libc::SIGKILL), Some(why.clone()))
+            }
             Self::Interrupted(signal) => (
                 Reason::Killed,
                 by_signal(signal),

@@ -4,43 +4,51 @@
 //! takes nothing that PID 1 says about limits on trust.
 
 mod calls;
+mod denials;
 mod ending;
 mod environment;
+mod events;
+mod guard;
+mod orders;
 mod streams;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use dago_wire::control::{Notice, Order};
 pub use dago_wire::control::{Request, Selection};
 use rustix::event::{PollFd, PollFlags};
+use serde_json::json;
 
 use self::ending::Ending;
 use self::environment::environment;
+pub use self::guard::Denied;
+use self::guard::Guard;
 pub use self::streams::Output;
 use self::streams::Streams;
-use crate::agent::archive::{Contents, Papers, in_memory};
-use crate::agent::{Envelope, Id, Limit, Reason, Report, scan};
-use crate::jail::{Jail, Machine, Program, Protection, Usage};
-use crate::policy::Plan;
+use crate::agent::archive::{Papers, in_memory};
+use crate::agent::{Envelope, Id, Key, Limit, Reason, Report};
+use crate::audit::Kind;
+use crate::enforce::{Event, names};
+use crate::jail::{Call, Held, Jail, Machine, Program, Protection, Usage};
+use crate::policy::{Host, Plan, Standing};
 use crate::sys::signals;
-use crate::units::Size;
-use crate::wait::{self, Timed};
+use crate::wait;
 
 /// How long a program has to end by itself after Ctrl-C.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long PID 1 may stay silent when it has an order. It may have a hundredth of a core.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// How long we go on relaying what the program sent just before its end.
-const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// What is to run.
 pub struct Job<'a> {
+    pub host: &'a Host,
+    pub standing: &'a Standing,
+    /// The key that delivered it. A local run has none.
+    pub sender: Option<Key>,
     pub envelope: &'a Envelope,
     pub papers: &'a Papers,
     pub archive: &'a File,
@@ -68,6 +76,11 @@ pub struct Visit<'a> {
     /// Holds a call, and then its answer.
     mailbox: File,
     is_stopped: bool,
+    pub guard: Guard,
+    /// System calls that the mechanisms have yet to see, each with its caller if that waits.
+    unjudged: VecDeque<(Event, Option<Held>)>,
+    /// The watched calls, as events name them.
+    call_names: BTreeMap<Call, String>,
 }
 
 impl<'a> Visit<'a> {
@@ -77,14 +90,24 @@ impl<'a> Visit<'a> {
             environment: environment(plan, &job),
             one_output: output.is_one_file(),
         };
+        let mut guard = Guard::new(plan, &job)?;
         let (jail, pipes) = Jail::build(&plan.jail, machine, &program)?;
-        let streams =
+        guard.audit.subject.uid = Some(jail.uid());
+        let detail = json!({"name": job.envelope.name, "attempt": job.attempt, "observed": jail.calls.is_some()});
+        guard.audit.require(Kind::Start, detail)?;
+        let mut streams =
             Streams::new(pipes, output, plan.max_output, !job.envelope.command.is_empty());
+        if plan.rules.watches(names::OUTPUT) {
+            streams.gate();
+        }
+        let watched = names::AT_HOME.into_iter().filter(|name| plan.rules.watches(name));
+        let watched = watched.map(str::to_owned).collect();
+        let call_name = |&call: &Call| (call, format!("{}{call}", names::SYS));
         let services = plan.services.iter().map(|(name, service)| (name.clone(), service.stdin));
         let interpreter = job.papers.manifest.interpreter.clone();
         let mailbox = in_memory()?;
         jail.start(
-            &Order::Start { interpreter, services: services.collect() },
+            &Order::Start { interpreter, services: services.collect(), watched },
             job.archive,
             &mailbox,
         )?;
@@ -105,6 +128,9 @@ impl<'a> Visit<'a> {
             request: None,
             mailbox,
             is_stopped: false,
+            guard,
+            unjudged: VecDeque::new(),
+            call_names: plan.jail.watched.iter().map(call_name).collect(),
         })
     }
 
@@ -123,16 +149,29 @@ impl<'a> Visit<'a> {
     /// Waits until there is something to do, or one of `others` can be read, and does it.
     fn turn(&mut self, others: &[BorrowedFd]) -> Result<()> {
         let mut interests = vec![PollFd::new(&self.jail.channel, PollFlags::IN)];
+        interests.extend(self.jail.calls.iter().map(|calls| PollFd::new(calls, PollFlags::IN)));
         interests.extend(self.streams.interests());
         interests.extend(others.iter().map(|file| PollFd::new(file, PollFlags::IN)));
         let first_of_relay = interests.len();
         interests.extend(self.jail.relay.interests());
-        wait::poll(&mut interests, self.next_check.saturating_duration_since(Instant::now()))?;
+        let timeout = self.next_check.saturating_duration_since(Instant::now());
+        wait::poll(
+            &mut interests,
+            if self.unjudged.is_empty() { timeout } else { Duration::ZERO },
+        )?;
+        let has_call = self.jail.calls.is_some() && interests[1].revents().contains(PollFlags::IN);
         let ready: Vec<bool> = interests.iter().map(|one| !one.revents().is_empty()).collect();
 
         self.jail.relay.advance(ready[first_of_relay..].iter().copied());
+        self.judge_connections();
         self.jail.relay.take_failures().iter().for_each(|failure| self.streams.note(failure));
         self.streams.advance()?;
+        // Output first: it was written before the call or the request that comes with it.
+        self.judge_output();
+        if has_call {
+            self.hear()?;
+        }
+        self.judge_calls();
         if ready[0] {
             self.receive()?;
         }
@@ -226,106 +265,14 @@ impl<'a> Visit<'a> {
     /// Keeps the limits in force while the caller waits for something else. Fails once the visit
     /// is over.
     pub fn watch(&mut self) -> io::Result<()> {
-        if let Err(error) = self.check() {
+        if let Err(error) = self.hear_all().and_then(|()| self.check()) {
             self.fail(&error);
         }
         self.ending.as_ref().map_or(Ok(()), |_| Err(io::Error::other("the visit was ended")))
     }
 
-    fn await_answer(&mut self) -> Result<()> {
-        let start = Instant::now();
-        while start.elapsed() < PATIENCE {
-            if wait::ready(&self.jail.channel, PollFlags::IN, Duration::from_secs(1))?
-                && let Some(answer) = self.receive()?
-            {
-                if let Notice::Done { warning: Some(warning), overflowed } = answer {
-                    self.limits_hit.extend(overflowed.then_some(Limit::Storage));
-                    self.streams.note(&warning);
-                }
-                return Ok(());
-            }
-        }
-        bail!("the jail's PID 1 does not answer")
-    }
-
-    fn order(&mut self, order: &Order) -> Result<()> {
-        self.jail.channel.send(order, &[])?;
-        self.await_answer()
-    }
-
-    fn freeze(&mut self) -> Result<()> {
-        if self.jail.freeze(true)? { Ok(()) } else { self.order(&Order::Freeze) }
-    }
-
-    fn thaw(&mut self) -> Result<()> {
-        if self.jail.freeze(false)? { Ok(()) } else { self.jail.channel.send(&Order::Thaw, &[]) }
-    }
-
-    /// Holds the agent still, with all its output passed on, so that it can be packed.
-    pub fn pause(&mut self) -> Result<()> {
-        self.freeze()?;
-        self.streams.drain()?;
-        self.measure()?;
-        self.watch()?;
-        self.streams.require_stored()
-    }
-
-    /// Tells the agent why its request failed, and lets it go on.
-    pub fn deny(&mut self, why: &anyhow::Error) {
-        let why = Order::Deny(format!("{why:#}").chars().take(2000).collect());
-        if self.ending.is_none()
-            && let Err(error) = self.thaw().and_then(|()| self.jail.channel.send(&why, &[]))
-        {
-            self.fail(&error);
-        }
-    }
-
-    /// Ends the agent's processes. PID 1 stays, to pack. A visit that had not ended ends well.
-    pub fn stop(&mut self) {
-        self.end(Ending::Exited(0));
-        if std::mem::replace(&mut self.is_stopped, true) {
-            return;
-        }
-        if self.order(&Order::Stop).is_err() {
-            self.jail.kill();
-        }
-        if let Err(error) = self.streams.drain() {
-            self.streams.note(&format!("output is missing: {error:#}"));
-        }
-        if self.streams.is_over_limit() {
-            self.limits_hit.insert(Limit::Output);
-            if let Some((ending @ Ending::Exited(_), _)) = &mut self.ending {
-                *ending = Ending::Limit(Limit::Output);
-            }
-        }
-        let start = Instant::now();
-        while self.jail.relay.has_outgoing() && start.elapsed() < LAST_WORDS {
-            let mut interests: Vec<_> = self.jail.relay.interests().collect();
-            let _ = wait::poll(&mut interests, LAST_WORDS / 10);
-            let ready: Vec<bool> = interests.iter().map(|one| !one.revents().is_empty()).collect();
-            self.jail.relay.advance(ready.into_iter());
-        }
-    }
-
-    /// Has PID 1 pack the home, and writes it to `archive` through the scanner.
-    pub fn pack(&mut self, selection: Selection, archive: &File) -> Result<Contents> {
-        let (from, to) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
-        let order = self.jail.channel.send(&Order::Pack(selection), &[to.as_fd()]);
-        order.map_err(|_| anyhow!("the jail's PID 1 is gone"))?;
-        drop(to);
-        // The tmpfs bounds its pages and its inodes apart, and the scanner counts both.
-        let storage = Size(2 * self.plan.jail.storage.0);
-        let (from, running) = (File::from(from), self.ending.is_none());
-        let watch = &mut || if running { self.watch() } else { Ok(()) };
-        let contents =
-            scan::scan(Timed { file: &from, patience: PATIENCE, watch }, archive, storage);
-        // If we stopped reading early, this makes PID 1 stop writing.
-        drop(from);
-        match (contents, self.await_answer()) {
-            (Ok(contents), answer) => answer.map(|()| contents),
-            (Err(_), Err(its)) if !its.to_string().contains("Broken pipe") => Err(its),
-            (Err(ours), _) => Err(ours),
-        }
+    pub fn plan(&self) -> &'a Plan {
+        self.plan
     }
 
     /// Whether it is over only because its PID 1 was killed from outside, which is as a crash.
@@ -336,6 +283,7 @@ impl<'a> Visit<'a> {
     /// DAGO's own words, into the agent's output.
     pub fn note(&mut self, words: &str) {
         self.streams.note(words);
+        self.judge_output();
     }
 
     /// The report so far. If the visit has not ended, it is that of one that moves on.
@@ -363,11 +311,27 @@ impl<'a> Visit<'a> {
     }
 
     /// Takes the jail down, then waits until all output has been taken.
-    pub fn finish(self) -> Report {
+    pub fn finish(mut self) -> Report {
+        self.judge_output();
+        let ([sent, received], output) = (self.jail.relay.carried, self.streams.bytes);
         let report = self.report();
         let usage = self.jail.end();
+        let report = Report {
+            cpu_seconds: seconds(usage.cpu),
+            peak_memory_bytes: usage.peak_memory,
+            ..report
+        };
+        let mut detail =
+            json!({"output_bytes": output, "sent_bytes": sent, "received_bytes": received});
+        let facts = json!(report).as_object().cloned().into_iter().flatten();
+        for (key, value) in facts.filter(|(key, _)| !["id", "host", "uid"].contains(&key.as_str()))
+        {
+            detail[key] = value;
+        }
+        self.guard.audit.settle();
+        self.guard.audit.record(Kind::End, detail);
         self.streams.flush();
-        Report { cpu_seconds: seconds(usage.cpu), peak_memory_bytes: usage.peak_memory, ..report }
+        report
     }
 }
 

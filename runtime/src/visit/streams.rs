@@ -48,6 +48,11 @@ pub(super) struct Streams {
     pipes: [(Kind, Option<File>); 2],
     /// Read, but not yet taken. We read on only when it is empty.
     pending: VecDeque<Frame>,
+    /// Read, but not yet let through. `None` if no mechanism watches the output.
+    unjudged: Option<VecDeque<Frame>>,
+    has_withheld: bool,
+    /// How much the program has written.
+    pub bytes: u64,
     /// What the limit has left.
     room: u64,
     over_limit: bool,
@@ -68,6 +73,9 @@ impl Streams {
             input: passes_input.then(|| Input { pipe: pipes.stdin, pending: Vec::new() }),
             pipes: [(Kind::Stdout, Some(pipes.stdout)), (Kind::Stderr, Some(pipes.stderr))],
             pending: VecDeque::new(),
+            unjudged: None,
+            has_withheld: false,
+            bytes: 0,
             room: limit.map_or(u64::MAX, |limit| limit.0),
             over_limit: false,
             notes: 0,
@@ -117,20 +125,46 @@ impl Streams {
         self.over_limit
     }
 
-    pub fn note(&mut self, words: &str) {
-        self.notes += 1;
-        let words = text::printable(words);
-        let frame = match self.output {
-            _ if self.notes > MAX_NOTES => return,
-            Output::Direct { quiet: true } => return,
-            Output::Direct { .. } => {
-                Frame { kind: Kind::Stderr, bytes: format!("dago: {words}\n").into() }
+    /// From now on, each frame waits for [`Self::pass`].
+    pub fn gate(&mut self) {
+        self.unjudged = Some(VecDeque::new());
+    }
+
+    pub fn take_unjudged(&mut self) -> Option<Frame> {
+        self.unjudged.as_mut()?.pop_front()
+    }
+
+    pub fn pass(&mut self, frame: Frame) {
+        let frame = match (frame.kind, &self.output) {
+            (Kind::Note, Output::Direct { quiet: true }) => return,
+            (Kind::Note, Output::Direct { .. }) => {
+                Frame { kind: Kind::Stderr, bytes: [b"dago: ", &frame.bytes[..], b"\n"].concat() }
             }
-            Output::Log(_) => Frame { kind: Kind::Note, bytes: words.into() },
+            _ => frame,
         };
         self.pending.push_back(frame);
         // Now, since the output may be about to travel. The next turn meets any error again.
         let _ = self.write();
+    }
+
+    /// Says once that output is missing.
+    pub fn withhold(&mut self, why: &anyhow::Error) {
+        if !std::mem::replace(&mut self.has_withheld, true) {
+            self.pass(Frame {
+                kind: Kind::Note,
+                bytes: format!("output is withheld: {why}").into(),
+            });
+        }
+    }
+
+    pub fn note(&mut self, words: &str) {
+        self.notes += 1;
+        let frame = Frame { kind: Kind::Note, bytes: text::printable(words).into() };
+        match &mut self.unjudged {
+            _ if self.notes > MAX_NOTES => {}
+            Some(unjudged) => unjudged.push_back(frame),
+            None => self.pass(frame),
+        }
     }
 
     /// Waits until all output is taken, be it by a slow reader or a full disk. Ctrl-C ends the wait.
@@ -158,8 +192,12 @@ impl Streams {
             self.over_limit |= bytes.len() as u64 > self.room;
             bytes.truncate(self.room.try_into().unwrap_or(usize::MAX));
             self.room -= bytes.len() as u64;
+            self.bytes += bytes.len() as u64;
             if !bytes.is_empty() {
-                self.pending.push_back(Frame { kind: *kind, bytes });
+                self.unjudged
+                    .as_mut()
+                    .unwrap_or(&mut self.pending)
+                    .push_back(Frame { kind: *kind, bytes });
             }
         }
         Ok(())

@@ -28,6 +28,8 @@ pub enum Order {
         interpreter: Option<String>,
         /// The granted commands, each with whether it takes standard input.
         services: Vec<(String, bool)>,
+        /// The commands of PID 1's own that it must ask about first.
+        watched: Vec<String>,
     },
     /// Send this signal to the program's process group.
     Signal(i32),

@@ -17,7 +17,7 @@ pub const RUN: &str = "/run/dago";
 /// Where an agent sends its requests.
 pub const SOCKET: &str = "/run/dago/socket";
 /// The names under which the shim is one of the agent's commands.
-pub const COMMANDS: [&str; 10] = [
+pub const COMMANDS: [&str; 12] = [
     "setdata",
     "getdata",
     "result",
@@ -28,6 +28,8 @@ pub const COMMANDS: [&str; 10] = [
     "var",
     "unwind_agent",
     "agent_send",
+    "attach",
+    "why_denied",
 ];
 
 /// The program.

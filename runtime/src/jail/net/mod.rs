@@ -4,7 +4,7 @@ mod relay;
 mod veth;
 
 use std::fmt::{self, Write};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
@@ -29,6 +29,13 @@ pub struct Port {
 }
 
 crate::units::stored_as_text!(Port);
+
+impl Port {
+    /// Whether it is on the host's loopback.
+    pub fn is_local(&self) -> bool {
+        self.host.is_none()
+    }
+}
 
 impl FromStr for Port {
     type Err = Error;
@@ -74,6 +81,25 @@ fn entrances(ports: &[Port]) -> Vec<(SocketAddrV4, &Port)> {
         named.chain(local).map(|(ip, port)| (SocketAddrV4::new(ip, port.number), port)).collect();
     all.sort_by_key(|(entrance, _)| entrance.ip().is_loopback());
     all
+}
+
+pub(super) fn is_entrance(ports: &[Port], to: SocketAddr) -> bool {
+    entrances(ports).iter().any(|(entrance, _)| SocketAddr::V4(*entrance) == to)
+}
+
+/// Whether `ip` is the jail itself.
+pub(super) fn is_own(ip: IpAddr) -> bool {
+    ip.is_loopback() || ip.is_unspecified() || ip == AGENT
+}
+
+/// The entry of `ports` that would let the jail reach `to`, if any could.
+pub fn port_for(ports: &[Port], to: SocketAddr) -> Option<Port> {
+    let host = match ports.iter().find(|port| address(port, ports) == to.ip()) {
+        _ if is_own(to.ip()) || to.ip() == GATEWAY => None,
+        Some(named) => named.host.clone(),
+        None => return to.to_string().parse().ok(),
+    };
+    Some(Port { host, number: to.port() })
 }
 
 pub(super) fn hosts_file(hostname: &str, ports: &[Port]) -> String {

@@ -1,5 +1,6 @@
 //! Carries each connection from the jail's listeners to its real destination, without blocking.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -28,6 +29,10 @@ pub struct Relay {
     pipe: Option<(File, File)>,
     /// Destinations that could not be reached, each once, with the cause.
     failures: Vec<String>,
+    /// Connections that wait for [`Self::admit`], with their entrances.
+    knocking: VecDeque<(usize, TcpStream)>,
+    /// The bytes that the jail has sent, and those that it has received.
+    pub carried: [u64; 2],
 }
 
 struct Entrance {
@@ -72,7 +77,14 @@ impl Relay {
             let _ = rustix::pipe::fcntl_setpipe_size(&to, PIPE_BYTES);
             pipe = Some((from.into(), to.into()));
         }
-        Ok(Self { entrances, connections: Vec::new(), pipe, failures: Vec::new() })
+        Ok(Self {
+            entrances,
+            connections: Vec::new(),
+            pipe,
+            failures: Vec::new(),
+            knocking: VecDeque::new(),
+            carried: [0; 2],
+        })
     }
 
     /// What to poll. [`Self::advance`] takes the answers in the same order.
@@ -112,19 +124,38 @@ impl Relay {
         std::mem::take(&mut self.failures)
     }
 
+    /// Where the next connection that waits wants to go. Nothing has been dialled for it.
+    pub fn knocking(&self) -> Option<&Port> {
+        self.knocking.front().map(|(entrance, _)| &self.entrances[*entrance].port)
+    }
+
+    /// Puts that connection through, or resets it.
+    pub fn admit(&mut self, may_pass: bool) {
+        let Some((entrance, inner)) = self.knocking.pop_front() else { return };
+        if !may_pass {
+            return reset(&inner);
+        }
+        let prepared = inner.set_nonblocking(true).and_then(|()| inner.set_nodelay(true));
+        match prepared.and_then(|()| self.dial(entrance, 0, ErrorKind::NotFound.into())) {
+            Ok((outer, tried)) => self.connections.push(Connection {
+                sockets: [inner, outer],
+                flows: Default::default(),
+                connecting: Some((entrance, tried)),
+            }),
+            Err(_) => reset(&inner),
+        }
+    }
+
+    /// Resets every connection that has been put through.
+    pub fn cut(&mut self) {
+        self.connections.drain(..).for_each(|connection| connection.sockets.iter().for_each(reset));
+    }
+
     fn accept(&mut self, entrance: usize) {
-        while self.connections.len() < MAX_CONNECTIONS
+        while self.connections.len() + self.knocking.len() < MAX_CONNECTIONS
             && let Ok((inner, _)) = self.entrances[entrance].listener.accept()
         {
-            let prepared = inner.set_nonblocking(true).and_then(|()| inner.set_nodelay(true));
-            match prepared.and_then(|()| self.dial(entrance, 0, ErrorKind::NotFound.into())) {
-                Ok((outer, tried)) => self.connections.push(Connection {
-                    sockets: [inner, outer],
-                    flows: Default::default(),
-                    connecting: Some((entrance, tried)),
-                }),
-                Err(_) => reset(&inner),
-            }
+            self.knocking.push_back((entrance, inner));
         }
     }
 
@@ -171,8 +202,9 @@ impl Relay {
         let [inner, outer] = &connection.sockets;
         let [outgoing, incoming] = &mut connection.flows;
         // What the destination said comes first: it may have said why it takes no more.
-        incoming.carry(outer, inner, pipe, held)?;
-        outgoing.carry(inner, outer, pipe, held)
+        self.carried[1] += incoming.carry(outer, inner, pipe, held)? as u64;
+        self.carried[0] += outgoing.carry(inner, outer, pipe, held)? as u64;
+        Ok(())
     }
 }
 
@@ -196,36 +228,36 @@ impl Connection {
 }
 
 impl Flow {
-    /// Moves one piece. `held` is the sum that all flows hold.
+    /// Moves one piece, and returns how much it has read. `held` is the sum that all flows hold.
     fn carry(
         &mut self,
         from: &TcpStream,
         mut to: &TcpStream,
         (pipe_out, pipe_in): &(File, File),
         held: &mut usize,
-    ) -> io::Result<()> {
+    ) -> io::Result<usize> {
         if !self.held.is_empty() {
             let sent = or_nothing(to.write(&self.held))?;
             self.held = self.held.split_off(sent);
-            return Ok(());
+            return Ok(0);
         }
         if self.ended {
-            return Ok(());
+            return Ok(0);
         }
         let piece = if *held < MAX_HELD { PIPE_BYTES } else { SMALL_PIECE };
         let count = match splice_now(from, pipe_in, piece) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
             count => count?,
         };
         if count == 0 {
             self.ended = true;
-            return to.shutdown(Shutdown::Write);
+            return to.shutdown(Shutdown::Write).map(|()| 0);
         }
         let sent = or_nothing(splice_now(pipe_out, to, count));
         self.held = vec![0; count - sent.as_ref().unwrap_or(&0)];
         *held += self.held.len();
         (&*pipe_out).read_exact(&mut self.held)?;
-        sent.map(drop)
+        sent.map(|_| count)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Which system calls a jail may make. See docs/seccomp.md.
 
+mod calls;
 mod compile;
+mod program;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,6 +10,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
+
+pub(super) use calls::load;
+pub use calls::{Call, Calls, Heard};
 
 /// Classic BPF, ready to load.
 pub type Filter = Cow<'static, [u8]>;

@@ -1,0 +1,124 @@
+//! Review before release. What a held visit made lies in parts of the spool that no sender's
+//! request reads. A decision copies what may leave, and only then ends the journey.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::{Caller, Site, admission, conclusion, dispatch, removal};
+use crate::agent::archive::Entry;
+use crate::agent::output::Log;
+use crate::agent::{Reason, Report, scan};
+use crate::audit::Kind;
+use crate::spool::{Journey, Part, Record, Sender, State};
+use crate::units::Size;
+
+pub const HELD: &str = "held for review by the host's steward";
+
+pub struct Held {
+    pub record: Record,
+    pub report: Report,
+    journey: Journey,
+}
+
+pub enum Decision {
+    Release { files: Vec<PathBuf>, output: bool, status: bool },
+    Reject { reason: Option<String> },
+}
+
+impl Held {
+    pub fn all(site: &Site) -> Result<Vec<Self>> {
+        let records = site.matching(&Caller::Account, "")?;
+        Ok(records.into_iter().filter_map(|record| Self::of(site, record)).collect())
+    }
+
+    pub fn find(site: &Site, prefix: &str) -> Result<Self> {
+        let id = site.find(&Caller::Account, prefix)?;
+        let held = site.spool.journey(&id).latest()?.and_then(|record| Self::of(site, record));
+        held.with_context(|| format!("{id} is not held; `dago review` lists the journeys that are"))
+    }
+
+    fn of(site: &Site, record: Record) -> Option<Self> {
+        let State::Held { report } = record.state.clone() else { return None };
+        Some(Self { journey: site.spool.journey(&record.envelope.id()), record, report })
+    }
+
+    pub fn open(&self, part: Part) -> Result<File> {
+        self.journey.open(self.record.envelope.hop, part)
+    }
+
+    pub fn output(&self) -> Result<Log> {
+        Ok(Log::from(self.open(Part::Withheld)?, 0)?)
+    }
+
+    /// The regular files in the agent's home at its end.
+    pub fn files(&self) -> Result<Vec<Entry>> {
+        let mut files = Vec::new();
+        scan::entries(self.open(Part::Departure)?, Size::ANY, |entry, _| {
+            files.extend(entry.size().map(|_| entry.clone()));
+            Ok(())
+        })?;
+        Ok(files)
+    }
+}
+
+pub fn decide(site: &Site, prefix: &str, decision: Decision) -> Result<()> {
+    let id = Held::find(site, prefix)?.record.envelope.id();
+    // Under the lock, so that two stewards can't both decide.
+    let lock = removal::await_workers(site, &id)?;
+    let held = Held::find(site, id.as_str())?;
+    let (journey, hop, size) = (&held.journey, held.record.envelope.hop, held.journey.size());
+    let (files, with_output, report, (kind, detail)) = match decision {
+        Decision::Release { files, output, status } => {
+            let blank = Report {
+                reason: Reason::Exit,
+                exit_status: 0,
+                message: None,
+                ..held.report.withheld("")
+            };
+            let report = if status { held.report.clone() } else { blank };
+            let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
+            let detail = json!({"files": names, "output": output, "status": status});
+            (files, output, report, (Kind::Release, detail))
+        }
+        Decision::Reject { reason } => {
+            let why = reason.as_ref().map(|reason| format!(": {reason:.1000}")).unwrap_or_default();
+            let report =
+                held.report.withheld(format!("the host's steward has released nothing{why}"));
+            (Vec::new(), false, report, (Kind::Reject, json!({"why": reason})))
+        }
+    };
+    let made = held.files()?;
+    if let Some(absent) = files.iter().find(|file| made.iter().all(|entry| entry.path != **file)) {
+        bail!("the agent left no file {}; `dago review {id}` lists its files", absent.display());
+    }
+    site.audit(&held.record.envelope, held.record.sender).require(kind, detail)?;
+
+    let released = journey.open_to_write(hop, Part::Released)?;
+    let arrival =
+        held.record.envelope.command.is_empty().then(|| held.open(Part::Arrival)).transpose()?;
+    let is_named = |entry: &Entry| files.contains(&entry.path);
+    conclusion::merge(arrival.as_ref(), Some(&held.open(Part::Departure)?), &is_named, &released)?;
+    released.sync_all()?;
+    if with_output {
+        let (mut from, to) = (held.output()?, journey.open_to_write(hop, Part::Output)?);
+        let mut log = Log::for_appending(to.try_clone()?)?;
+        while let Some(frame) = from.next_frame() {
+            log.append(frame.kind, &frame.bytes)?;
+        }
+        to.sync_all()?;
+    }
+    let mut record = held.record.clone();
+    admission::sign_end(&site.host, &mut record, report, &released)?;
+    record.state = State::Ended { kept: Part::Released, mail_due: None };
+    journey.save(&record)?;
+    journey.discard(hop, &[Part::Arrival, Part::Departure, Part::Withheld])?;
+    site.spool.charge(
+        &lock,
+        &Sender::of(&record.envelope.owner),
+        journey.size() as i64 - size as i64,
+    )?;
+    dispatch::resume_locked(site, &lock).map(drop)
+}
