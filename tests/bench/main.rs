@@ -1,6 +1,8 @@
 //! Start-to-exit times of DAGO and its peers, taken in turns in one run, as the unprivileged
 //! account. Root only starts them: crun needs a mount namespace in which cgroups are v2.
 
+mod rules;
+
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -115,4 +117,5 @@ fn main() {
         "Protections that this machine lacks: {}",
         lab.dago_run(&["empty.tar"]).report["missing"]
     );
+    rules::main(&lab);
 }

@@ -119,7 +119,7 @@ impl Host<'_> {
         let name = &self.name;
         self.lab.write(
             &format!("{name}/host.toml"),
-            format!("name = '{name}'\n{waive}\n{settings}\n[tier.default]\n{go}\n{tier}\n"),
+            format!("name = '{name}'\naudit.syslog = ''\n{waive}\n{settings}\n[tier.default]\n{go}\n{tier}\n"),
         );
     }
 

@@ -108,6 +108,7 @@ pub fn serve(host: Result<Host>) -> Result<u8> {
     match Verb::try_parse_from(if words.is_empty() { vec!["run"] } else { words }) {
         Ok(verb) => answer(verb, &site, key, input),
         Err(error) if error.kind() == clap::error::ErrorKind::InvalidSubcommand => {
+            site.refused(key, None, &anyhow::anyhow!("no such verb: {command}"));
             eprint!("{}", Verb::command().render_help());
             Ok(Report::REFUSED)
         }

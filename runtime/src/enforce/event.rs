@@ -31,7 +31,8 @@ pub mod names {
     pub const ACTIONS: [&str; 2] = [ALERT, CUT];
     /// An agent's commands that work on its own home.
     pub const AT_HOME: [&str; 3] = ["setdata", "getdata", "result"];
-    const OTHERS: [&str; 7] = [ATTACH, VAR_GET, DENIED, OUT, "query", "require", "unwind_agent"];
+    const OTHERS: [&str; 8] =
+        [ATTACH, VAR_GET, DENIED, OUT, "seal", "query", "require", "unwind_agent"];
 
     pub fn is_built_in(name: &str) -> bool {
         name.starts_with(SYS)

@@ -1,0 +1,114 @@
+//! `release = "review"`.
+
+use dago_tests::{Host, Lab, Run};
+
+use crate::{SECRET, configure, log, records, run};
+
+const LEAKY: &str = "attach records; s=$(cat /records/all); echo out $s; echo err $s >&2; result $s
+                     echo $s > copy; mkdir sub; echo 1 patient > sub/count; var set board $s
+                     go clinic; mail_result ada@example.org; echo : > c.sh; agent_send clinic c.sh; exit 77";
+
+fn clinic<'a>(lab: &'a Lab, release: &str) -> Host<'a> {
+    let tier = format!("{}\nrelease = '{release}'\nmail = ['*']", records(lab));
+    let settings = "variable.board.access = 'writable'\nsendmail = '/bin/true'";
+    lab.build_host("clinic").settings(settings).tier(&tier).start()
+}
+
+fn hold(host: &Host) -> String {
+    let id = host.submit(LEAKY);
+    host.await_state(&id, "held");
+    id
+}
+
+/// All that the sender can get to see of a journey.
+fn seen(host: &Host, id: &str, verbs: &[&str]) -> String {
+    let ask = |verb: &&str| {
+        let ran = host.ssh(&verb.replace("ID", id));
+        ran.stdout + &ran.stderr
+    };
+    verbs.iter().map(ask).collect::<String>() + &host.dago(&["var", "get", "board"]).stdout
+}
+
+const AFTER: [&str; 4] = ["wait ID", "fetch ID", "status ID --json", "ls --json"];
+
+#[test]
+fn with_no_review_the_sender_gets_everything() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "immediate");
+    let id = host.submit(&LEAKY.replace("go clinic; mail_result ada@example.org;", ""));
+    host.ssh(&format!("wait {id}")).exits(77).says(&format!("out {SECRET}"));
+    for verb in ["fetch ID", "help"] {
+        assert!(seen(&host, &id, &[verb]).contains(SECRET));
+    }
+}
+
+#[test]
+fn the_sender_gets_just_what_is_released() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "review");
+    let id = hold(&host);
+    let waiting = lab
+        .command("dago")
+        .args(["wait", &id, "--host", "clinic", "--out", "out"])
+        .start()
+        .hear("held for review");
+    let early = seen(&host, &id, &["fetch ID", "status ID --json", "ls --json", "kill ID"]);
+    assert!(!early.contains(SECRET) && !early.contains("exit_status"), "{early}");
+    assert_eq!(host.spool("journeys"), [id.as_str()]);
+
+    host.dago(&["review"]).ok().says(&id).says("exit 77");
+    let shown =
+        host.dago(&["review", &id[..6], "--out", "looked"]).ok().says(&format!("out {SECRET}"));
+    assert_eq!(
+        shown.stdout.matches("nothing leaves clinic before review").count(),
+        4,
+        "{}",
+        shown.stdout
+    );
+    assert_eq!(lab.read("looked/copy").trim(), SECRET);
+    host.dago(&["release", &id, "absent"]).refuses("no file absent");
+    host.dago(&["release", &id, "./sub/count"]).ok();
+
+    waiting.wait().ok().never_says(SECRET);
+    assert_eq!(lab.read("out/sub/count"), "1 patient\n");
+    let all = seen(&host, &id, &AFTER);
+    assert!(!all.contains(SECRET) && !all.contains("\"exit_status\": 77"), "{all}");
+    host.dago(&["release", &id, "copy"]).refuses("is not held");
+    assert_eq!(log(&lab, "clinic", &["--event", "release"])[0]["files"][0], "sub/count");
+}
+
+#[test]
+fn the_output_and_the_status_can_be_released_too() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "review");
+    let id = hold(&host);
+    host.dago(&["release", &id, "agent.result", "--output", "--status"]).ok();
+    host.ssh(&format!("wait {id}"))
+        .exits(77)
+        .prints(&format!("/records\nout {SECRET}\n{SECRET}\n"));
+}
+
+#[test]
+fn a_rejected_agent_gives_nothing_also_after_a_crash() {
+    let lab = Lab::new();
+    let mut host = clinic(&lab, "review");
+    let id = hold(&host);
+    host.crash();
+    host.start();
+    host.recover();
+    host.dago(&["reject", &id, "--reason", "rows, not sums"]).ok();
+    host.ssh(&format!("wait {id}")).refuses("released nothing: rows, not sums");
+    assert!(!seen(&host, &id, &AFTER).contains(SECRET));
+    lab.bash(&format!("grep -rl {SECRET} clinic/spool")).prints("");
+}
+
+#[test]
+fn a_tier_that_could_not_keep_the_promise_is_refused() {
+    let lab = Lab::new();
+    configure(&lab, "", "release = 'review'\nports = ['db.lab:5432']");
+    run(&lab, ":").refuses("remove the port db.lab:5432");
+    configure(&lab, "", "release = 'review'");
+    run(&lab, ":").refuses("a local run can't be held");
+    lab.bash("sed -i 's/^b.command/b.cost = 1\\n&/' home/host.toml").ok();
+    run(&lab, ":").refuses("what b charges");
+}
