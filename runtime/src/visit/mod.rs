@@ -19,7 +19,7 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dago_wire::control::{Notice, Order};
 pub use dago_wire::control::{Request, Selection};
 use rustix::event::{PollFd, PollFlags};
@@ -92,6 +92,11 @@ impl<'a> Visit<'a> {
         };
         let mut guard = Guard::new(plan, &job)?;
         let (jail, pipes) = Jail::build(&plan.jail, machine, &program)?;
+        ensure!(
+            jail.calls.is_some() || !plan.rules.watches(names::DENIED),
+            "a mechanism watches denials, which takes a seccomp listener; a container that has its \
+             own allows no other"
+        );
         guard.audit.subject.uid = Some(jail.uid());
         let detail = json!({"name": job.envelope.name, "attempt": job.attempt, "observed": jail.calls.is_some()});
         guard.audit.require(Kind::Start, detail)?;
