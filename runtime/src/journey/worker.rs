@@ -119,10 +119,10 @@ impl<'a> Worker<'a> {
         dispatch::resume_locked(self.site, &lock).map(drop)
     }
 
-    /// The archive that has the agent's latest state.
+    /// The archive that has the latest of the agent's state that its owner may see.
     fn kept(&self) -> Part {
         match self.record.state {
-            State::Queued | State::Running => Part::Arrival,
+            State::Queued | State::Running | State::Held { .. } => Part::Arrival,
             State::Ended { kept, .. } => kept,
             _ => Part::Departure,
         }
