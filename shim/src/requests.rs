@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dago_wire::control::Request;
 use dago_wire::data::{self, Data, Value};
 use dago_wire::{DATA, RESULT};
@@ -194,6 +194,9 @@ fn interpret(request: &[u8]) -> Result<Outcome> {
         }
         [b"mail_result"] => Outcome::Leave(Request::Mail { address: None }),
         [b"mail_result", to] => Outcome::Leave(Request::Mail { address: Some(short(to)?) }),
+        [b"setdata" | b"setarray" | b"getdata" | b"result", ..] => {
+            bail!("unknown request, or the wrong number of fields")
+        }
         _ => Outcome::Call,
     })
 }

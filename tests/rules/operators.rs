@@ -94,6 +94,7 @@ fn the_agents_own_commands_are_events() {
             .fails()
             .says("the mechanism rule denied");
     }
+    run(&lab, "printf getdata | /dago/dago-shim ask").says("wrong number of fields");
     run(&lab, "setdata k old; var set n 1; setdata k new; var set n 0; getdata k").prints("old\n");
 }
 
