@@ -71,14 +71,38 @@ fn an_agent_keeps_state_and_moves_under_strict() {
 fn a_profile_of_ones_own_has_its_actions_and_conditions() {
     let lab = Lab::new();
     under(&lab, &without_mkdir()).ok().prints("tcp udp netlink memfd inotify ipc ptrace ");
-    let family = |op| json!([{"index": 0, "value": 2, "op": op}]);
-    let only_ipv4 = json!([
-        {"names": ["socket"], "action": "SCMP_ACT_ERRNO", "args": family("SCMP_CMP_NE")},
-        {"names": ["socket"], "action": "SCMP_ACT_ALLOW", "args": family("SCMP_CMP_EQ")},
+    let family = |number| json!([{"index": 0, "value": u32::MAX, "valueTwo": number, "op": "SCMP_CMP_MASKED_EQ"}]);
+    let no_netlink = json!([
+        {"names": ["socket"], "action": "SCMP_ACT_ERRNO", "args": family(16)},
+        {"names": ["socket"], "action": "SCMP_ACT_ALLOW", "args": family(2)},
     ]);
-    under(&lab, &allowing_all_but(only_ipv4)).ok().says("tcp udp memfd");
+    under(&lab, &allowing_all_but(no_netlink)).ok().says("tcp udp memfd");
     let deadly = json!([{"names": ["memfd_create"], "action": "SCMP_ACT_KILL_PROCESS"}]);
     under(&lab, &allowing_all_but(deadly)).says("SIGSYS").reports("reason", "signal");
+}
+
+#[test]
+fn a_denial_holds_whatever_the_upper_half_of_an_argument_is() {
+    let lab = Lab::new();
+    let deny = |op: &str, value: u64, bits: u64| {
+        let condition =
+            json!({"index": 0, "value": value, "valueTwo": bits, "op": format!("SCMP_CMP_{op}")});
+        allowing_all_but(
+            json!([{"names": ["socket"], "action": "SCMP_ACT_ERRNO", "args": [condition]}]),
+        )
+    };
+    for profile in [deny("EQ", 16, 0), deny("MASKED_EQ", u64::MAX, 16)] {
+        under(&lab, &profile).refuses("upper 32 bits").says("4294967295");
+    }
+    under(&lab, &deny("MASKED_EQ", 15, 16)).refuses("can never match");
+
+    lab.write("own.json", deny("MASKED_EQ", u32::MAX.into(), 16));
+    let call = if cfg!(target_arch = "x86_64") { 41 } else { 198 };
+    let program = format!(
+        "from ctypes import *
+for family in 2, 16: print(CDLL(None).syscall({call}, c_long(family | 1 << 32), 2, 0) >= 0)"
+    );
+    lab.python(&["--seccomp", "own.json"], &program).ok().prints("True\nFalse\n");
 }
 
 #[test]

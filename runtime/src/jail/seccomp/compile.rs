@@ -46,6 +46,12 @@ pub fn compile(json: &str) -> Result<Vec<u8>> {
                 rules.iter().all(|&(other, its)| other == action || are_disjoint(arguments, its)),
                 "two rules for {name} have different actions and may both match; keep one"
             );
+            ensure!(
+                !allows(otherwise) || allows(action) || arguments.iter().all(ignores_upper_half),
+                "a program could pass the denial of {name} by setting an argument's upper 32 bits, \
+                 which the kernel often ignores; write each condition as {{\"op\": \
+                 \"SCMP_CMP_MASKED_EQ\", \"value\": 4294967295, \"valueTwo\": NUMBER}}, or deny by default"
+            );
             rules.push((action, arguments));
             // A negative number stands for a call that only other architectures have.
             newest = newest.max(i32::from(call));
@@ -92,6 +98,14 @@ fn check_keys(profile: &Value) -> Result<()> {
     let unknown: Vec<_> = unknown.iter().map(|key| format!("`{key}`")).collect();
     ensure!(unknown.is_empty(), "unknown key {}; {advice}", unknown.join(", "));
     Ok(())
+}
+
+fn allows(action: ScmpAction) -> bool {
+    matches!(action, ScmpAction::Allow | ScmpAction::Log)
+}
+
+fn ignores_upper_half(condition: &LinuxSeccompArg) -> bool {
+    condition.op() == LinuxSeccompOperator::ScmpCmpMaskedEq && condition.value() >> 32 == 0
 }
 
 /// Whether no call can meet both lists of conditions, as far as equality and masks show.
@@ -148,7 +162,16 @@ fn condition(argument: &LinuxSeccompArg) -> Result<ScmpArgCompare> {
     let (operator, operand) = match argument.op() {
         ScmpCmpEq => (ScmpCompareOp::Equal, value),
         ScmpCmpNe => (ScmpCompareOp::NotEqual, value),
-        ScmpCmpMaskedEq => (ScmpCompareOp::MaskedEqual(value), argument.value_two().unwrap_or(0)),
+        ScmpCmpMaskedEq => {
+            let bits = argument.value_two().unwrap_or(0);
+            // libseccomp would drop those bits, and so match calls that the profile does not.
+            ensure!(
+                bits & !value == 0,
+                "`valueTwo` {bits} has bits outside the mask {value}, so it can never match; \
+                 put the mask in `value` and the wanted bits in `valueTwo`"
+            );
+            (ScmpCompareOp::MaskedEqual(value), bits)
+        }
         range if !check_version(ScmpVersion::from((2, 6, 1)))? => {
             bail!("libseccomp before 2.6.1 can merge {range} wrongly; use equality or a mask")
         }
