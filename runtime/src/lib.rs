@@ -27,6 +27,7 @@ mod jail;
 mod image;
 
 mod disk;
+mod packed;
 mod wait;
 
 mod sys;

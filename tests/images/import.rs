@@ -225,3 +225,39 @@ fn a_file_that_is_no_image_is_called_what_it_is() {
     }
     assert_eq!(stored(&lab), "");
 }
+
+#[test]
+fn the_tars_of_other_tools_give_the_same_files() {
+    let lab = Lab::new();
+    busybox_tar(&lab);
+    sh(
+        &lab,
+        "cd root; truncate -s 1M holes; echo middle >>holes; truncate -s 2M holes; echo a >$'é\\nb'",
+    );
+    for pack in [
+        "bsdtar -czf - -C root .",
+        "bsdtar -cf - --zstd -C root .",
+        "tar -c -C root . | pzstd -q",
+        "tar -cS --format=pax -C root .",
+        "tar -c -V label -C root .",
+        "tar -c -g snapshot -C root .",
+    ] {
+        sh(&lab, &format!("{pack} | dago image import - --name packed"));
+        sh(&lab, "diff -r --no-dereference root sender/images/packed/root");
+    }
+}
+
+#[test]
+fn opaque_markers_do_not_have_a_folder_listed_again() {
+    let lab = Lab::new();
+    let listings = |markers: u32| {
+        let script = format!(
+            "mkdir -p root/usr/lib; echo a >root/usr/lib/a; touch root/usr/.wh..wh..opq
+             (echo usr/lib/a; printf 'usr/.wh..wh..opq\\n%.0s' {{1..{markers}}}) | tar -C root -cf {markers}.tar -T -
+             strace -f -o calls -e trace=getdents64 dago --home home{markers} image import {markers}.tar
+             grep -c getdents64 calls"
+        );
+        sh(&lab, &script)
+    };
+    assert_eq!(listings(100), listings(1));
+}

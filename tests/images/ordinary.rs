@@ -39,6 +39,7 @@ behave_as_outside! {
     tcl: "tcl.sh" under BOTH,
     node: "node.sh" under &["default"],
     java: "java.sh" under BOTH,
+    node_and_java_copy_files: "copies.sh" under BOTH,
     gcc_and_make: "gcc.sh" under BOTH,
     git: "git.sh" under BOTH,
     sqlite: "sqlite.sh" under BOTH,
@@ -112,6 +113,18 @@ fn javas_management_password_is_hidden_though_its_folder_shows() {
     // Put there in a mount namespace of the test's own.
     let script = "set -- /etc/java-*/management; mount --bind management $1
                   setpriv --no-new-privs dago-run -- cat $1/jmxremote.{access,password}";
+    let unshare = ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script];
+    lab.command("unshare").args(unshare).run().ok().prints("public");
+}
+
+#[test]
+fn tool_settings_under_usr_are_hidden_though_their_folder_shows() {
+    let lab = Lab::new();
+    lab.write("local/etc/npmrc", "secret");
+    lab.write("local/linked", "secret");
+    lab.write("local/etc/other", "public");
+    let script = "ln -s /usr/local/linked local/etc/gitconfig; mount --bind local /usr/local
+                  setpriv --no-new-privs dago-run -- cat /usr/local/etc/{npmrc,gitconfig,other}";
     let unshare = ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script];
     lab.command("unshare").args(unshare).run().ok().prints("public");
 }

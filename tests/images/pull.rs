@@ -146,3 +146,18 @@ fn dago_run_holds_no_tls_code() {
     search("dago-run").prints("0\n");
     lab.bash("ldd $(which dago-run)").ok().never_says("libssl").never_says("libcrypto");
 }
+
+#[test]
+fn a_pull_replaces_an_image_from_another_source_only_by_name() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registries = [(); 2].map(|()| Registry::start(&lab, false));
+    let [first, second] = registries.each_ref().map(|registry| registry.push(&lab, ""));
+    let source = || lab.dago(&["image", "list", "--json"]).json()[1]["source"].clone();
+    lab.dago(&["image", "pull", &first]).ok();
+    lab.dago(&["image", "pull", &first]).ok();
+    lab.dago(&["image", "pull", &second]).refuses(&format!("is from {first}")).says("--name");
+    assert_eq!(source(), first);
+    lab.dago(&["image", "pull", &second, "--name", "tool:1.2"]).ok();
+    assert_eq!(source(), second);
+}

@@ -28,6 +28,7 @@ print(multiprocessing.Pool(2).map(abs, [-1]), sqlite3.connect('db').execute('sel
 print(datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo('Asia/Tokyo')).utcoffset())
 print(len(ssl.create_default_context().get_ca_certs()) > 0, subprocess.getoutput('echo a | tr a b'))";
     lab.python(&["--image", "python"], program).ok().prints("[1] (2,)\n9:00:00\nTrue b\n");
+    inside(&lab, "python", "cat /etc/os-release").prints(&lab.bash("cat /etc/os-release").stdout);
     lab.python(&["--image", "python"], "import numpy").fails();
 }
 
@@ -70,4 +71,20 @@ fn a_mistake_in_a_recipe_is_named() {
     }
     lab.dago(&["image", "build", "maximal"]).refuses("neither a shipped recipe");
     assert_eq!(stored(&lab), "");
+}
+
+#[test]
+fn a_file_behind_a_closed_folder_is_not_copied() {
+    let lab = Lab::new();
+    sh(
+        &lab,
+        "umask 022; mkdir -p closed/inner open; echo secret >closed/inner/key; ln -s ../closed/inner/key open; chmod 700 closed",
+    );
+    for path in ["open", "closed/inner/key"] {
+        lab.write("own.toml", format!("files = ['{}']", lab.at(path)));
+        lab.dago(&["image", "build", "own.toml"])
+            .refuses(&format!("not every user may enter {},", lab.at("closed")));
+    }
+    sh(&lab, "chmod 711 closed");
+    lab.dago(&["image", "build", "own.toml"]).ok();
 }

@@ -54,6 +54,8 @@ fn gnu_tar_in_its_formats() {
         "tar -cf out --format=pax -C agent .",
         "tar -Scf out -C agent .",
         "tar -Scf out --format=pax -C agent .",
+        "tar -V label -czf out -C agent .",
+        "tar -g snapshot -cf out -C agent .",
         "tar -b 2048 -cf out -C agent .",
         "cd agent; find . -depth -print0 | tar --null --no-recursion -T - -cf ../out",
     ]);
@@ -102,6 +104,7 @@ fn folders_around_the_agent_fall_away() {
     all_give_the_tree(&[
         "tar -cf out agent",
         "tar -cf out ./agent/",
+        "mkdir -p __MACOSX/agent; touch __MACOSX/agent/._one; tar -cf out __MACOSX agent",
         "tar -cf out \"$PWD/agent\"",
         "mkdir -p far/away; cp -a agent far/away; tar -cf out -C far .",
     ]);

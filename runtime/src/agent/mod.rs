@@ -1,14 +1,12 @@
 //! What an agent is made of, and what travels with it. Data only.
 
 pub mod archive;
-mod compressed;
 mod envelope;
 mod header;
 pub mod inventory;
 mod key;
 mod manifest;
 pub mod output;
-mod pax;
 mod report;
 pub mod returned;
 pub mod scan;

@@ -11,8 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tar::EntryType;
 
 use super::archive::{self, Contents, Entry, Kind, MAX_ENTRIES, Writer};
-use super::compressed::{Decoder, Format};
-use super::pax::{Records, Sparse};
+use crate::packed::{self, Bounds, Decoder, Format, Records, Sparse};
 use crate::units::Size;
 
 const BLOCK: usize = 512;
@@ -22,6 +21,8 @@ const MAX_HEADERS: u64 = 1 << 20;
 const USUAL_HEADERS: u64 = 8 << 10;
 /// Tar pads the end to its record size.
 const MAX_PADDING: u64 = 16 << 20;
+/// The window is what `zstd -19` uses, times four.
+const COMPRESSION: Bounds = Bounds { window_log: 25, members: 100_000 };
 const TOO_LARGE: &str = "it is far larger than the storage limit allows";
 
 /// What a file is, if it is an archive of a kind that is not read.
@@ -48,12 +49,7 @@ pub(super) fn is_archive(head: &[u8]) -> bool {
 }
 
 fn is_tar(head: &[u8]) -> bool {
-    head.get(..BLOCK).is_some_and(|block| {
-        let mut summed = tar::Header::from_byte_slice(block).clone();
-        let stated = summed.cksum().ok();
-        summed.set_cksum();
-        stated == summed.cksum().ok() || block.iter().all(|&byte| byte == 0)
-    })
+    packed::is_header(head) || head.starts_with(&[0; BLOCK])
 }
 
 /// The most that a tar can be whose files fit in `storage`.
@@ -117,7 +113,7 @@ pub fn scan_each(
 
 pub(super) fn is_from_macos(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
-    name.starts_with(b"._") || name == b".DS_Store"
+    name.starts_with(b"._") || name == b".DS_Store" || path.iter().any(|part| part == "__MACOSX")
 }
 
 /// Calls `each` for every entry, and fails unless the archive is whole.
@@ -169,14 +165,15 @@ fn peek<'a>(mut input: impl Read + 'a) -> Result<(Vec<u8>, Box<dyn Read + 'a>)> 
 fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let (mut head, mut stream) = peek(input)?;
     if let Some(format) = Format::of(&head) {
-        let decoder = Decoder::new(format, BufReader::with_capacity(32 << 10, stream))?;
+        let decoder =
+            Decoder::new(format, COMPRESSION, BufReader::with_capacity(32 << 10, stream))?;
         (head, stream) = peek(BufReader::new(decoder)).with_context(|| match format {
             Format::Gzip => "the gzip data is broken",
             Format::Zstd => "the zstd data is broken, or needs a window over 32MiB (no --long)",
         })?;
     }
     if is_tar(&head) {
-        return Ok(stream);
+        return Ok(Box::new(packed::without_label(stream)?));
     }
     let advice = "an agent travels as a tar, plain, gzip or zstd: tar -cf agent.tar -C FOLDER .";
     let is_text = !head.contains(&0);
@@ -239,6 +236,7 @@ fn kind(
         EntryType::Link => Kind::HardLink(target()),
         EntryType::Char | EntryType::Block => bail!("a device file can't travel; leave it out"),
         EntryType::Fifo => bail!("a FIFO can't travel; leave it out"),
+        other if other.as_byte() == packed::LISTED_FOLDER => Kind::Folder,
         other => bail!("entries of type {:?} are not known", char::from(other.as_byte())),
     })
 }

@@ -13,12 +13,14 @@ use super::archive::{self, Contents, Entry, Kind, Writer};
 use super::{Manifest, scan};
 use crate::units::Size;
 
-const INTERPRETERS: [(&str, &str); 7] = [
+const INTERPRETERS: [(&str, &str); 9] = [
     ("py", "python3"),
     ("pl", "perl"),
     ("tcl", "tclsh"),
     ("rb", "ruby"),
     ("js", "node"),
+    ("cjs", "node"),
+    ("mjs", "node --input-type=module"),
     ("lua", "lua"),
     ("php", "php"),
 ];

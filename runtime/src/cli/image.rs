@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::table::{row, table};
@@ -81,9 +81,24 @@ pub fn main(verb: Verb, home: &Home) -> Result<u8> {
             let last = reference.repository().rsplit('/').next().unwrap_or_default();
             let tag = reference.tag().filter(|tag| *tag != "latest");
             let name = tag.map_or(last.into(), |tag| format!("{last}:{tag}"));
+            if new.name.is_none() {
+                check_same_source(&store, &name, &reference.whole())?;
+            }
             new.add(&store, &name, |draft| image::pull(&reference, plain_http, draft))
         }
         Verb::Remove { names } => names.iter().try_for_each(|name| store.remove(name)).map(|()| 0),
+    }
+}
+
+/// A default name leaves out the registry and the team, so unrelated images can share one.
+fn check_same_source(store: &Store, name: &str, source: &str) -> Result<()> {
+    let old = name.parse().ok().and_then(|name| store.open(&name).ok());
+    match old.map(|image| image.record.origin.source) {
+        Some(old) if old != source => bail!(
+            "the image \"{name}\" here is from {old}; give this one another --name, or replace \
+             that one with --name {name}"
+        ),
+        _ => Ok(()),
     }
 }
 

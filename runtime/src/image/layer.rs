@@ -1,22 +1,27 @@
 //! Unpacks one tar, plain or compressed, over what an image has so far.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Cursor, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::{Entry, EntryType};
 
 use super::digest::Hashing;
 use super::tree::Tree;
+use crate::packed::{self, Bounds, Decoder, Format, Records, Sparse};
 
 const BLOCK: u64 = 512;
 /// Long names and PAX records are read whole, so what lies between two files is bounded.
 const MAX_HEADERS: u64 = 1 << 20;
 /// Tar pads the end to its record size.
 const MAX_PADDING: u64 = 16 << 20;
+/// The window is zstd's own limit. Layers made for lazy pulls have a member or two for each file.
+const COMPRESSION: Bounds = Bounds { window_log: 27, members: 4_000_000 };
+const NO_TAR: &str = "can't read it as a tar, plain or with gzip or zstd";
+const STRAY_BYTES: &str = "it has too many bytes that belong to no file";
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 
@@ -28,20 +33,34 @@ pub(super) struct Unpacked {
 
 pub(super) fn unpack(input: impl Read, tree: &mut Tree) -> Result<Unpacked> {
     tree.start_layer();
-    let left = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Hashing::new(Rationed(decompress(input)?, &left)));
-    for entry in archive.entries()? {
-        let mut entry = entry.context("can't read it as a tar, plain or with gzip or zstd")?;
-        let path = entry.path()?.into_owned();
+    let (left, copy) = (Cell::new(MAX_HEADERS), RefCell::new(None));
+    let stream = packed::without_label(Hashing::new(decompress(input)?)).context(NO_TAR)?;
+    let mut archive = tar::Archive::new(Rationed { stream, left: &left, copy: &copy });
+    let mut entries = archive.entries()?;
+    loop {
+        copy.replace(Some(Vec::new()));
+        let (entry, headers) = (entries.next(), copy.take().unwrap_or_default());
+        let Some(entry) = entry else { break };
+        let mut entry = entry.context(NO_TAR)?;
+        let records = Records::find(&headers).context(NO_TAR)?;
+        let name = records.get("GNU.sparse.name").or(records.get("path"));
+        let path = path_of(name.unwrap_or(&entry.path_bytes()));
         // The tree bounds the files.
         left.set(u64::MAX);
-        add(&mut entry, &path, tree).with_context(|| shortened(&path))?;
-        left.set(MAX_HEADERS);
+        add(&mut entry, &path, &records, tree).with_context(|| shortened(&path))?;
+        // What is left of it must not be taken for the next one's headers.
+        let unread = io::copy(&mut entry.take(MAX_HEADERS), &mut io::sink())?;
+        ensure!(unread < MAX_HEADERS, STRAY_BYTES);
+        left.set(MAX_HEADERS - unread);
     }
     left.set(MAX_PADDING);
     let mut rest = archive.into_inner();
     let has_end_marker = io::copy(&mut rest, &mut io::sink())? >= BLOCK;
-    Ok(Unpacked { digest: rest.finish()?, has_end_marker })
+    Ok(Unpacked { digest: rest.stream.into_inner().1.finish()?, has_end_marker })
+}
+
+fn path_of(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
 }
 
 fn shortened(path: &Path) -> String {
@@ -52,9 +71,10 @@ fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut head = Vec::new();
     input.by_ref().take(6).read_to_end(&mut head)?;
     let whole = BufReader::with_capacity(1 << 16, Cursor::new(head.clone()).chain(input));
+    if let Some(format) = Format::of(&head) {
+        return Ok(Box::new(Decoder::new(format, COMPRESSION, whole)?));
+    }
     Ok(match head[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(whole)?),
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
             bail!("it is compressed with xz; pipe it through xzcat")
         }
@@ -66,7 +86,12 @@ fn decompress<'a>(mut input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     })
 }
 
-fn add(entry: &mut Entry<impl Read>, path: &Path, tree: &mut Tree) -> Result<()> {
+fn add(
+    entry: &mut Entry<impl Read>,
+    path: &Path,
+    records: &Records,
+    tree: &mut Tree,
+) -> Result<()> {
     let name = path.file_name().unwrap_or_default().as_bytes();
     match name.strip_prefix(WHITEOUT) {
         Some(OPAQUE) => return tree.make_opaque(path),
@@ -74,22 +99,27 @@ fn add(entry: &mut Entry<impl Read>, path: &Path, tree: &mut Tree) -> Result<()>
         Some(hidden) => return tree.white_out(&path.with_file_name(OsStr::from_bytes(hidden))),
         None => {}
     }
-    let target = entry.link_name()?.unwrap_or_default().into_owned();
-    match entry.header().entry_type() {
+    let target =
+        path_of(records.get("linkpath").unwrap_or(&entry.link_name_bytes().unwrap_or_default()));
+    let kind = entry.header().entry_type();
+    match if kind.as_byte() == packed::LISTED_FOLDER { EntryType::Directory } else { kind } {
         EntryType::Directory if path.iter().all(|part| part == "." || part == "/") => {
             tree.pass_over()
         }
         EntryType::XGlobalHeader => tree.pass_over(),
         EntryType::Directory => tree.add_folder(path, mode(entry.header())?),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let mut keys = entry.pax_extensions()?.into_iter().flatten().flatten();
-            ensure!(
-                !keys.any(|key| key.key_bytes().starts_with(b"GNU.sparse.")),
-                "it is a sparse file in PAX format; make the tar without --sparse"
-            );
-            let (header, size) = (entry.header(), entry.size());
+            let (header, sparse_size) = (entry.header(), records.sparse_size()?);
             let (mode, time) = (mode(header)?, header.mtime().unwrap_or(0));
-            ensure!(tree.add_file(path, mode, time, entry)? == size, "the tar is cut short");
+            let size = sparse_size.unwrap_or(entry.size());
+            let written = if sparse_size.is_some() {
+                let body =
+                    Sparse::open(entry, size).context("the map of the sparse file is broken")?;
+                tree.add_file(path, mode, time, body)?
+            } else {
+                tree.add_file(path, mode, time, entry)?
+            };
+            ensure!(written == size, "the tar is cut short");
             Ok(())
         }
         EntryType::Symlink => tree.add_symlink(path, &target),
@@ -106,14 +136,20 @@ fn mode(header: &tar::Header) -> Result<u32> {
     Ok(if is_roots { mode } else { mode | (mode >> 6 & 0o5) })
 }
 
-/// Fails once it has given as many bytes as the cell allows.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// Fails once it has given as many bytes as `left` allows.
+struct Rationed<'a, R> {
+    stream: R,
+    left: &'a Cell<u64>,
+    /// While there is one, it gets all that is read.
+    copy: &'a RefCell<Option<Vec<u8>>>,
+}
 
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(length as u64);
-        self.1.set(left.ok_or(io::Error::other("it has too many bytes that belong to no file"))?);
+        let length = self.stream.read(buffer)?;
+        let left = self.left.get().checked_sub(length as u64);
+        self.left.set(left.ok_or_else(|| io::Error::other(STRAY_BYTES))?);
+        self.copy.borrow_mut().iter_mut().for_each(|copy| copy.extend(&buffer[..length]));
         Ok(length)
     }
 }

@@ -149,6 +149,14 @@ impl Collector<'_> {
             "not every user may read {}, so no agent could; list it under `exclude`",
             real.display()
         );
+        for folder in real.ancestors().skip(1) {
+            ensure!(
+                fs::metadata(folder)?.mode() & 0o001 != 0,
+                "not every user may enter {}, so no agent could read {}; list it under `exclude`",
+                folder.display(),
+                path.display()
+            );
+        }
         let failed = || format!("can't copy {}", real.display());
         if found.is_dir() {
             self.tree.add_folder(&real, found.mode()).with_context(failed)?;

@@ -74,12 +74,15 @@ pub(super) struct Tree {
     left_out: u64,
     /// What the current layer has written, which its own whiteouts spare.
     fresh: HashSet<PathBuf>,
+    /// The folders in which nothing of a lower layer is left.
+    pruned: HashSet<PathBuf>,
 }
 
 impl Tree {
     pub fn create(root: PathBuf, limits: Limits) -> Result<Self> {
         make_folder(&root)?;
-        Ok(Self { root, limits, bytes: 0, entries: 0, left_out: 0, fresh: HashSet::new() })
+        let (fresh, pruned) = Default::default();
+        Ok(Self { root, limits, bytes: 0, entries: 0, left_out: 0, fresh, pruned })
     }
 
     pub fn root(&self) -> &Path {
@@ -95,6 +98,7 @@ impl Tree {
 
     pub fn start_layer(&mut self) {
         self.fresh.clear();
+        self.pruned.clear();
     }
 
     fn count(&mut self) -> Result<()> {
@@ -200,12 +204,12 @@ impl Tree {
         self.prune(self.locate(marker)?.parent().unwrap_or(Path::new("")))
     }
 
-    fn prune(&self, real: &Path) -> Result<()> {
+    fn prune(&mut self, real: &Path) -> Result<()> {
         let place = self.root.join(real);
         if !self.fresh.contains(real) {
             return Ok(remove(&place)?);
         }
-        if is_folder(&place) {
+        if is_folder(&place) && self.pruned.insert(real.to_owned()) {
             for entry in fs::read_dir(place)? {
                 self.prune(&real.join(entry?.file_name()))?;
             }

@@ -49,6 +49,23 @@ const FROM_HOST: [&str; 26] = [
 const VERSIONED: [&str; 3] = ["java", "python3.", "ImageMagick-"];
 /// The one secret that Java keeps among its settings.
 const JAVA_SECRET: &str = "management/jmxremote.password";
+/// Where tools that are installed under /usr or /usr/local look instead of /etc.
+const OTHER_ETCS: [&str; 2] = ["usr/etc", "usr/local/etc"];
+/// The settings there that may hold a password or a token.
+const TOOL_SETTINGS: [&str; 12] = [
+    "condarc",
+    "curlrc",
+    "gemrc",
+    "gitconfig",
+    "my.cnf",
+    "netrc",
+    "npmrc",
+    "odbc.ini",
+    "pg_service.conf",
+    "pip.conf",
+    "wgetrc",
+    "yarnrc",
+];
 const MAX_TABLE: u64 = 1 << 20;
 
 /// `image` is the root of the image, whose users and groups keep their entries.
@@ -101,5 +118,15 @@ pub(super) fn show_hosts() -> Result<()> {
             mounts::mask(&format!("etc/{name}/{JAVA_SECRET}"))?;
         }
     }
-    Ok(())
+    OTHER_ETCS.iter().try_for_each(|folder| hide_tool_settings(Path::new(folder)))
+}
+
+fn hide_tool_settings(folder: &Path) -> Result<()> {
+    // Links must lead where they will in the jail, whose root is the working directory.
+    let resolve = |path: &Path| image::resolve(Path::new("."), path).ok();
+    let Some(folder) = resolve(folder).filter(|folder| folder.is_dir()) else { return Ok(()) };
+    let places = TOOL_SETTINGS.iter().map(|name| folder.join(name));
+    let files =
+        places.filter(|place| place.symlink_metadata().is_ok()).filter_map(|place| resolve(&place));
+    files.filter(|file| file.is_file()).try_for_each(|file| mounts::mask(&file.to_string_lossy()))
 }

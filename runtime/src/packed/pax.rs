@@ -8,12 +8,13 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, ensure};
 use tar::{EntryType, Header};
 
-const BLOCK: usize = 512;
+use super::BLOCK;
+
 /// Of one sparse file.
 const MAX_PIECES: u64 = 100_000;
 
 #[derive(Default)]
-pub(super) struct Records<'a>(Vec<(&'a [u8], &'a [u8])>);
+pub struct Records<'a>(Vec<(&'a [u8], &'a [u8])>);
 
 impl<'a> Records<'a> {
     /// `headers` is all that stands between the bytes of one entry and those of the next.
@@ -76,7 +77,7 @@ fn number(digits: &[u8]) -> Option<u64> {
 }
 
 /// A sparse file, with zeros in its holes.
-pub(super) struct Sparse<R> {
+pub struct Sparse<R> {
     stored: R,
     /// Where each stored piece that is still to come starts and ends.
     pieces: VecDeque<(u64, u64)>,

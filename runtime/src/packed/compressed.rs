@@ -5,13 +5,16 @@ use std::io::{self, BufRead, Read};
 
 use flate2::bufread::GzDecoder;
 
-/// The largest zstd window, as a power of two: what `zstd -19` uses, times four.
-const MAX_WINDOW_LOG: u32 = 25;
-/// Each costs a new decoder, however short it is.
-const MAX_MEMBERS: u32 = 100_000;
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    /// The largest zstd window, as a power of two.
+    pub window_log: u32,
+    /// Each costs a new decoder, however short it is.
+    pub members: u32,
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Format {
+pub enum Format {
     Gzip,
     Zstd,
 }
@@ -32,15 +35,16 @@ enum Member<R: BufRead> {
     Zstd(zstd::Decoder<'static, R>),
 }
 
-pub(super) struct Decoder<R: BufRead> {
+pub struct Decoder<R: BufRead> {
     format: Format,
+    bounds: Bounds,
     member: Option<Member<R>>,
     members: u32,
 }
 
 impl<R: BufRead> Decoder<R> {
-    pub fn new(format: Format, input: R) -> io::Result<Self> {
-        let mut decoder = Self { format, member: None, members: 0 };
+    pub fn new(format: Format, bounds: Bounds, input: R) -> io::Result<Self> {
+        let mut decoder = Self { format, bounds, member: None, members: 0 };
         decoder.open_next(input).map(|()| decoder)
     }
 
@@ -49,14 +53,15 @@ impl<R: BufRead> Decoder<R> {
             return skip_padding(input);
         }
         self.members += 1;
-        if self.members > MAX_MEMBERS {
-            return Err(io::Error::other(format!("it is compressed in over {MAX_MEMBERS} parts")));
+        let most = self.bounds.members;
+        if self.members > most {
+            return Err(io::Error::other(format!("it is compressed in over {most} parts")));
         }
         self.member = Some(match self.format {
             Format::Gzip => Member::Gzip(Box::new(GzDecoder::new(input))),
             Format::Zstd => {
                 let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();
-                decoder.window_log_max(MAX_WINDOW_LOG)?;
+                decoder.window_log_max(self.bounds.window_log)?;
                 Member::Zstd(decoder)
             }
         });
