@@ -11,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 use dago_wire::control::{Notice, Selection};
 use tar::{EntryType, Header};
 
-use crate::mend::Originals;
+use crate::mend::{self, Originals};
+use crate::{node, program};
 
 const BUFFER: usize = 64 << 10;
 
@@ -29,6 +30,8 @@ impl Stamp {
 
 pub struct Home {
     unpacked: HashMap<PathBuf, Stamp>,
+    /// Noted while their bytes pass, so that no file is opened again to find them.
+    windows_scripts: Vec<PathBuf>,
     originals: Originals,
 }
 
@@ -37,11 +40,15 @@ impl Home {
     pub fn unpack(archive: impl Read) -> Result<Self> {
         let mut archive = tar::Archive::new(BufReader::with_capacity(BUFFER, archive));
         let mut unpacked = HashMap::new();
-        let mut folders = Vec::new();
+        let (mut folders, mut windows_scripts) = (Vec::new(), Vec::new());
         for entry in archive.entries()? {
             let mut entry = entry?;
             let path = entry.path()?.into_owned();
-            let stamp = create(&path, &mut entry)
+            let head = program::head_of(&mut entry)?;
+            if mend::is_windows_script(&path, &head) {
+                windows_scripts.push(path.clone());
+            }
+            let stamp = create(&path, &head, &mut entry)
                 .with_context(|| format!("can't unpack {}", path.display()))?;
             if let Some(stamp) = stamp {
                 unpacked.insert(path, stamp);
@@ -53,12 +60,16 @@ impl Home {
         for (path, mode) in folders.into_iter().rev() {
             fs::set_permissions(path, Permissions::from_mode(mode))?;
         }
-        Ok(Self { unpacked, originals: Originals::default() })
+        Ok(Self { unpacked, windows_scripts, originals: Originals::default() })
     }
 
     /// Makes an agent's code fit to run.
     pub fn mend(&mut self) -> Result<()> {
-        self.originals = Originals::mend(self.unpacked.keys())?;
+        self.originals = Originals::mend(&self.windows_scripts)?;
+        // Mending is not a change of the agent's.
+        for path in &self.windows_scripts {
+            self.unpacked.insert(path.clone(), Stamp::of(&fs::metadata(path)?));
+        }
         Ok(())
     }
 
@@ -102,7 +113,8 @@ impl Home {
     }
 }
 
-fn create(path: &Path, entry: &mut tar::Entry<impl Read>) -> Result<Option<Stamp>> {
+/// `head` is what has been read of `entry`.
+fn create(path: &Path, head: &[u8], entry: &mut tar::Entry<impl Read>) -> Result<Option<Stamp>> {
     let target = entry.link_name()?.unwrap_or_default().into_owned();
     match entry.header().entry_type() {
         EntryType::Directory => fs::create_dir_all(path)?,
@@ -110,6 +122,7 @@ fn create(path: &Path, entry: &mut tar::Entry<impl Read>) -> Result<Option<Stamp
         EntryType::Link => fs::hard_link(target, path)?,
         _ => {
             let mut file = BufWriter::with_capacity(BUFFER, File::create_new(path)?);
+            file.write_all(head)?;
             io::copy(entry, &mut file)?;
             let file = file.into_inner()?;
             file.set_permissions(Permissions::from_mode(entry.header().mode()?))?;
@@ -178,7 +191,7 @@ impl Packer<'_> {
             return self.add_file(path, &file, header);
         }
         match fs::read_link(path) {
-            _ if !whole => {}
+            _ if !whole || node::is_link(path) => {}
             Ok(target) if dago_wire::link_stays_inside(path, &target) => {
                 header.set_entry_type(EntryType::Symlink);
                 self.tar.append_link(&mut header, path, target)?;

@@ -12,7 +12,7 @@ use dago_wire::data::{Data, Value};
 use dago_wire::{CODE, RUN, STDIN};
 use rustix::process::Pid;
 
-use crate::{bindings, diagnose, program, requests, sys};
+use crate::{bindings, diagnose, node, program, requests, sys};
 
 const SHELLS: [&str; 4] = ["bash", "sh", "dash", "ash"];
 
@@ -50,9 +50,15 @@ pub fn code(interpreter: Option<&str>) -> Result<Command> {
     );
 
     let words = interpreter_line(&head, interpreter);
-    let mut command = Command::new(words[0]);
+    let mut command = Command::new(&words[0]);
+    if words.iter().any(|word| node::is_node(word)) {
+        command.args(node::arguments(&words[1..], interpreter));
+        return Ok(command);
+    }
     command.args(&words[1..]);
-    let Some(shell) = words.iter().find_map(|word| shell_name(word)) else {
+    // A shell that has a command of its own does not read the script.
+    let shell = words.iter().find_map(|word| shell_name(word));
+    let Some(shell) = shell.filter(|_| !words.iter().any(|word| word == "-c")) else {
         command.arg(script);
         return Ok(command);
     };
@@ -64,12 +70,12 @@ pub fn code(interpreter: Option<&str>) -> Result<Command> {
 }
 
 /// The interpreter and its options: from `#!`, else from `agent.toml`, else the image's best shell.
-fn interpreter_line<'a>(head: &'a [u8], named: Option<&'a str>) -> Vec<&'a OsStr> {
+fn interpreter_line(head: &[u8], named: Option<&str>) -> Vec<OsString> {
     let shebang = program::first_line(head).strip_prefix(b"#!");
     let mut words = program::words(shebang.or(named.map(str::as_bytes)).unwrap_or_default());
     if words.is_empty() {
         let bash = OsStr::new("bash");
-        words.push(program::locate(bash).map_or(OsStr::new("sh"), |_| bash));
+        words.push(program::locate(bash).map_or(OsStr::new("sh"), |_| bash).into());
     }
     words
 }

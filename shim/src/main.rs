@@ -14,6 +14,7 @@ mod launch;
 mod mend;
 mod negotiation;
 mod nested;
+mod node;
 mod processes;
 mod program;
 mod requests;

@@ -25,16 +25,15 @@ pub struct Originals {
 }
 
 impl Originals {
-    /// Mends `agent.code`. If that was saved on Windows, so were the scripts among `files`.
-    pub fn mend<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Self> {
+    /// Mends `agent.code`, and the `scripts` that [`is_windows_script`] has picked.
+    pub fn mend(scripts: &[PathBuf]) -> Result<Self> {
         let mut originals = Self::default();
         let code = Path::new(CODE);
         originals.make_runnable(code).context("can't read agent.code")?;
-        if !saved_on_windows(&program::head(code)?) {
-            return Ok(originals);
+        if saved_on_windows(&program::head(code)?) {
+            originals.convert(code).context("can't mend the line ends of agent.code")?;
         }
-        originals.convert(code).context("can't mend the line ends of agent.code")?;
-        for path in files.filter(|path| is_windows_script(path)) {
+        for path in scripts {
             (originals.make_runnable(path).and_then(|()| originals.convert(path)))
                 .with_context(|| format!("can't mend the line ends of {}", path.display()))?;
         }
@@ -76,15 +75,21 @@ impl Originals {
     }
 }
 
-/// Judged by the first line, so that binary data at the end of a script stays whole.
+/// Judged by the first line, and under `#!` by the next that is not empty, so that binary data at
+/// the end of a script stays whole.
 fn saved_on_windows(head: &[u8]) -> bool {
-    let line = program::first_line(head);
-    !line.contains(&0) && (line.ends_with(b"\r") || line.starts_with(BOM))
+    let first = program::first_line(head);
+    let next = head.split(|&byte| byte == b'\n').skip(1).find(|line| !line.is_empty());
+    // Some binary formats open with `#!` too.
+    let next = next.filter(|line| head.starts_with(b"#!") && str::from_utf8(line).is_ok());
+    let shows =
+        |line: &[u8]| !line.contains(&0) && (line.ends_with(b"\r") || line.starts_with(BOM));
+    shows(first) || next.is_some_and(shows)
 }
 
-fn is_windows_script(path: &Path) -> bool {
-    let head = program::head(path).unwrap_or_default();
-    let is_script = head.strip_prefix(BOM).unwrap_or(&head).starts_with(b"#!")
+/// `head` is how the file at `path` starts.
+pub fn is_windows_script(path: &Path, head: &[u8]) -> bool {
+    let is_script = head.strip_prefix(BOM).unwrap_or(head).starts_with(b"#!")
         || path.extension().is_some_and(|extension| extension == "sh" || extension == "bash");
-    is_script && saved_on_windows(&head)
+    is_script && saved_on_windows(head)
 }

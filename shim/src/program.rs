@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -22,8 +22,12 @@ const ARCHITECTURES: [(u16, &str); 8] = [
 
 /// The start of a file: enough for a `#!` line or an ELF header.
 pub fn head(path: &Path) -> io::Result<Vec<u8>> {
+    head_of(File::open(path)?)
+}
+
+pub fn head_of(file: impl Read) -> io::Result<Vec<u8>> {
     let mut head = Vec::with_capacity(4096);
-    File::open(path)?.take(4096).read_to_end(&mut head)?;
+    file.take(4096).read_to_end(&mut head)?;
     Ok(head)
 }
 
@@ -46,14 +50,12 @@ pub fn locate(name: &OsStr) -> Option<PathBuf> {
 }
 
 /// The words of an interpreter's line. A plain `env` is left out, since an image may lack it.
-pub fn words(line: &[u8]) -> Vec<&OsStr> {
-    let mut words: Vec<&OsStr> = (line.split(u8::is_ascii_whitespace))
-        .filter(|word| !matches!(*word, b"" | b"-" | b"--"))
-        .map(OsStr::from_bytes)
-        .collect();
-    if words.len() > 1 && Path::new(words[0]).ends_with("env") {
+pub fn words(line: &[u8]) -> Vec<OsString> {
+    let mut words = split(line, false);
+    if words.len() > 1 && Path::new(&words[0]).ends_with("env") {
         if words[1] == "-S" {
-            words.remove(1);
+            words.truncate(1);
+            words.extend(split(line, true).into_iter().skip(2));
         }
         let next = words.get(1).map(|word| word.as_bytes());
         if next.is_some_and(|word| !word.starts_with(b"-") && !word.contains(&b'=')) {
@@ -61,6 +63,38 @@ pub fn words(line: &[u8]) -> Vec<&OsStr> {
         }
     }
     words
+}
+
+/// With `has_quotes`, quotes and backslashes hold a word together, as they do for `env -S`.
+fn split(line: &[u8], has_quotes: bool) -> Vec<OsString> {
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<Vec<u8>>, None);
+    let mut bytes = line.iter().copied();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            _ if quote == Some(byte) => quote = None,
+            b'"' | b'\'' if has_quotes && quote.is_none() => {
+                quote = Some(byte);
+                word.get_or_insert_default();
+            }
+            b'\\' if has_quotes && quote != Some(b'\'') => match bytes.next() {
+                Some(b'_') if quote.is_none() => words.extend(word.take()),
+                next => word.get_or_insert_default().extend(next.map(unescape)),
+            },
+            _ if byte.is_ascii_whitespace() && quote.is_none() => words.extend(word.take()),
+            _ => word.get_or_insert_default().push(byte),
+        }
+    }
+    let words = words.into_iter().chain(word).map(OsString::from_vec);
+    words.filter(|word| word != "-" && word != "--").collect()
+}
+
+fn unescape(byte: u8) -> u8 {
+    match byte {
+        b'_' => b' ',
+        b'n' => b'\n',
+        b't' => b'\t',
+        other => other,
+    }
 }
 
 /// The architecture of an ELF file, if it is not this machine's.

@@ -3,6 +3,7 @@
 mod archives;
 mod bindings;
 mod examples;
+mod interpreters;
 mod missing;
 mod properties;
 mod protocol;

@@ -54,6 +54,20 @@ fn a_script_runs_beside_its_neighbours_and_travels_as_it_came() {
 }
 
 #[test]
+fn each_script_is_judged_by_itself() {
+    let lab = Lab::new();
+    let helper = crlf("word=near\n");
+    lab.write("a/helper.sh", &helper);
+    lab.write("a/tool", "#!/bin/sh\n\necho tool\r\n");
+    let body = ". ./helper.sh\necho $word $(./tool)\n";
+    for body in [body.into(), crlf(body)] {
+        lab.write("a/agent.code", format!("#!/bin/bash\n{body}"));
+        lab.dago_run(&["--save", "saved.tar", "a"]).ok().prints("near tool\n");
+        sh(&lab, "tar -xOf saved.tar helper.sh").prints(&helper);
+    }
+}
+
+#[test]
 fn a_single_script_is_mended_too() {
     let lab = Lab::new();
     for code in forms("import dago\ndago.result('ran')\n") {
@@ -75,9 +89,9 @@ fn other_files_keep_their_bytes() {
     let lab = Lab::new();
     lab.write("table.csv", crlf("a\n"));
     lab.write("windows.sh", crlf("cat table.csv\n"));
-    lab.write("unix.sh", "cat windows.sh; tail -n 1 $0; exit\npayload\r\n");
+    lab.write("unix.sh", "#!/bin/sh\ncat table.csv; tail -n 1 $0; exit\npayload\r\n");
     lab.dago_run(&["--in", "table.csv", "windows.sh"]).ok().prints("a\r\n");
-    lab.dago_run(&["--in", "windows.sh", "unix.sh"]).ok().prints("cat table.csv\r\npayload\r\n");
+    lab.dago_run(&["--in", "table.csv", "unix.sh"]).ok().prints("a\r\npayload\r\n");
 }
 
 #[test]
