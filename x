@@ -20,7 +20,7 @@ install_packages() {
 }
 
 command -v cargo >/dev/null || {
-  echo "./x: DAGO needs Rust 1.89 or later; install it with rustup" >&2
+  echo "./x: DAGO needs Rust 1.95 or later; install it with rustup" >&2
   exit 1
 }
 case ${1:-} in

@@ -6,17 +6,16 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::notebook::Notebook;
-use super::options::{self, Results};
+use super::options::{self, Format, Results};
 use super::origin::Origin;
 use super::screen::Screen;
 use super::{
-    author, image, json, log, offers, origin, policy, print, review, screen, send, show, signing,
-    timeline, verify,
+    author, hosting, image, log, offers, origin, policy, review, screen, send, show, signing,
+    timeline, upkeep, verify,
 };
 use crate::agent::source::Source;
-use crate::journey::{Site, dispatch, removal};
+use crate::journey::Site;
 use crate::policy::{Home, Host};
-use crate::services::keys::HostKey;
 use crate::ssh::{Client, Destination};
 use crate::sys::signals;
 use crate::text::say;
@@ -183,15 +182,9 @@ enum Verb {
     Image(image::Verb),
     /// Look after this machine as a host
     #[command(subcommand)]
-    Host(HostVerb),
-}
-
-#[derive(clap::Subcommand)]
-enum HostVerb {
-    /// Resume whatever a crash or a reboot left, and remove what is past its retention
-    Recover(Format),
-    /// Print the public key with which this host signs trails
-    Key,
+    Host(hosting::Verb),
+    #[command(flatten)]
+    Upkeep(upkeep::Verb),
 }
 
 #[derive(clap::Args)]
@@ -202,13 +195,6 @@ struct Which {
     /// The host that it was sent to, if that was not with `dago send` from here
     #[arg(long)]
     host: Option<Destination>,
-}
-
-#[derive(clap::Args)]
-struct Format {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
 }
 
 fn id_prefix(text: &str) -> Result<String> {
@@ -275,10 +261,6 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Info { host, format } => show::info(&notebook.info(&host)?, format.json),
         Verb::Credits(verb) => offers::credits(verb, &Host::load(notebook.home)?),
         Verb::Var(verb) => offers::var(verb, &Host::load(notebook.home)?),
-        Verb::Host(HostVerb::Key) => {
-            let Host { home, config } = Host::load(notebook.home)?;
-            Ok(print(HostKey::of(&home)?.line(&config.name)? + "\n").map(|()| 0)?)
-        }
         Verb::Policy(verb) => policy::main(verb),
         Verb::Review(what) => review::review(what, &Site::open(Host::load(notebook.home)?)?),
         Verb::Release(what) => review::release(what, &Site::open(Host::load(notebook.home)?)?),
@@ -286,7 +268,8 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Log(which) => log::log(which, &notebook.home),
         Verb::Usage(which) => log::usage(which, &notebook.home),
         Verb::Image(verb) => image::main(verb, &notebook.home),
-        Verb::Host(HostVerb::Recover(format)) => recover(notebook.home, format.json),
+        Verb::Host(verb) => hosting::main(verb, notebook.home),
+        Verb::Upkeep(verb) => upkeep::main(verb, notebook.home),
     }
 }
 
@@ -323,23 +306,4 @@ fn fetch((origin, id): (Origin, String), mut results: Results) -> Result<u8> {
         results.save = Some(file.into());
     }
     end.archive().iter().try_for_each(|archive| results.write_files(archive, None)).map(|()| 0)
-}
-
-fn recover(home: Home, as_json: bool) -> Result<u8> {
-    let site = Site::open(Host::load(home)?)?;
-    let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
-    let dispatch::Resumed { started, queued, busy, mut problems } = found;
-    let unreadable =
-        site.spool.ids()?.into_iter().filter_map(|id| site.spool.journey(&id).latest().err());
-    problems.extend(unreadable.map(|error| format!("{error:#}")));
-    print(match as_json {
-        true => json(
-            &serde_json::json!({"resumed": started, "queued": queued, "busy": busy, "expired": expired, "problems": problems}),
-        )?,
-        false => format!(
-            "{started} resumed, {queued} queued, {busy} already at work, {expired} expired\n"
-        ),
-    })?;
-    problems.iter().for_each(say);
-    Ok(u8::from(!problems.is_empty()))
 }

@@ -3,6 +3,7 @@
 mod author;
 mod dago;
 mod fanout;
+mod hosting;
 mod image;
 mod log;
 mod notebook;
@@ -20,6 +21,7 @@ mod show;
 mod signing;
 mod table;
 mod timeline;
+mod upkeep;
 mod verify;
 
 use std::ffi::OsString;

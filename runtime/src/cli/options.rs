@@ -142,3 +142,10 @@ pub fn save(mut archive: &File, path: &Path) -> Result<()> {
     };
     write().with_context(|| format!("can't write {}", path.display()))
 }
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}

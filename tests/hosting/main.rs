@@ -1,0 +1,1 @@
+//! Setting a host up, as its administrator does.

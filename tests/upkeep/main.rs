@@ -1,0 +1,1 @@
+//! Diagnosing and watching a host.
