@@ -226,7 +226,7 @@ pub fn open(
     request: &Request,
     watch: Watch,
 ) -> Result<Link, Fault> {
-    let link = client.connect(to, COMMAND)?;
+    let link = client.join(to, COMMAND, watch)?;
     match stream::send(link.writer(watch), &Opening { version: VERSION, request }) {
         // The host may have said why it hung up.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),

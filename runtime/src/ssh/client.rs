@@ -1,25 +1,24 @@
 //! Runs the system's ssh.
 
-use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek};
-use std::os::fd::OwnedFd;
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::Destination;
-use crate::agent::archive::in_memory;
+use super::link::Carrier;
+use super::master::Session;
+use super::{Destination, Fault, Link, Trouble};
 use crate::disk::make_private_folder;
 use crate::policy::Home;
-use crate::wait::{self, Timed, Watch};
+use crate::wait::{self, Watch};
 
 /// ssh adds a suffix of its own, and the whole must fit a socket's address.
 const MAX_CONTROL_PATH: usize = 90;
-/// How long a host may say nothing. One that is waiting for an agent sends a beat.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone)]
 pub struct Client {
@@ -32,42 +31,8 @@ pub struct Client {
     /// Whether ssh may ask for a passphrase or about a new host key.
     pub may_ask: bool,
     keeps_warm: bool,
-}
-
-/// What kind of failure it was, and so whether trying again can help.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Trouble {
-    /// The connection broke, or sshd turned it away for having too many.
-    Dropped,
-    /// Nothing listens there, or the host has no room now.
-    Closed,
-    /// No route, no answer, no such name, or a key that is not accepted.
-    Unreachable,
-    /// The host said no, and would again.
-    Refused,
-    /// The host keeps no such journey for this caller.
-    Unknown,
-}
-
-#[derive(Debug)]
-pub struct Fault {
-    pub trouble: Trouble,
-    pub why: String,
-}
-
-impl Fault {
-    /// The trouble of `error`, if it is a fault.
-    pub fn trouble_of(error: &anyhow::Error) -> Option<Trouble> {
-        error.downcast_ref::<Self>().map(|fault| fault.trouble)
-    }
-}
-
-impl std::error::Error for Fault {}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.why.fmt(out)
-    }
+    /// What [`Self::settings`] has found.
+    settings: Arc<Mutex<BTreeMap<Destination, Vec<u8>>>>,
 }
 
 impl Client {
@@ -79,6 +44,7 @@ impl Client {
             for_person: false,
             may_ask: false,
             keeps_warm: true,
+            settings: Arc::default(),
         }
     }
 
@@ -99,7 +65,24 @@ impl Client {
 
     /// What `ssh -G` prints.
     pub(super) fn settings(&self, to: &Destination) -> Option<Vec<u8>> {
-        Some(self.ssh(to).args(["-G", "--", &to.login]).stdin(Stdio::null()).output().ok()?.stdout)
+        if let Some(known) = self.settings.lock().ok()?.get(to) {
+            return Some(known.clone());
+        }
+        let printed = self.ssh(to).args(["-G", "--", &to.login]).stdin(Stdio::null()).output();
+        let settings = printed.ok()?.stdout;
+        self.settings.lock().ok()?.insert(to.clone(), settings.clone());
+        Some(settings)
+    }
+
+    /// [`Self::connect`], but with no new ssh where a connection is warm and has room.
+    pub fn join(&self, to: &Destination, command: &str, watch: Watch) -> Result<Link, Fault> {
+        let joined = self.control_path(to).and_then(|socket| {
+            Link::new(self, to, |streams| {
+                Session::open(&socket, command, streams, watch).map(Carrier::Master)
+            })
+            .ok()
+        });
+        joined.map_or_else(|| self.connect(to, command), Ok)
     }
 
     /// Starts `command` on `to`.
@@ -127,25 +110,18 @@ impl Client {
             let path = format!("ControlPath=\"{socket}\"");
             options.extend([path, "ControlMaster=auto".into(), "ControlPersist=60".into()]);
         }
-        let log = in_memory()?;
         let mut ssh = self.ssh(to);
         ssh.args(["-T", "-a", "-x"]).args(options.iter().flat_map(|option| ["-o", option]));
         ssh.args(["--", &to.login, command]);
-        let mut child =
-            ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.try_clone()?).spawn()?;
-        let pipe = |end: Option<OwnedFd>| -> io::Result<File> {
-            let end = end.ok_or(ErrorKind::BrokenPipe)?;
-            rustix::io::ioctl_fionbio(&end, true)?;
-            Ok(end.into())
-        };
-        let (input, output) =
-            (pipe(child.stdout.take().map(Into::into))?, pipe(child.stdin.take().map(Into::into))?);
-        Ok(Link { to: to.clone(), client: self.clone(), child, input, output, log })
+        Link::new(self, to, move |[stdin, stdout, stderr]| {
+            ssh.stdin(stdin.try_clone_to_owned()?).stdout(stdout.try_clone_to_owned()?);
+            ssh.stderr(stderr.try_clone_to_owned()?).spawn().map(Carrier::Ssh)
+        })
     }
 
     /// ssh silences a jump host when it is to keep the connection. One that it won't keep shows why
     /// the jump fails, if it still does.
-    fn fault_of_jump(&self, to: &Destination) -> Option<Fault> {
+    pub(super) fn fault_of_jump(&self, to: &Destination) -> Option<Fault> {
         let once = Self { keeps_warm: false, may_ask: false, ..self.clone() };
         let link = self.keeps_warm.then(|| once.start(to, "info"))?.ok()?;
         let error = link.reader(&mut wait::until_interrupted).read_exact(&mut [0]).err()?;
@@ -170,96 +146,5 @@ impl Client {
         let path = path.to_str().filter(usable)?;
         make_private_folder(Path::new(path).parent()?).ok()?;
         Some(path.to_owned())
-    }
-}
-
-/// A running ssh. Dropping it ends it.
-pub struct Link {
-    pub to: Destination,
-    client: Client,
-    child: Child,
-    input: File,
-    output: File,
-    /// What ssh and the remote program wrote to standard error.
-    log: File,
-}
-
-impl Link {
-    pub fn reader<'a>(&'a self, watch: Watch<'a>) -> Timed<'a> {
-        Timed { file: &self.input, patience: PATIENCE, watch }
-    }
-
-    pub fn writer<'a>(&'a self, watch: Watch<'a>) -> Timed<'a> {
-        Timed { file: &self.output, patience: PATIENCE, watch }
-    }
-
-    /// Explains an `error` of reading or writing by what ssh said.
-    pub fn fault(mut self, error: &io::Error) -> Fault {
-        let (to, ended) = (
-            self.to.clone(),
-            matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe),
-        );
-        if error.kind() == ErrorKind::InvalidData {
-            let why = format!(
-                "{to} does not answer as DAGO does ({error}); does its login shell print something?"
-            );
-            return Fault { trouble: Trouble::Unreachable, why };
-        }
-        if !ended {
-            return Fault { trouble: Trouble::Unreachable, why: format!("lost {to}: {error}") };
-        }
-        let mut status = None;
-        let _ = wait::sleep(Duration::from_secs(2), &mut || {
-            status = self.child.try_wait()?;
-            status.map_or(Ok(()), |_| Err(ErrorKind::Other.into()))
-        });
-        let mut log = Vec::new();
-        let _ = self.log.rewind().and_then(|()| (&self.log).take(1 << 20).read_to_end(&mut log));
-        let log = String::from_utf8_lossy(&log);
-        let tells = |line: &&str| !line.is_empty() && !IDLE.iter().any(|idle| line.contains(idle));
-        let words: Vec<&str> = log.lines().map(str::trim).filter(tells).collect();
-        let words = words[words.len().saturating_sub(2)..].join("; ");
-        let said = |signs: &[&str]| signs.iter().any(|sign| log.contains(sign));
-        let (trouble, why) = match status.and_then(|status| status.code()) {
-            Some(127) => (
-                Trouble::Unreachable,
-                format!("{to} is not a DAGO host ({words}); its sshd needs ForceCommand"),
-            ),
-            Some(1..=127) => (Trouble::Unreachable, format!("{to} failed: {words}")),
-            _ if said(&["Connection refused", "connect failed"]) => {
-                (Trouble::Closed, format!("can't reach {to}: {words}"))
-            }
-            _ if said(&LASTING) => (Trouble::Unreachable, format!("can't reach {to}: {words}")),
-            _ if words.is_empty() => (Trouble::Dropped, format!("the connection to {to} was cut")),
-            _ => (Trouble::Dropped, format!("the connection to {to} was cut: {words}")),
-        };
-        let by_jump = trouble == Trouble::Dropped && said(&[JUMP_CLOSED]);
-        by_jump.then(|| self.client.fault_of_jump(&to)).flatten().unwrap_or(Fault { trouble, why })
-    }
-}
-
-const JUMP_CLOSED: &str = "closed by UNKNOWN port";
-/// ssh's lines that add nothing to those around them.
-const IDLE: [&str; 3] = [JUMP_CLOSED, "kex_exchange_identification", "stdio forwarding failed"];
-
-/// ssh's words for failures that the next moment won't mend.
-const LASTING: [&str; 11] = [
-    "Permission denied",
-    "authentication failures",
-    "Host key verification failed",
-    "Could not resolve",
-    "timed out",
-    "not responding",
-    "No route to host",
-    "is unreachable",
-    "Bad ",
-    "Can't open user config",
-    "Unable to negotiate",
-];
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

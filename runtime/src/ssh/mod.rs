@@ -2,6 +2,8 @@
 
 mod client;
 mod destination;
+mod link;
+mod master;
 pub mod scp;
 pub mod sftp;
 mod signer;
@@ -13,8 +15,9 @@ use anyhow::{Context, Result};
 
 use crate::agent::Key;
 
-pub use client::{Client, Fault, Link, Trouble};
+pub use client::Client;
 pub use destination::Destination;
+pub use link::{Fault, Link, Trouble};
 pub use signer::SshKeygen;
 
 /// Takes a file that scp or SFTP uploads: its name and its bytes, which end only if it is whole.
