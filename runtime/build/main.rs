@@ -1,4 +1,5 @@
-//! Builds what `dago-run` carries inside: the static shim and the compiled seccomp profiles.
+//! Builds what `dago-run` carries inside, the shim and the compiled seccomp profiles, and has it
+//! linked statically.
 
 #[path = "../src/jail/seccomp/compile.rs"]
 mod seccomp;
@@ -20,7 +21,23 @@ fn main() -> Result<()> {
         let filter = seccomp::compile(&fs::read_to_string(&profile)?).context(profile)?;
         fs::write(out.join(format!("{name}.bpf")), filter)?;
     }
+    link_statically(&out)?;
     build_shim(&out)
+}
+
+/// A static `dago-run` starts sooner, and `--bootstrap` can copy it to any Linux. Cargo has no
+/// setting for one program of a package, so the linker is given stand-ins for the shared libraries.
+fn link_statically(out: &Path) -> Result<()> {
+    let folder = out.join("static");
+    fs::create_dir_all(&folder)?;
+    let system = "-l:libc.a -l:libm.a -l:libgcc_eh.a -l:libgcc.a";
+    for name in ["c", "m", "gcc_s"] {
+        fs::write(folder.join(format!("lib{name}.so")), format!("GROUP({system})"))?;
+    }
+    fs::write(folder.join("libseccomp.so"), "INPUT(-l:libseccomp.a)")?;
+    println!("cargo::rustc-link-arg-bin=dago-run=-L{}", folder.display());
+    println!("cargo::rustc-link-arg-bin=dago-run=-static-pie");
+    Ok(())
 }
 
 /// The shim needs other compiler flags than its dependent, so it gets a cargo of its own.

@@ -31,6 +31,7 @@ mod jail;
 mod image;
 
 mod disk;
+mod lookup;
 mod packed;
 mod wait;
 

@@ -8,8 +8,13 @@ fn crash_at_each_step(victim: &str) -> usize {
     gate.open();
     lab.write("crash_at.c", include_str!("crash_at.c"));
     lab.bash("cc -Wall -Werror -shared -fPIC -o crash_at.so crash_at.c").ok();
-    let preload =
-        format!("SetEnv LD_PRELOAD={} CRASH_AT={}", lab.at("crash_at.so"), lab.at("counter"));
+    // Nothing can be preloaded into the static program.
+    lab.bash("ln -s \"$(command -v dago)\" dago-run").ok();
+    let root = lab.at("");
+    let preload = format!(
+        "SetEnv LD_PRELOAD={root}crash_at.so CRASH_AT={root}counter
+         ForceCommand exec {root}dago-run --home {root}{victim}"
+    );
     let hosts = ["a", "b"].map(|name| {
         lab.build_host(name)
             .tier(&gate.tier())

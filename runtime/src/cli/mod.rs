@@ -35,9 +35,11 @@ use crate::journey::worker;
 use crate::sys::signals;
 use crate::text::say;
 
-/// The program `dago`.
+/// The program `dago`. Under the name `dago-run` it is that program, for tools that need a
+/// dynamically linked one.
 pub fn dago() -> ExitCode {
-    main(dago::main)
+    let name = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if name.ends_with("dago-run") { dago_run() } else { main(dago::main) }
 }
 
 /// The program `dago-run`.

@@ -5,14 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::str::FromStr;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use nix::unistd::{User, getegid, geteuid};
+use nix::unistd::{getegid, geteuid};
 use rustix::process::Pid;
 
 use super::INSIDE_ID;
 use super::lease::Lease;
+pub use crate::lookup::account;
 
 /// The part of a usual range of 65,536 that jails use. Rootless containers fill it from the start,
 /// and put `nobody` at its end.
@@ -71,12 +71,6 @@ impl fmt::Display for UidRange {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}-{}", self.first, self.last)
     }
-}
-
-/// The account that we run as, if the machine has an entry for it.
-pub fn account() -> Option<&'static User> {
-    static ACCOUNT: OnceLock<Option<User>> = OnceLock::new();
-    ACCOUNT.get_or_init(|| User::from_uid(geteuid()).ok().flatten()).as_ref()
 }
 
 pub(super) fn account_name() -> String {

@@ -23,7 +23,8 @@ impl Home {
         }
         let xdg = |variable, default| {
             let set = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-            set.unwrap_or_else(|| env::home_dir().unwrap_or("/".into()).join(default)).join("dago")
+            set.unwrap_or_else(|| crate::lookup::home_folder().unwrap_or("/".into()).join(default))
+                .join("dago")
         };
         Ok(Self {
             config: xdg("XDG_CONFIG_HOME", ".config"),

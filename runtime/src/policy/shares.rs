@@ -60,7 +60,7 @@ pub(super) fn resolve(home: &Home, granted: &[Share], asked: &[Share]) -> Result
 }
 
 fn guard_secrets(home: &Home, source: &Path) -> Result<()> {
-    let users = [std::env::home_dir(), account().map(|user| user.dir.clone())];
+    let users = [crate::lookup::home_folder(), account().map(|user| user.dir.clone())];
     let mut closed = vec![
         home.spool(),
         home.connections(),

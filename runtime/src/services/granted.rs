@@ -132,7 +132,7 @@ fn surroundings(home: &Home) -> Vec<(&'static str, OsString)> {
         path = [ours.as_os_str(), &path].join(":".as_ref());
     }
     let mut variables = vec![("PATH", path), ("LANG", "C.UTF-8".into())];
-    variables.extend(std::env::home_dir().map(|folder| ("HOME", folder.into())));
+    variables.extend(crate::lookup::home_folder().map(|folder| ("HOME", folder.into())));
     let parent = |folder: &Path| folder.parent().unwrap_or(folder).into();
     match home.config == home.state {
         true => variables.push(("DAGO_HOME", home.config.clone().into())),

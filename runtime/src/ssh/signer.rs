@@ -45,7 +45,7 @@ impl SshKeygen {
             String::from_utf8_lossy(&client.settings(to).unwrap_or_default()).into_owned();
         let paths = |keyword: &'static str| {
             let values = settings.lines().filter_map(move |line| line.strip_prefix(keyword));
-            values.map(|value| match value.strip_prefix("~/").zip(std::env::home_dir()) {
+            values.map(|value| match value.strip_prefix("~/").zip(crate::lookup::home_folder()) {
                 Some((rest, home)) => home.join(rest),
                 None => value.into(),
             })

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
@@ -275,13 +275,11 @@ fn reset(socket: &TcpStream) {
 }
 
 fn resolve(port: &Port) -> io::Result<Vec<SocketAddr>> {
-    match &port.host {
-        Some(host) => Ok((host.as_str(), port.number).to_socket_addrs()?.collect()),
-        None => Ok(vec![
-            (Ipv4Addr::LOCALHOST, port.number).into(),
-            (Ipv6Addr::LOCALHOST, port.number).into(),
-        ]),
-    }
+    let addresses = match &port.host {
+        Some(host) => crate::lookup::addresses(host)?,
+        None => vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+    };
+    Ok(addresses.into_iter().map(|address| (address, port.number).into()).collect())
 }
 
 fn start_connecting(destination: &SocketAddr) -> io::Result<TcpStream> {
