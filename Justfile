@@ -35,7 +35,7 @@ lint:
 soak:
     DAGO_SEED=${DAGO_SEED:-$RANDOM} DAGO_JOURNEYS=${DAGO_JOURNEYS:-500} tests/run soak --nocapture
 
-# Time DAGO beside bubblewrap and crun
-bench:
+# Time DAGO beside its peers; or only some parts, as in `./x bench start hop`
+bench *parts:
     @cargo build --quiet --locked --release --package dago
-    @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'"
+    @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'" -- "$@"

@@ -1,0 +1,92 @@
+//! What an agent that does nothing costs.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use dago_tests::{Lab, Run, account, eventually, processes};
+use rustix::thread::move_into_link_name_space;
+use serde_json::json;
+
+use crate::measure::{in_turns, line, megabytes, table, time};
+
+const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /usr \
+    --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
+    --proc /proc --dev /dev --tmpfs /tmp sh -c :";
+
+/// A rootless container on the host's /usr, with a namespace of each kind and no seccomp filter.
+fn write_bundle(lab: &Lab) {
+    lab.bash("mkdir -p bundle/root/{usr,proc,dev,tmp}; ln -s usr/{bin,lib,lib64} bundle/root").ok();
+    let map = |id: u32| json!([{"containerID": 0, "hostID": id, "size": 1}]);
+    let kinds = ["user", "mount", "pid", "ipc", "uts", "cgroup", "network"];
+    let tmpfs = |place| json!({"destination": place, "type": "tmpfs", "source": "tmpfs"});
+    let config = json!({
+        "ociVersion": "1.0.0",
+        "process": {"args": ["/bin/sh", "-c", ":"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "root": {"path": "root", "readonly": true},
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"}, tmpfs("/dev"), tmpfs("/tmp"),
+            {"destination": "/usr", "type": "bind", "source": "/usr", "options": ["rbind", "ro"]},
+        ],
+        "linux": {
+            "namespaces": kinds.map(|kind| json!({"type": kind})),
+            "uidMappings": map(account().uid.as_raw()),
+            "gidMappings": map(account().gid.as_raw()),
+        },
+    });
+    lab.write("bundle/config.json", config.to_string());
+}
+
+pub fn main(lab: &Lab) {
+    lab.agent("empty", "#!/bin/sh\n");
+    write_bundle(lab);
+    // crun needs a mount namespace in which cgroups are v2.
+    let as_v2 =
+        "! test -d /sys/fs/cgroup/unified || mount --bind /sys/fs/cgroup/unified /sys/fs/cgroup
+         echo ready; exec sleep 3600";
+    let holder = Command::new("unshare").args(["--mount", "sh", "-c", as_v2]).start().hear("ready");
+    let [own, v2] = ["self".to_owned(), holder.child.id().to_string()]
+        .map(|process| File::open(format!("/proc/{process}/ns/mnt")).unwrap());
+    let enter = |mounts: &File| move_into_link_name_space(mounts.as_fd(), None).unwrap();
+
+    let state = lab.at("state");
+    let crun = format!("crun --root {state} --cgroup-manager=disabled run --bundle bundle bench");
+    let mut contenders = [
+        ("dago-run --quiet empty.tar", &own),
+        (BUBBLEWRAP, &own),
+        ("dago-run --quiet --allow-port 4444 empty.tar", &own),
+        (&crun, &v2),
+    ]
+    .map(|(words, mounts)| (line(lab, words), mounts));
+    let [dago, bubblewrap, with_port, crun] = in_turns((20, 500), |turn| {
+        let (command, mounts) = &mut contenders[turn];
+        enter(mounts);
+        time(command)
+    });
+    enter(&own);
+    let title = "An empty sh agent, start to exit, in ms";
+    table(title, &[("dago-run", &dago), ("bubblewrap", &bubblewrap)]);
+    table("The same with an allowed port", &[("dago-run", &with_port), ("crun", &crun)]);
+}
+
+pub fn idle(lab: &Lab) {
+    let show = |name: &str, supervisor: i32| {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        let shim = processes("dago-shim").into_iter().find(|shim| shim.parent == supervisor);
+        let [outer, inner] =
+            [supervisor, shim.unwrap().pid].map(|pid| megabytes(pid, "smaps_rollup", "Pss:"));
+        println!("{name:34}{:.2} = supervisor {outer:.2} + shim {inner:.2}", outer + inner);
+    };
+    println!("\nDAGO's memory for the only agent, which is idle: PSS in MB");
+    let code = "#!/bin/sh\necho up; exec sleep 600";
+    lab.agent("idle", code);
+    let local = line(lab, "dago-run --quiet idle.tar").start().hear("up");
+    show("a local run", local.child.id() as i32);
+    drop(local);
+
+    let host = lab.host("a", "");
+    host.submit(code);
+    let is_worker = |one: &dago_tests::Process| one.command.contains("--internal-worker");
+    let worker = eventually("the visit began", || host.processes().into_iter().find(is_worker));
+    show("a visit on a host", worker.pid);
+}
