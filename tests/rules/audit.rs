@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 
 use dago_tests::{Lab, Run, ask, echo_server};
 
-use crate::{configure, log, run};
+use crate::{configure, listed, log, records, run};
 
 /// A Python agent that makes a denied call so often.
 fn denied_calls(count: u32) -> String {
@@ -99,6 +99,30 @@ fn a_flood_is_counted_and_not_written_out() {
         .map(|line| line["count"].as_u64().unwrap())
         .sum();
     assert!(written < 200 && written + counted == 5000, "{written} {counted}");
+}
+
+#[test]
+fn a_flood_hides_no_other_command_share_or_mechanism() {
+    let lab = Lab::new();
+    let rules = listed(&[
+        ("noisy", "on = 'var_get'; do = ['invoke alert', 'return']"),
+        ("grave", "on = 'a'; do = ['invoke alert', 'return']"),
+    ]);
+    configure(&lab, "", &format!("{}\n{rules}", records(&lab)));
+    run(&lab, "for n in {1..110}; do var get time; attach x$n; done; attach records; a");
+    let has = |kind, key: &str, value: serde_json::Value| {
+        log(&lab, "home", &["--event", kind]).iter().any(|line| line[key] == value)
+    };
+    assert!(has("flood", "of", "request".into()) && has("flood", "of", "alert".into()));
+    assert!(has("request", "arguments", vec!["records"].into()));
+    assert!(has("request", "request", "a".into()));
+    assert!(has("alert", "mechanism", "grave".into()));
+    assert!(has("denial", "mechanism", "grave".into()));
+}
+
+#[test]
+fn a_filter_that_is_no_key_is_refused() {
+    Lab::new().dago(&["log", "--signer", "ada"]).refuses("ada is not a public key");
 }
 
 #[test]

@@ -127,6 +127,35 @@ fn when_reads_arguments_variables_counts_and_rates() {
 }
 
 #[test]
+fn a_rate_is_counted_until_it_is_over_its_bound() {
+    let lab = Lab::new();
+    // In floating point, 0.29 times 100 is just under 29.
+    check(&lab, &[("m", "on = 'a'; when = 'rate(a, 100s) > 0.29'; do = 'halt'")]).ok();
+    let events = [&["policy", "simulate", "--json", "policy.toml"][..], &["a"; 40]].concat();
+    assert_eq!(lab.dago(&events).json()[30]["verdict"], "halt");
+}
+
+#[test]
+fn letter_case_does_not_count_in_a_host() {
+    let lab = Lab::new();
+    for lines in ["on = 'go:Far.lab'", "on = 'go'; when = 'arg1 ~ \"*.Lab\"'"] {
+        check(&lab, &[("m", &format!("{lines}; do = 'return'"))]).ok();
+        lab.dago(&["policy", "simulate", "policy.toml", "go far.LAB"]).says("m stops");
+    }
+}
+
+#[test]
+fn what_would_have_no_effect_is_pointed_out() {
+    let lab = Lab::new();
+    check(&lab, &[ORDER]).ok().never_says("no tier");
+    let simulate = |event| lab.dago(&["policy", "simulate", "policy.toml", event]).ok();
+    simulate("opne").says("no mechanism watches it");
+    simulate("open").never_says("no mechanism watches it");
+    configure(&lab, "", &tables(&[("m", "on = 'a'; do = 'return'")]));
+    lab.dago(&["policy", "check", "home/host.toml"]).ok().says("no tier lists");
+}
+
+#[test]
 fn rules_that_the_tier_makes_dead_are_reported() {
     let lab = Lab::new();
     let mechanisms = listed(&[
@@ -156,6 +185,11 @@ fn a_host_refuses_a_rule_that_could_not_work() {
         ("on = 'connect:localhost:1'; do = 'return'", "write connect:4444"),
         ("on = 'sys:nothing'; do = 'return'", "no system call nothing"),
         ("on = 'sys:sendmsg'; do = 'return'", "can't be watched"),
+        ("on = 'go:*.lab'; do = 'return'", "arg1 ~ '*.lab'"),
+        ("on = 'go:near,far'; do = 'return'", "near,far is no host"),
+        ("on = 'mail:example.org'; do = 'return'", "example.org is no address"),
+        ("on = 'files:secret.txt'; do = 'return'", "`files` has no argument"),
+        ("on = 'exit:failure'; do = 'return'", "failure is no exit status"),
         ("on = 'a'; do = 'invoke go'", "only granted commands"),
         ("on = 'a'; do = ['return', 'invoke b']", "only `invoke` can be followed"),
         ("on = 'a'; when = 'cpu < 1'; do = 'return'", "reads cpu"),

@@ -1,8 +1,8 @@
 //! The five operators and each kind of event, on live agents.
 
-use dago_tests::Lab;
+use dago_tests::{Gate, Lab};
 
-use crate::{SECRET, configure, listed, records, run};
+use crate::{SECRET, configure, listed, log, records, run};
 
 #[test]
 fn each_operator_acts() {
@@ -126,4 +126,40 @@ fn a_share_appears_only_when_it_is_attached() {
         &format!("{}\nshares = ['{}:/open']", records(&lab), lab.at("records/all")),
     );
     run(&lab, ":").refuses("without `attach records`");
+}
+
+#[test]
+fn the_half_of_a_register_that_the_kernel_ignores_gets_no_call_past_a_rule() {
+    let lab = Lab::new();
+    let rule = "on = 'sys:umask'; when = 'arg1 == 7 or arg1 == -2'; do = 'return'";
+    configure(&lab, "", &listed(&[("rule", rule)]));
+    let code = "#!/usr/bin/python3\nimport ctypes, platform
+number = {'x86_64': 95, 'aarch64': 166}[platform.machine()]
+for mask in 6, 7, 7 + 2**32, -2, 2**32 - 2, -3:
+    print(ctypes.CDLL(None).syscall(number, ctypes.c_long(mask)) >= 0, end=' ')";
+    run(&lab, code).prints("True False False False False True ");
+}
+
+#[test]
+fn the_streams_are_told_apart_also_where_they_go_to_one_file() {
+    let lab = Lab::new();
+    configure(&lab, "", &listed(&[("rule", "on = 'output:stderr'; do = 'return'")]));
+    let ran = lab.bash("dago-run --home home -- sh -c 'echo plain; echo private >&2' 2>&1");
+    ran.says("plain").never_says("private");
+}
+
+#[test]
+fn no_connection_is_put_through_after_a_halt() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let other = gate.tier().replace("ports = [", "ports = [1, ");
+    // The slow action keeps the supervisor busy until both connections wait for it.
+    let rules = listed(&[
+        ("slow", "on = 'sys:chdir'; do = 'invoke b'"),
+        ("stop", "on = 'connect:1'; do = 'halt'"),
+    ]);
+    configure(&lab, "", &format!("{other}\n{rules}"));
+    lab.bash("sed -i \"s|^b.command.*|b.command = ['/bin/sleep', '0.5']|\" home/host.toml").ok();
+    let code = format!("cd . & sleep 0.1; exec 8<>/dev/tcp/host/1; {}", gate.wait());
+    run(&lab, &code).reports("reason", "policy");
+    assert!(log(&lab, "home", &["--event", "connection"]).is_empty());
 }

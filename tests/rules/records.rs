@@ -144,3 +144,35 @@ fn a_journey_is_refused_if_its_mechanism_has_changed_meanwhile() {
     gate.open();
     host.ssh(&format!("wait {id}")).refuses("has been changed since");
 }
+
+#[test]
+fn a_hop_that_fails_outside_the_jail_is_no_way_out() {
+    for is_sealed in [false, true] {
+        let lab = Lab::new();
+        let sendmail = lab.write("sendmail", format!("#!/bin/sh\ncat >> {}\n", lab.at("mailbox")));
+        std::fs::set_permissions(&sendmail, PermissionsExt::from_mode(0o755)).unwrap();
+        lab.write("mailbox", "");
+        let rule = ("sealed", "on = 'files | mail'; after = 'attach'; do = 'return'");
+        let rules = if is_sealed { listed(&[rule]) } else { String::new() };
+        let tier = format!("{}\ngo = ['vault']\nmail = ['*']\n{rules}", records(&lab));
+        let host =
+            lab.build_host("clinic").settings(&format!("sendmail = {sendmail:?}")).tier(&tier);
+        let (host, _vault) = (host.start(), lab.build_host("vault").down());
+
+        lab.write("agent/agent.code", "attach records; result < /records/all; go --wait 1h vault");
+        lab.write("agent/agent.contact", "ada@example.org");
+        let id = lab.dago(&["send", "clinic", "agent", "--detach"]).line();
+        host.await_state(&id, "parked");
+        host.ssh(&format!("kill {id}"));
+        let ran = lab.dago(&["wait", &id]).exits(137);
+        assert_eq!(ran.stdout.contains(SECRET), !is_sealed);
+        assert_eq!(ran.stderr.contains("a mechanism withholds its files"), is_sealed);
+        until("the host was idle", || host.spool("tickets").is_empty());
+        assert_eq!(lab.read("mailbox").is_empty(), is_sealed);
+
+        let id = host.submit("attach records >&2; cp /records/all c.sh; agent_send vault c.sh");
+        let child = host.ssh(&format!("wait {id}")).stdout.trim().to_owned();
+        host.ssh(&format!("kill {child}")).ok();
+        assert_eq!(host.ssh(&format!("fetch {child}")).stdout.contains(SECRET), !is_sealed);
+    }
+}

@@ -89,6 +89,28 @@ fn the_output_and_the_status_can_be_released_too() {
 }
 
 #[test]
+fn what_is_released_has_nothing_that_the_steward_was_not_shown() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "review");
+    let id = host.submit(
+        "mkdir d; touch -d 1999-12-31 d/{1..9}; chmod 653 d/*
+         echo one; sleep 0.1; echo two >&2; sleep 0.1; echo three",
+    );
+    host.await_state(&id, "held");
+    host.dago(&["review", &id]).says("Output\n  | one\n  | three\n\nErrors\n  | two\n");
+    let files: Vec<_> = (1..=9).map(|name| format!("d/{name}")).collect();
+    let names: Vec<_> = files.iter().map(String::as_str).collect();
+    host.dago(&[&["release", &id, "--output"], &names[..]].concat()).ok();
+    assert_eq!(log(&lab, "clinic", &["--event", "release"])[0]["files"], serde_json::json!(files));
+
+    let ssh = "ssh -F sender/ssh_config clinic";
+    let listing = lab.bash(&format!("{ssh} fetch {id} | tar -tv")).ok().says("d/9");
+    listing.never_says("1999-12").never_says("rw-r-x-wx");
+    let log = lab.read(&format!("clinic/spool/journeys/{id}/0.log"));
+    assert!(log.contains("one\nthree\n"), "{log:?}");
+}
+
+#[test]
 fn a_rejected_agent_gives_nothing_also_after_a_crash() {
     let lab = Lab::new();
     let mut host = clinic(&lab, "review");

@@ -1,6 +1,7 @@
-//! How many lines one visit may write. Each kind has its own allowance, so a flood of one hides no other.
+//! How many lines one visit may write. Each kind has its own allowance, and the first line on each
+//! topic needs none, so a flood of one thing hides no other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Kind;
@@ -16,18 +17,23 @@ struct Allowance {
     /// When it will be whole again.
     full_at: Instant,
     left_out: u64,
+    /// Those that have had a line.
+    topics: BTreeSet<String>,
 }
 
 impl Flood {
     /// If the line may be written: how many were left out before it.
-    pub fn admit(&mut self, kind: Kind, now: Instant) -> Option<u64> {
-        let allowance = self.0.entry(kind).or_insert(Allowance { full_at: now, left_out: 0 });
+    pub fn admit(&mut self, kind: Kind, topic: &str, now: Instant) -> Option<u64> {
+        let whole = || Allowance { full_at: now, left_out: 0, topics: BTreeSet::new() };
+        let allowance = self.0.entry(kind).or_insert_with(whole);
+        let is_new = !allowance.topics.contains(topic) && allowance.topics.insert(topic.to_owned());
         let full_at = allowance.full_at.max(now) + REFILL;
-        if full_at > now + REFILL * BURST {
+        if full_at <= now + REFILL * BURST {
+            allowance.full_at = full_at;
+        } else if !is_new {
             allowance.left_out += 1;
             return None;
         }
-        allowance.full_at = full_at;
         Some(std::mem::take(&mut allowance.left_out))
     }
 
@@ -43,9 +49,9 @@ mod tests {
     #[test]
     fn the_next_line_that_is_earned_brings_the_count() {
         let (mut flood, start) = (Flood::default(), Instant::now());
-        assert_eq!((0..130).filter_map(|_| flood.admit(Kind::Denial, start)).count(), 100);
-        assert_eq!(flood.admit(Kind::Alert, start), Some(0));
-        assert_eq!(flood.admit(Kind::Denial, start + REFILL), Some(30));
-        assert_eq!(flood.admit(Kind::Denial, start + REFILL), None);
+        assert_eq!((0..130).filter_map(|_| flood.admit(Kind::Denial, "", start)).count(), 100);
+        assert_eq!(flood.admit(Kind::Alert, "", start), Some(0));
+        assert_eq!(flood.admit(Kind::Denial, "", start + REFILL), Some(30));
+        assert_eq!(flood.admit(Kind::Denial, "", start + REFILL), None);
     }
 }

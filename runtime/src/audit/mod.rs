@@ -118,7 +118,10 @@ impl Audit {
     /// For a line without which the caller must not go on. `detail` is an object.
     pub fn require(&self, event: Kind, mut detail: Value) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
-        shorten(&mut detail);
+        // What has left the host is on record in full.
+        if event != Kind::Release {
+            shorten(&mut detail);
+        }
         let Value::Object(mut detail) = detail else { anyhow::bail!("a line needs names") };
         detail.retain(|_, value| !value.is_null());
         let (host, subject) = (self.host.clone(), self.subject.clone());
@@ -137,9 +140,9 @@ impl Audit {
         }
     }
 
-    /// For what an agent can cause as often as it likes.
-    pub fn sample(&mut self, event: Kind, detail: impl FnOnce() -> Value) {
-        if let Some(left_out) = self.flood.admit(event, Instant::now()) {
+    /// For what an agent can cause as often as it likes. It must not be able to make up a `topic`.
+    pub fn sample(&mut self, event: Kind, topic: &str, detail: impl FnOnce() -> Value) {
+        if let Some(left_out) = self.flood.admit(event, topic, Instant::now()) {
             self.record_flood(event, left_out);
             self.record(event, detail());
         }

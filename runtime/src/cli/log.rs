@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::table::{row, table};
 use super::{json, print};
+use crate::agent::Key;
 use crate::audit::{Kind, Line, Period, Reader, Sums};
 use crate::policy::Home;
 use crate::text::{printable, say};
@@ -19,10 +20,10 @@ pub struct Filter {
     id: Option<String>,
     /// Only the agents that the key with this fingerprint signed
     #[arg(long, value_name = "FINGERPRINT")]
-    signer: Option<String>,
+    signer: Option<Key>,
     /// Only the agents that the key with this fingerprint delivered
     #[arg(long, value_name = "FINGERPRINT")]
-    key: Option<String>,
+    key: Option<Key>,
     /// Only the visits that ran under this UID of the host's
     #[arg(long)]
     uid: Option<u32>,
@@ -70,8 +71,8 @@ impl Filter {
     fn passes(&self, Line { subject, time, .. }: &Line) -> bool {
         let journey = subject.journey.as_deref().unwrap_or_default();
         self.id.as_ref().is_none_or(|id| journey.starts_with(&id.to_ascii_lowercase()))
-            && (self.signer.is_none() || self.signer == subject.signer)
-            && (self.key.is_none() || self.key == subject.key)
+            && self.signer.is_none_or(|key| Some(key.to_string()) == subject.signer)
+            && self.key.is_none_or(|key| Some(key.to_string()) == subject.key)
             && (self.uid.is_none() || self.uid == subject.uid)
             && self.since.is_none_or(|since| *time >= since)
             && self.until.is_none_or(|until| *time < until)

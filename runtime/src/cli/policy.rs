@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::table::{row, table};
 use super::{json, options, print};
+use crate::agent::Settings;
 use crate::enforce::{
     Analysis, Dead, Event, Finding, Limits, Rules, State, Step, Stop, Unlimited, Verdict, World,
     names,
@@ -67,6 +68,11 @@ impl Source {
             }
         }
         if policies.is_empty() {
+            let is_hosts = config.tiers().any(|(_, tier)| *tier != Settings::default());
+            if is_hosts && !config.mechanism.is_empty() {
+                say("no tier lists these mechanisms, and a host would refuse that; add them to a \
+                     tier's `mechanisms`");
+            }
             let all: Vec<String> = config.mechanism.iter().map(|one| one.name.clone()).collect();
             policies.push(Policy {
                 tier: None,
@@ -218,6 +224,9 @@ fn simulate(
             "only a mechanism can cause {}",
             event.name
         );
+        if !rules.sees(&event) && !as_json {
+            stage.steps.push("no mechanism watches it".to_owned());
+        }
         let (verdict, by) = match rules.judge(&mut state, &event, &mut stage) {
             Verdict::Proceed => ("continue", None),
             Verdict::Denied { by } | Verdict::Failed { by, .. } => ("return", Some(by)),

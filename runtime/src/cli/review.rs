@@ -96,24 +96,21 @@ pub fn review(Review { id, out, json: as_json }: Review, site: &Site) -> Result<
         std::fs::create_dir_all(&folder)?;
         returned::extract_changes(&archive, Some(&held.open(Part::Arrival)?), &folder)?;
     }
-    let (mut result, mut output, mut log) = (Vec::new(), Vec::new(), held.output()?);
+    let (mut result, [output, errors]) = (Vec::new(), held.output()?);
     let whole = returned::result(&archive)?;
     if whole.limit() > SHOWN {
         say(format_args!("this shows the first {} of the result; --out gives all", Size(SHOWN)));
     }
     whole.take(SHOWN).read_to_end(&mut result)?;
-    while let Some(frame) = log.next_frame() {
-        output.extend(frame.bytes);
-        output.extend((frame.kind == crate::agent::output::Kind::Note).then_some(b'\n'));
-    }
-    let [result, output] = [&result, &output].map(|bytes| String::from_utf8_lossy(bytes));
+    let [result, output, errors] =
+        [&result, &output, &errors].map(|bytes| String::from_utf8_lossy(bytes));
     if as_json {
         let mut all = summary(&held);
         let files = files
             .iter()
             .map(|file| json!({"path": file.path.to_string_lossy(), "bytes": file.size()}));
-        (all["files"], all["result"], all["output"]) =
-            (files.collect(), json!(result), json!(output));
+        (all["files"], all["result"], all["output"], all["errors"]) =
+            (files.collect(), json!(result), json!(output), json!(errors));
         print(json(&all)?)?;
         return Ok(0);
     }
@@ -124,9 +121,13 @@ pub fn review(Review { id, out, json: as_json }: Review, site: &Site) -> Result<
             .map(|file| row([&Size(file.size().unwrap_or(0)).rounded(), &file.path.display()])),
     );
     let message = held.report.message.as_deref().unwrap_or_default();
-    for (title, body) in
-        [("Ending", message), ("Files", &files), ("Result", &result), ("Output", &output)]
-    {
+    for (title, body) in [
+        ("Ending", message),
+        ("Files", &files),
+        ("Result", &result),
+        ("Output", &output),
+        ("Errors", &errors),
+    ] {
         if !body.is_empty() {
             text += &format!("\n{title}\n");
             text.extend(

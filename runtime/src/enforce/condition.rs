@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use wildmatch::WildMatch;
 
-use super::{Event, Term};
+use super::event::as_it_arrives;
+use super::{Event, Term, names};
 use crate::units::{Size, Span};
 
 const MAX_BYTES: usize = 1000;
@@ -70,19 +71,28 @@ impl Condition {
         Ok((condition, parser.counters))
     }
 
-    /// `None` if a value is missing, or is no number where one is needed.
+    /// `None` if a value is missing, is no number where one is needed, or can be read in two ways.
     pub fn holds(&self, facts: &mut Facts) -> Option<bool> {
         self.decide(&mut |left, comparison, right| {
-            let is_numeric = [left, right].iter().any(|side| matches!(side, Operand::Number(_)));
-            let (left, right) = (left.value(facts)?, right.value(facts)?);
-            let Comparison::Order(holds) = comparison else {
-                return Some(WildMatch::new(&right).matches(&left));
+            let (sides, event) = ([left, right], facts.event);
+            let is_numeric = sides.iter().any(|side| matches!(side, Operand::Number(_)));
+            let mut values = [left.value(facts)?, right.value(facts)?];
+            let Some(at) = sides.iter().position(|side| matches!(side, Operand::Argument(_)))
+            else {
+                return comparison.holds(&values, is_numeric);
             };
-            let order = match is_numeric || holds[0] != holds[2] {
-                true => number(&left)?.partial_cmp(&number(&right)?)?,
-                false => left.cmp(&right),
+            if !event.name.starts_with(names::SYS) {
+                values[1 - at] = as_it_arrives(&event.name, &values[1 - at]);
+                return comparison.holds(&values, is_numeric);
+            }
+            let Some(readings) = readings(&values[at], values[1 - at].starts_with('-')) else {
+                return comparison.holds(&values, is_numeric);
             };
-            Some(holds[(order as i8 + 1) as usize])
+            let [wide, narrow] = readings.map(|reading| {
+                values[at] = reading;
+                comparison.holds(&values, is_numeric)
+            });
+            wide.filter(|_| wide == narrow)
         })
     }
 
@@ -138,6 +148,27 @@ impl Condition {
         });
         names
     }
+}
+
+impl Comparison {
+    fn holds(self, [left, right]: &[String; 2], is_numeric: bool) -> Option<bool> {
+        let Self::Order(holds) = self else { return Some(WildMatch::new(right).matches(left)) };
+        let order = match is_numeric || holds[0] != holds[2] {
+            true => number(left)?.partial_cmp(&number(right)?)?,
+            false => left.cmp(right),
+        };
+        Some(holds[(order as i8 + 1) as usize])
+    }
+}
+
+/// What the kernel may take a register for. Of an `int` it reads only the lower half, and the
+/// agent chooses the other.
+fn readings(register: &str, is_signed: bool) -> Option<[String; 2]> {
+    let register: u64 = register.parse().ok()?;
+    Some(match is_signed {
+        true => [(register as i64).to_string(), (register as i32).to_string()],
+        false => [register.to_string(), (register as u32).to_string()],
+    })
 }
 
 fn number(text: &str) -> Option<f64> {
@@ -217,7 +248,7 @@ impl<'a> Parser<'a> {
                 bail!("a count or a rate must be compared with a number");
             };
             let counter = &mut self.counters[counter];
-            counter.most = ((bound * per) as u64).saturating_add(1);
+            counter.most = ((bound * per).ceil() as u64).saturating_add(1);
             ensure!(
                 counter.most <= MAX_REMEMBERED + 1 || counter.window.is_none() && !counter.distinct,
                 "a window or `distinct` can count {MAX_REMEMBERED} events at most"

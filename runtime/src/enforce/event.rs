@@ -34,6 +34,11 @@ pub mod names {
     const OTHERS: [&str; 8] =
         [ATTACH, VAR_GET, DENIED, OUT, "seal", "query", "require", "unwind_agent"];
 
+    /// These have no argument.
+    pub(super) const BARE: [&str; 7] = [FILES, CUT, OUT, "result", "seal", "query", "unwind_agent"];
+    /// Their argument arrives in lower case, since hosts and mail systems ignore case.
+    pub(super) const CASELESS: [&str; 4] = [CONNECT, GO, MAIL, AGENT_SEND];
+
     pub fn is_built_in(name: &str) -> bool {
         name.starts_with(SYS)
             || [&WAYS_OUT[..], &ACTIONS, &AT_HOME, &OTHERS].iter().any(|set| set.contains(&name))
@@ -72,7 +77,8 @@ impl FromStr for Event {
         let (term, rest) = words.split_first().context("an event needs a name")?;
         let Term { name, first } = term.parse()?;
         ensure!(name != names::OUT, "`out` stands for many events; name one of them");
-        Ok(Self { name, arguments: first.into_iter().chain(rest.iter().cloned()).collect() })
+        let arguments = first.iter().chain(rest).map(|word| as_it_arrives(&name, word)).collect();
+        Ok(Self { name, arguments })
     }
 }
 
@@ -94,10 +100,17 @@ impl Term {
     /// What `text` stands for: one term, or many for `out`.
     pub(super) fn expand(text: &str) -> Result<Vec<Self>> {
         let term: Self = text.parse()?;
+        if let Self { name, first: Some(first) } = &term {
+            ensure!(!names::BARE.contains(&&**name), "`{name}` has no argument; remove :{first}");
+            ensure!(
+                !first.contains(['*', '?']),
+                "{text} would match only those very letters; write {name}, and when = \"arg1 ~ \
+                 '{first}'\""
+            );
+        }
         if term.name != names::OUT {
             return Ok(vec![term]);
         }
-        ensure!(term.first.is_none(), "`out` takes no argument");
         Ok(names::WAYS_OUT.map(|name| Self { name: name.to_owned(), first: None }).into())
     }
 
@@ -129,13 +142,13 @@ impl FromStr for Term {
             (None, "mail_result") => names::MAIL,
             (None, name) => name,
         };
-        // These arrive in lower case, since hosts and mail systems ignore case.
-        let ignores_case =
-            [names::CONNECT, names::GO, names::MAIL, names::AGENT_SEND].contains(&name);
-        let first =
-            first.map(|first| if ignores_case { first.to_lowercase() } else { first.into() });
-        Ok(Self { name: name.to_owned(), first })
+        Ok(Self { name: name.to_owned(), first: first.map(|first| as_it_arrives(name, first)) })
     }
+}
+
+/// `argument` as an event of this `name` would have it.
+pub(super) fn as_it_arrives(name: &str, argument: &str) -> String {
+    if names::CASELESS.contains(&name) { argument.to_lowercase() } else { argument.to_owned() }
 }
 
 impl fmt::Display for Term {

@@ -90,6 +90,11 @@ impl Rules {
         self.symbols.iter().any(|symbol| symbol.name == name)
     }
 
+    /// Whether any mechanism cares about this very event.
+    pub fn sees(&self, event: &Event) -> bool {
+        self.symbol(event).is_some_and(|symbol| !self.watchers[symbol].is_empty())
+    }
+
     /// Every event that is watched or invoked.
     pub fn terms(&self) -> &[Term] {
         &self.symbols

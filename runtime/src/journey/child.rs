@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::admission::{self, Parting};
 use super::desk::leading;
 use super::stay::Stay;
-use super::{Site, arrival, dispatch, unwinding};
+use super::{Site, arrival, conclusion, dispatch, unwinding};
 use crate::agent::archive::in_memory;
 use crate::agent::inventory::Baseline;
 use crate::agent::trail::Birth;
@@ -62,6 +62,7 @@ pub(super) fn send(stay: &mut Stay, visit: &mut Visit, request: &[u8]) -> Result
         sent_to: Default::default(),
         ..stay.record.clone()
     };
+    conclusion::foresee(visit, &mut child);
     child.envelope.name = format!("child of {:.40}", stay.record.name());
     let (files, inherits) = (&baseline.files.clone(), stay.standing.signer.is_some());
     let (report, birth) =

@@ -51,6 +51,14 @@ pub(super) fn conclude(
     })
 }
 
+/// For an agent or a child that leaves the jail. If its hop fails, its journey ends where no
+/// mechanism is asked, so `record` takes along what they would say to that end now.
+pub(super) fn foresee(visit: &mut Visit, record: &mut Record) {
+    record.withholds_files = !visit.would_permit(&Event::bare(names::FILES));
+    let mail = |to: &Address| Event::new(names::MAIL, [to.as_str().to_lowercase()]);
+    record.papers.contact.take_if(|to| !visit.would_permit(&mail(to)));
+}
+
 /// If the home can't or may not be packed, `output` gets what came in `arrival`, with the result
 /// as it is now if that can be had. Returns why.
 fn keep(
@@ -70,26 +78,24 @@ fn keep(
         }
     };
     let arrival = (selection != Selection::Changed).then_some(arrival);
-    patiently(|| merge(arrival, result.as_ref(), &|_| true, output))?;
+    patiently(|| merge(arrival, result.as_ref(), &|entry| Some(entry.clone()), output))?;
     Ok(Some(why))
 }
 
-/// Writes the `chosen` entries of `new`, and those of `arrival` that they leave room for.
+/// Writes what `choose` makes of the entries of `new`, and those of `arrival` that have room.
 pub(super) fn merge(
     arrival: Option<&File>,
     new: Option<&File>,
-    chosen: &dyn Fn(&Entry) -> bool,
+    choose: &dyn Fn(&Entry) -> Option<Entry>,
     output: &File,
 ) -> Result<()> {
     let (mut writer, mut taken) = (Writer::new(output, Size::ANY)?, Vec::<PathBuf>::new());
     if let Some(mut new) = new {
         new.rewind()?;
         scan::entries(new, Size::ANY, |entry, body| {
-            if !chosen(entry) {
-                return Ok(());
-            }
+            let Some(entry) = choose(entry) else { return Ok(()) };
             taken.push(entry.path.clone());
-            writer.add(entry, body)
+            writer.add(&entry, body)
         })?;
     }
     if let Some(mut arrival) = arrival {

@@ -3,19 +3,21 @@
 
 use std::fs::File;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
 use super::{Caller, Site, admission, conclusion, dispatch, removal};
 use crate::agent::archive::Entry;
-use crate::agent::output::Log;
+use crate::agent::output::{Frame, Kind as Stream, Log};
 use crate::agent::{Reason, Report, scan};
 use crate::audit::Kind;
 use crate::spool::{Journey, Part, Record, Sender, State};
 use crate::units::Size;
 
 pub const HELD: &str = "held for review by the host's steward";
+const PIECE: usize = 64 << 10;
 
 pub struct Held {
     pub record: Record,
@@ -49,8 +51,19 @@ impl Held {
         self.journey.open(self.record.envelope.hop, part)
     }
 
-    pub fn output(&self) -> Result<Log> {
-        Ok(Log::from(self.open(Part::Withheld)?, 0)?)
+    /// Standard output, and standard error with DAGO's notes. How the agent cut them into pieces
+    /// and mixed those is lost, since it could spell with that.
+    pub fn output(&self) -> Result<[Vec<u8>; 2]> {
+        let (mut log, mut stdout, mut stderr) =
+            (Log::from(self.open(Part::Withheld)?, 0)?, Vec::new(), Vec::new());
+        while let Some(Frame { kind, bytes }) = log.next_frame() {
+            match kind {
+                Stream::Stdout => stdout.extend(bytes),
+                Stream::Stderr => stderr.extend(bytes),
+                _ => stderr.extend([b"dago: ", &bytes[..], b"\n"].concat()),
+            }
+        }
+        Ok([stdout, stderr])
     }
 
     /// The regular files in the agent's home at its end.
@@ -99,14 +112,18 @@ pub fn decide(site: &Site, prefix: &str, decision: Decision) -> Result<()> {
     let released = journey.open_to_write(hop, Part::Released)?;
     let arrival =
         held.record.envelope.command.is_empty().then(|| held.open(Part::Arrival)).transpose()?;
-    let is_named = |entry: &Entry| files.contains(&entry.path);
-    conclusion::merge(arrival.as_ref(), Some(&held.open(Part::Departure)?), &is_named, &released)?;
+    // The steward has seen names and contents, and not the modes and times that the agent chose.
+    let mtime = UNIX_EPOCH.elapsed()?.as_secs();
+    let choose = |entry: &Entry| {
+        files.contains(&entry.path).then(|| Entry { mode: 0o644, mtime, ..entry.clone() })
+    };
+    conclusion::merge(arrival.as_ref(), Some(&held.open(Part::Departure)?), &choose, &released)?;
     released.sync_all()?;
     if with_output {
-        let (mut from, to) = (held.output()?, journey.open_to_write(hop, Part::Output)?);
+        let to = journey.open_to_write(hop, Part::Output)?;
         let mut log = Log::for_appending(to.try_clone()?)?;
-        while let Some(frame) = from.next_frame() {
-            log.append(frame.kind, &frame.bytes)?;
+        for (kind, bytes) in [Stream::Stdout, Stream::Stderr].into_iter().zip(held.output()?) {
+            bytes.chunks(PIECE).try_for_each(|piece| log.append(kind, piece))?;
         }
         to.sync_all()?;
     }

@@ -154,6 +154,7 @@ impl Stay<'_> {
         let files = &files.context("the home can't travel")?;
 
         let mut leaving = self.record.clone();
+        super::conclusion::foresee(visit, &mut leaving);
         let parting = Parting {
             report: visit.report(),
             to: Some(to.to_string()),
@@ -204,16 +205,26 @@ impl Stay<'_> {
 }
 
 pub(super) fn record_request(visit: &mut Visit, name: &str, arguments: &[&str]) {
-    visit.guard.audit.sample(Kind::Request, || json!({"request": name, "arguments": arguments}));
+    let plan = visit.plan();
+    let is_known = dago_wire::COMMANDS.contains(&name)
+        || [names::MAIL, names::VAR_GET, names::VAR_SET].contains(&name)
+        || plan.services.contains_key(name);
+    let topic = match arguments {
+        [share] if name == names::ATTACH && plan.attachable.iter().any(|one| one == share) => {
+            &format!("{name}:{share}")
+        }
+        _ if is_known => name,
+        _ => "",
+    };
+    let detail = || json!({"request": name, "arguments": arguments});
+    visit.guard.audit.sample(Kind::Request, topic, detail);
 }
 
 /// A mechanism's denial is on record already.
 fn record_refusal(visit: &mut Visit, why: &anyhow::Error) {
     if !why.is::<Denied>() {
-        visit
-            .guard
-            .audit
-            .sample(Kind::Denial, || json!({"what": "request", "why": format!("{why:#}")}));
+        let detail = || json!({"what": "request", "why": format!("{why:#}")});
+        visit.guard.audit.sample(Kind::Denial, "request", detail);
     }
 }
 

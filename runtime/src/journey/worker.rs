@@ -124,6 +124,7 @@ impl<'a> Worker<'a> {
         match self.record.state {
             State::Queued | State::Running | State::Held { .. } => Part::Arrival,
             State::Ended { kept, .. } => kept,
+            _ if self.record.withholds_files => Part::Arrival,
             _ => Part::Departure,
         }
     }
@@ -281,8 +282,17 @@ impl<'a> Worker<'a> {
         self.end(self.kept(), self.report_so_far().killed(), None)
     }
 
-    fn end(&mut self, kept: Part, report: Report, asked: Option<Address>) -> Result<()> {
+    fn end(&mut self, kept: Part, mut report: Report, asked: Option<Address>) -> Result<()> {
         let (host, hop) = (&self.site.host, self.record.envelope.hop);
+        if self.record.withholds_files {
+            report.message.iter_mut().for_each(|why| *why += "; a mechanism withholds its files");
+            // A child has not arrived, and nor has a local run.
+            let archive = self.journey.open_to_write(hop, kept)?;
+            if archive.metadata()?.len() == 0 {
+                patiently(|| conclusion::merge(None, None, &|_| None, &archive))?;
+                archive.sync_all()?;
+            }
+        }
         let standing = self
             .record
             .sender

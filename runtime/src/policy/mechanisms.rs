@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::plan::{self, Plan};
 use super::{Config, Home, Scope, shares};
-use crate::agent::{Release, Settings};
+use crate::agent::{Address, Release, Settings};
 use crate::enforce::{Limits, Mechanism, Rules, Term, names};
 use crate::jail::{Call, Filter, MAX_ATTACHABLE, Profile, Share, net::Port};
 
@@ -82,6 +82,18 @@ impl Config {
             names::VAR_GET | names::VAR_SET => (
                 self.variable.contains_key(first) || super::STANDARD_VARIABLES.contains(&&**first),
                 "variable",
+            ),
+            names::GO | names::AGENT_SEND => (
+                first.split(['@', ':']).all(crate::text::is_plain_name),
+                "host; write HOST, USER@HOST or HOST:PORT, and | between events",
+            ),
+            names::MAIL => (
+                first.parse().is_ok_and(|address: Address| address.as_str() == first),
+                "address; for a domain, write when = \"arg1 ~ '*@DOMAIN'\"",
+            ),
+            names::EXIT => (
+                first.parse().is_ok_and(|status: u8| status.to_string() == *first),
+                "exit status; write a number up to 255",
             ),
             names::DENIED => {
                 (["call", "connect"].contains(&&**first), "kind; write call or connect")

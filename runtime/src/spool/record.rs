@@ -66,6 +66,9 @@ pub struct Record {
     pub came_whole: bool,
     pub children: Vec<Id>,
     pub children_left: u32,
+    /// The mechanisms let it leave for another host, but would not have let its files out here.
+    #[serde(default)]
+    pub withholds_files: bool,
     /// Every key that has handed this journey to this host.
     pub peers: BTreeSet<String>,
     /// Every host that this host has handed it to.
@@ -88,6 +91,7 @@ impl Record {
             came_whole: true,
             children: Vec::new(),
             children_left: 0,
+            withholds_files: false,
             peers,
             sent_to,
         }

@@ -7,6 +7,7 @@ use rustix::event::{PollFd, PollFlags};
 use serde_json::json;
 
 use super::Visit;
+use super::ending::Ending;
 use crate::agent::output::Kind as Stream;
 use crate::audit::Kind;
 use crate::enforce::{Event, names};
@@ -87,7 +88,7 @@ impl Visit<'_> {
             _ => format!("a connection to {target}"),
         };
         let detail = || json!({"what": kind, "arguments": [target], "remedy": remedy});
-        self.guard.audit.sample(Kind::Denial, detail);
+        self.guard.audit.sample(Kind::Denial, kind, detail);
         self.guard.denials.add(what, format!("that takes {remedy}"));
         if self.plan.rules.watches(names::DENIED) && self.unjudged.len() < MAX_UNJUDGED {
             self.unjudged.push_back((Event::new(names::DENIED, [kind, &target]), None));
@@ -113,9 +114,10 @@ impl Visit<'_> {
     pub(super) fn judge_connections(&mut self) {
         while let Some(port) = self.jail.relay.knocking().map(ToString::to_string) {
             let event = Event::new(names::CONNECT, [&port]);
-            let may_pass = self.passes(&event, &format!("a connection to {port}"));
+            let is_halted = matches!(self.ending, Some((Ending::Policy(_), _)));
+            let may_pass = !is_halted && self.passes(&event, &format!("a connection to {port}"));
             if may_pass {
-                self.guard.audit.sample(Kind::Connection, || json!({"to": port}));
+                self.guard.audit.sample(Kind::Connection, &port, || json!({"to": port}));
             }
             self.jail.relay.admit(may_pass);
         }

@@ -90,19 +90,29 @@ impl Visit<'_> {
         self.judge(event, true)
     }
 
+    /// Whether the event could go ahead now with no action. Nothing is done, and nothing noted.
+    pub fn would_permit(&mut self, event: &Event) -> bool {
+        !self.plan.rules.watches(&event.name)
+            || matches!(self.consult(event, true), Ok((Verdict::Proceed, _)))
+    }
+
+    fn consult(&mut self, event: &Event, is_trial: bool) -> Result<(Verdict, Reply)> {
+        let (memory, mut state) = self.guard.memory.take().context("an event came out of turn")?;
+        let reply = Reply::default();
+        let mut live = Live { visit: self, memory, cause: event, is_trial, reply };
+        let verdict = live.decide(&mut state);
+        let Live { memory, reply, .. } = live;
+        memory.unlock();
+        self.guard.memory = Some((memory, state));
+        Ok((verdict.inspect_err(|error| self.fail(error))?, reply))
+    }
+
     fn judge(&mut self, event: &Event, takes_reply: bool) -> Result<Option<Reply>> {
         let rules = &self.plan.rules;
         if !rules.watches(&event.name) {
             return Ok(None);
         }
-        let (memory, mut state) = self.guard.memory.take().context("an event came out of turn")?;
-        let mut live = Live { visit: self, memory, cause: event, reply: Reply::default() };
-        let verdict = live.decide(&mut state);
-        let Live { memory, reply, .. } = live;
-        memory.unlock();
-        self.guard.memory = Some((memory, state));
-
-        let verdict = verdict.inspect_err(|error| self.fail(error))?;
+        let (verdict, reply) = self.consult(event, false)?;
         let name = &event.name;
         let (by, what) = match &verdict {
             Verdict::Proceed => return Ok(None),
@@ -117,7 +127,7 @@ impl Visit<'_> {
         let mechanism = rules.name(*by);
         let words = format!("the mechanism {mechanism} {what}");
         let detail = || json!({"what": name, "arguments": event.arguments, "mechanism": mechanism, "why": words});
-        self.guard.audit.sample(Kind::Denial, detail);
+        self.guard.audit.sample(Kind::Denial, &format!("by {mechanism}"), detail);
         match verdict {
             Verdict::Replaced { .. } if takes_reply => return Ok(Some(reply)),
             Verdict::Halt { .. } | Verdict::Loop { .. } => {
@@ -146,6 +156,8 @@ struct Live<'v, 'a> {
     memory: Memory,
     /// The agent's own event.
     cause: &'v Event,
+    /// Whether that is only supposed, so that no action may be done.
+    is_trial: bool,
     /// Of the command that has been dispatched.
     reply: Reply,
 }
@@ -156,6 +168,9 @@ impl Live<'_, '_> {
         // The last events of a visit are judged after its end.
         let watch = &mut || self.visit.watch().or_else(|_| wait::until_interrupted());
         self.memory.lock(rules, state, watch)?;
+        if self.is_trial {
+            return Ok(rules.judge(&mut state.clone(), event, self));
+        }
         let verdict = rules.judge(state, event, self);
         // Nothing goes ahead on a denial, so a flood of them need not wait for the disk.
         self.memory.save(rules, state, event.name != names::DENIED)?;
@@ -216,6 +231,7 @@ impl World for Live<'_, '_> {
         stands_in: bool,
         state: &mut State,
     ) -> Result<()> {
+        ensure!(!self.is_trial, "it takes an action");
         let (rules, cause) = (&self.visit.plan.rules, self.cause);
         self.memory.save(rules, state, true)?;
         let (name, mechanism) = (&event.name, rules.name(by));
@@ -223,7 +239,7 @@ impl World for Live<'_, '_> {
             if name == names::ALERT { (Kind::Alert, "message") } else { (Kind::Action, "action") };
         let words = if kind == Kind::Alert { event.arguments.join(" ") } else { event.to_string() };
         let detail = || json!({key: words, "mechanism": mechanism, "on": cause.to_string()});
-        self.visit.guard.audit.sample(kind, detail);
+        self.visit.guard.audit.sample(kind, mechanism, detail);
         match name.as_str() {
             names::ALERT => {}
             names::CUT => self.visit.jail.relay.cut(),

@@ -88,7 +88,7 @@ impl<'a> Visit<'a> {
         let program = Program {
             command: &job.envelope.command,
             environment: environment(plan, &job),
-            one_output: output.is_one_file(),
+            one_output: output.is_one_file() && !plan.rules.watches(names::OUTPUT),
         };
         let mut guard = Guard::new(plan, &job)?;
         let (jail, pipes) = Jail::build(&plan.jail, machine, &program)?;
