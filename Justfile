@@ -14,6 +14,7 @@ demo:
 
 # Run the linters and every test
 test: lint
+    tests/dependencies advisories
     cargo test --quiet --locked
     tests/all
 
@@ -21,10 +22,11 @@ test: lint
 suite name *arguments:
     @tests/run "$@"
 
-# Run rustfmt, clippy, shellcheck, ruff and mypy
+# Run rustfmt, clippy, shellcheck, ruff, mypy and the check of licences
 lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
+    tests/dependencies licenses
     cargo clippy --quiet --locked --workspace --all-targets --features dago/fuzzing -- -D warnings
     git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
     "$DAGO_PYTHON_TOOLS/ruff" check --quiet --no-cache
