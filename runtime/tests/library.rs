@@ -1,0 +1,92 @@
+//! The library, as another crate uses it.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use dago::{Jail, Reason};
+use tempfile::TempDir;
+
+fn jail() -> (Jail, TempDir) {
+    let (mut jail, folder) = (Jail::new(), tempfile::tempdir().unwrap());
+    jail.dago_run(env!("CARGO_BIN_EXE_dago-run")).dago_home(folder.path().join("home"));
+    (jail, folder)
+}
+
+fn shell(jail: &Jail, script: &str) -> dago::Output {
+    jail.run(["bash", "-c", script]).unwrap()
+}
+
+#[test]
+fn many_threads_run_jails_at_once() {
+    let (jail, _folder) = jail();
+    std::thread::scope(|scope| {
+        for number in 0..8 {
+            let mut jail = jail.clone();
+            scope.spawn(move || {
+                let input = vec![number; 1 << 20];
+                let ran = shell(jail.stdin(input.clone()), "cat; whoami >&2; exit 125");
+                assert!(ran.stdout == input && ran.stderr == b"agent\n");
+                assert_eq!((ran.report.reason, ran.report.exit_status), (Reason::Exit, 125));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_command_has_what_is_granted_and_no_more() {
+    let (mut jail, folder) = jail();
+    let path = |name| folder.path().join(name);
+    fs::write(path("shared"), "shared ").unwrap();
+    fs::set_permissions(path("shared"), fs::Permissions::from_mode(0o644)).unwrap();
+    fs::write(path("-copied"), "copied ").unwrap();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    std::thread::spawn(move || server.accept().unwrap().0.write_all(b"served"));
+    let script = format!(
+        "cat /data ./-copied; printf %s \"$V\"; cat </dev/tcp/localhost/{port}; echo made >made"
+    );
+    assert_eq!(shell(&jail, &script).stdout, b"");
+
+    jail.share(path("shared"), "/data").copy_in(path("-copied")).copy_out(path("out"));
+    let ran = shell(jail.env("V", "a=b ").allow_port("localhost", port), &script);
+    assert!(ran.report.success(), "{ran:?}");
+    assert_eq!(ran.stdout, b"shared copied a=b served");
+    assert_eq!(fs::read(path("out/made")).unwrap(), b"made\n");
+}
+
+#[test]
+fn the_report_names_the_limit() {
+    let (mut jail, _folder) = jail();
+    jail.wall_time(Duration::from_secs(60)).cpu(0.5).pids(16).storage(1 << 20).image("host");
+    let reason = |jail: &Jail, script| shell(jail, script).report.reason;
+    let moment = Duration::from_millis(100);
+    assert_eq!(reason(jail.clone().wall_time(moment), "sleep 60"), Reason::WallTime);
+    assert_eq!(reason(jail.clone().cpu_time(moment), "while :; do :; done"), Reason::CpuTime);
+    let hog = "x=$(head -c 100M /dev/zero | tr '\\0' x); sleep 60";
+    assert_eq!(reason(jail.clone().memory(16 << 20), hog), Reason::Memory);
+    assert_eq!(shell(jail.clone().max_output(4), "yes").stdout, b"y\ny\n");
+    assert_eq!(reason(&jail, "head -c 65M /dev/zero"), Reason::Output);
+    assert_eq!(reason(&jail, "kill $$"), Reason::Signal);
+    assert!(!shell(&jail, "head -c 2M /dev/zero >big").report.success());
+    assert_eq!(jail.run(["absent"]).unwrap().report.exit_status, 127);
+}
+
+#[test]
+fn a_refusal_is_an_error_and_no_value_passes_for_another() {
+    let (jail, _folder) = jail();
+    let refuses = |change: fn(&mut Jail) -> &mut Jail, words: &str| {
+        let error = change(&mut jail.clone()).run(["true"]).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    };
+    refuses(|jail| jail.share("/absent", "/data"), "can't share /absent");
+    refuses(|jail| jail.share("/absent?", "/data"), "rename it");
+    refuses(|jail| jail.share("/usr", "ro"), "rename it");
+    refuses(|jail| jail.allow_port("22,localhost", 80), "not a host name");
+    refuses(|jail| jail.env("A=B", "c"), "has a =");
+    refuses(|jail| jail.wall_time(Duration::ZERO), "above zero");
+    refuses(|jail| jail.dago_run("/absent/dago-run"), "can't start /absent/dago-run");
+    assert!(jail.run([""; 0]).unwrap_err().to_string().contains("empty"));
+}
