@@ -33,6 +33,11 @@ lint:
     "$DAGO_PYTHON_TOOLS/ruff" format --quiet --no-cache --check
     git ls-files 'shim/*.py' 'examples/*.py' | xargs "$DAGO_PYTHON_TOOLS/mypy" --strict --cache-dir /dev/null
 
+# Build a .deb, in target/package
+package:
+    @cargo build --quiet --locked --release --package dago
+    @packaging/build "${CARGO_TARGET_DIR:-target}"/{release,package}
+
 # Run 500 journeys, or DAGO_JOURNEYS, through random faults
 soak:
     DAGO_SEED=${DAGO_SEED:-$RANDOM} DAGO_JOURNEYS=${DAGO_JOURNEYS:-500} tests/run soak --nocapture

@@ -1,5 +1,5 @@
 #!/bin/bash
-# ./x demo | test | bench | soak | ...: install what the task needs, then run it from the Justfile.
+# ./x demo | test | package | bench | soak | ...: install what the task needs, then run it from the Justfile.
 set -euo pipefail
 cd "$(dirname "$0")"
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/dago-tools

@@ -21,6 +21,8 @@ pub mod cli;
 #[doc(hidden)]
 pub mod fuzzing;
 
+mod host;
+
 mod journey;
 
 mod visit;

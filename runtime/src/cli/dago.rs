@@ -10,8 +10,8 @@ use super::options::{self, Format, Results};
 use super::origin::Origin;
 use super::screen::Screen;
 use super::{
-    author, hosting, image, log, offers, origin, policy, review, screen, send, show, signing,
-    timeline, upkeep, verify,
+    author, hosting, image, log, manual, offers, origin, policy, review, screen, send, show,
+    signing, timeline, upkeep, verify,
 };
 use crate::agent::source::Source;
 use crate::journey::Site;
@@ -180,11 +180,14 @@ enum Verb {
     /// Manage the root file systems that jails can have
     #[command(subcommand)]
     Image(image::Verb),
-    /// Look after this machine as a host
+    /// Set this machine up as a host, and look after it
     #[command(subcommand)]
     Host(hosting::Verb),
     #[command(flatten)]
     Upkeep(upkeep::Verb),
+    /// For packagers: write the man pages and shell completions, laid out as in /usr/share
+    #[command(hide = true)]
+    WriteManual { folder: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -269,6 +272,7 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Usage(which) => log::usage(which, &notebook.home),
         Verb::Image(verb) => image::main(verb, &notebook.home),
         Verb::Host(verb) => hosting::main(verb, notebook.home),
+        Verb::WriteManual { folder } => manual::write(&folder).map(|()| 0),
         Verb::Upkeep(verb) => upkeep::main(verb, notebook.home),
     }
 }

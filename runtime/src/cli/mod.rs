@@ -6,6 +6,7 @@ mod fanout;
 mod hosting;
 mod image;
 mod log;
+mod manual;
 mod notebook;
 mod offers;
 mod options;

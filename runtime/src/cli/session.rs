@@ -77,7 +77,12 @@ struct Shown {
 }
 
 pub fn serve(host: Result<Host>) -> Result<u8> {
-    let opened = ssh::callers_key().and_then(|key| Ok((Site::open(host?)?, key)));
+    let opened = ssh::callers_key().and_then(|(key, certificate)| {
+        let site = Site::open(host?)?;
+        let noted = site.host.config.note_login(key, certificate.as_ref());
+        noted.inspect_err(|why| site.refused(key, None, why))?;
+        Ok((site, key))
+    });
     let command =
         std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default().to_string_lossy().into_owned();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);

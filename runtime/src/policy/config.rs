@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::Auditing;
+use super::authority::Authority;
 use super::offers::{self, Service, Variable};
 use super::trust::{DEFAULT_TIER, Party};
 use crate::agent::{Key, Settings, parse_toml};
@@ -34,6 +35,10 @@ pub struct Config {
     pub require_signature: bool,
     pub revoked: Vec<Key>,
     pub keys: BTreeMap<String, Party>,
+    pub authority: BTreeMap<String, Authority>,
+    /// [`Home::certificates`](super::Home::certificates).
+    #[serde(skip)]
+    pub(super) certificates: PathBuf,
     pub service: BTreeMap<String, Service>,
     pub variable: BTreeMap<String, Variable>,
     pub mechanism: Vec<Mechanism>,
@@ -91,6 +96,8 @@ impl Default for Config {
             require_signature: false,
             revoked: Vec::new(),
             keys: BTreeMap::new(),
+            authority: BTreeMap::new(),
+            certificates: PathBuf::new(),
             service: BTreeMap::new(),
             variable: BTreeMap::new(),
             mechanism: Vec::new(),
@@ -101,7 +108,7 @@ impl Default for Config {
 }
 
 impl Config {
-    pub(super) fn load(path: &Path) -> Result<Self> {
+    pub fn load(path: &Path) -> Result<Self> {
         let config = Self::read(path)?;
         config.check_mechanisms(path).with_context(|| path.display().to_string())?;
         Ok(config)
@@ -149,6 +156,11 @@ impl Config {
                 party.key.iter().all(|key| seen.insert(key)),
                 "[keys.{name}] has a key that is listed twice"
             );
+        }
+        for (name, authority) in &self.authority {
+            let tier = authority.tier.iter().try_for_each(|tier| self.tier(tier).map(drop));
+            tier.with_context(|| format!("[authority.{name}]"))?;
+            ensure!(!authority.principals.is_empty(), "[authority.{name}] lists no `principals`");
         }
         for (name, service) in &self.service {
             offers::check_name(name)

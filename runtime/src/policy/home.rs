@@ -40,6 +40,25 @@ impl Home {
         self.config.join("ssh_config")
     }
 
+    /// For the sshd of `dago host serve`.
+    pub fn sshd_config(&self) -> PathBuf {
+        self.config.join("sshd_config")
+    }
+
+    pub fn authorized_keys(&self) -> PathBuf {
+        self.config.join("authorized_keys")
+    }
+
+    /// The pinned keys of linked hosts.
+    pub fn known_hosts(&self) -> PathBuf {
+        self.config.join("known_hosts")
+    }
+
+    /// The certificate with which each key last logged in.
+    pub fn certificates(&self) -> PathBuf {
+        self.state.join("certificates")
+    }
+
     pub fn spool(&self) -> PathBuf {
         self.state.join("spool")
     }

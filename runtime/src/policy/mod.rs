@@ -1,6 +1,7 @@
 //! From `host.toml`, flags and requests to an immutable [`Plan`]. All deciding happens here.
 
 mod auditing;
+mod authority;
 mod choices;
 mod config;
 mod home;
@@ -30,7 +31,9 @@ pub struct Host {
 
 impl Host {
     pub fn load(home: Home) -> Result<Self> {
-        Ok(Self { config: Config::load(&home.host_toml())?, home })
+        let mut config = Config::load(&home.host_toml())?;
+        config.certificates = home.certificates();
+        Ok(Self { config, home })
     }
 
     /// The machine for a jail that nobody watches. A protection that it lacks must be waived.

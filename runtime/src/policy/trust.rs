@@ -24,7 +24,7 @@ pub struct Party {
     trusted: Option<bool>,
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Key>, D::Error> {
+pub(super) fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Key>, D::Error> {
     let keys = match toml::Value::deserialize(input)? {
         toml::Value::Array(keys) => keys,
         key => vec![key],
@@ -61,8 +61,21 @@ impl Config {
         found.map(|(name, party)| (name.as_str(), party))
     }
 
+    /// The tier of what `key` delivers.
     pub fn tier_of(&self, key: Key) -> &str {
-        self.party(key).and_then(|(_, party)| party.tier.as_deref()).unwrap_or(DEFAULT_TIER)
+        let tier = match self.party(key) {
+            Some((_, party)) => party.tier.as_deref(),
+            None => self.authority_of(key).and_then(|authority| authority.tier.as_deref()),
+        };
+        tier.unwrap_or(DEFAULT_TIER)
+    }
+
+    fn is_peer(&self, key: Key) -> bool {
+        match self.party(key) {
+            Some((_, party)) => party.peer,
+            None if self.keys.is_empty() && self.authority.is_empty() => true,
+            None => self.authority_of(key).is_some_and(|authority| authority.peer),
+        }
     }
 
     pub fn check_not_revoked(&self, key: Key) -> Result<()> {
@@ -77,9 +90,9 @@ impl Config {
         for key in involved.into_iter().flatten().chain(hosts.iter().copied()) {
             self.check_not_revoked(key)?;
         }
-        let is_peer = sender == own || self.party(sender).is_some_and(|(_, party)| party.peer);
+        self.check_last_login(sender)?;
         ensure!(
-            envelope.hop == 0 || self.keys.is_empty() || is_peer,
+            envelope.hop == 0 || sender == own || self.is_peer(sender),
             "{sender} may not hand over agents; that takes `peer = true` under [keys] in {}'s host.toml",
             self.name
         );
@@ -87,7 +100,8 @@ impl Config {
         let signer = envelope.signer().filter(|_| doubt.is_none());
         let (owner, picker) = match envelope.hop {
             0 => (signer.or(Some(sender)), Some(sender)),
-            _ => (signer, signer),
+            // A certificate speaks only for what is delivered with it.
+            _ => (signer, signer.filter(|&signer| self.party(signer).is_some())),
         };
         let tier = picker.map_or(DEFAULT_TIER, |key| self.tier_of(key)).to_owned();
         Ok(Standing { tier, signer, owner, doubt })

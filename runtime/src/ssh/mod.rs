@@ -12,6 +12,7 @@ pub mod stream;
 use std::io::Read;
 
 use anyhow::{Context, Result};
+use ssh_key::Certificate;
 
 use crate::agent::Key;
 
@@ -26,10 +27,11 @@ pub type Upload<'a> = &'a mut dyn FnMut(&str, &mut dyn Read) -> Result<()>;
 /// The key that sshd accepted. For a certificate it is the key inside, which a renewal keeps.
 ///
 /// Call it first: sshd deletes the file when the connection ends.
-pub fn callers_key() -> Result<Key> {
+pub fn callers_key() -> Result<(Key, Option<Certificate>)> {
     let path = std::env::var_os("SSH_USER_AUTH")
         .context("this host's sshd does not say who is calling; it needs `ExposeAuthInfo yes`")?;
     let methods = std::fs::read_to_string(path).context("can't read SSH_USER_AUTH")?;
     let key = methods.lines().find_map(|line| line.strip_prefix("publickey "));
-    key.context("DAGO knows senders by their keys; log in with one")?.parse()
+    let line = key.context("DAGO knows senders by their keys; log in with one")?;
+    Ok((line.parse()?, Certificate::from_openssh(line).ok()))
 }

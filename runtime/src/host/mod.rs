@@ -1,0 +1,34 @@
+//! Setting a host up: the files of DAGO, OpenSSH and systemd, and the sshd that the account runs.
+
+pub mod access;
+mod files;
+pub mod init;
+mod keys;
+pub mod link;
+pub mod serve;
+mod settings;
+pub mod sshd;
+
+use anyhow::{Context, Result, ensure};
+
+pub use keys::PublicKeys;
+
+use crate::text::is_plain_name;
+
+/// The port of a host's own sshd, unless it is told another.
+pub const DEFAULT_PORT: u16 = 2222;
+
+const AS_THE_ACCOUNT: &str = "run this as the host's account, as in `sudo -u dago dago host …`";
+
+/// The login name of the host.
+fn account_name() -> Result<&'static str> {
+    let name = &crate::jail::account().context("this UID has no account, which sshd needs")?.name;
+    ensure!(is_plain_name(name), "the account {name:?} can't be named in sshd_config; use another");
+    Ok(name)
+}
+
+/// A name that is one word, and no pattern, to ssh, sshd and a shell.
+pub fn plain_name(text: &str) -> Result<String> {
+    ensure!(is_plain_name(text.trim()), "use only letters, digits, -, _ and .");
+    Ok(text.trim().to_owned())
+}

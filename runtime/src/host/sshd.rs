@@ -1,0 +1,95 @@
+//! The sshd through which the host is reached: the account's own, or else the system's.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{PublicKeys, account_name, settings};
+use crate::policy::Home;
+use crate::services::keys::HostKey;
+
+const SYSTEMS_KEY: &str = "/etc/ssh/ssh_host_ed25519_key.pub";
+
+/// sshd must be started by its full path, and an ordinary account's PATH seldom leads to it.
+pub(super) fn program() -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let usual = ["/usr/sbin", "/usr/local/sbin"].map(PathBuf::from);
+    let folders = std::env::split_paths(&path).chain(usual).filter(|folder| folder.is_absolute());
+    let found = folders.map(|folder| folder.join("sshd")).find(|program| program.is_file());
+    found.context("there is no sshd here; install openssh-server")
+}
+
+/// The private half of the key by which the account's own sshd is known.
+pub(super) fn key_file(home: &Home) -> PathBuf {
+    home.keys().join("sshd")
+}
+
+/// What sshd makes of a file.
+pub(super) struct Effective(String);
+
+impl Effective {
+    pub fn of(config: &Path) -> Result<Self> {
+        let mut sshd = Command::new(program()?);
+        let output = sshd.arg("-T").arg("-f").arg(config).stdin(Stdio::null()).output();
+        let output = output.context("can't run sshd")?;
+        let words = String::from_utf8_lossy(&output.stderr);
+        let words = words.lines().map(str::trim).collect::<Vec<_>>().join("; ");
+        ensure!(output.status.success(), "sshd rejects {}: {words}", config.display());
+        Ok(Self(String::from_utf8_lossy(&output.stdout).into_owned()))
+    }
+
+    /// The first value of `keyword`.
+    pub fn get(&self, keyword: &str) -> Option<&str> {
+        let mut pairs = self.0.lines().filter_map(|line| line.split_once(' '));
+        pairs.find_map(|(name, value)| name.eq_ignore_ascii_case(keyword).then_some(value))
+    }
+}
+
+/// What others need to reach this host, and to know it.
+pub struct Door {
+    pub name: String,
+    pub user: &'static str,
+    pub address: String,
+    pub port: u16,
+    pub host_key: String,
+    /// With which it logs in at other hosts, and signs trails.
+    pub login_key: String,
+}
+
+impl Door {
+    pub fn of(home: &Home) -> Result<Self> {
+        let name = settings::load(home)?.config.name;
+        let (mut port, mut address, mut key) = (22, None, PathBuf::from(SYSTEMS_KEY));
+        if home.sshd_config().exists() {
+            let sshd = Effective::of(&home.sshd_config())?;
+            let listens = sshd.get("ListenAddress").and_then(|text| text.parse().ok());
+            let listens: SocketAddr = listens.context("sshd_config has no address to listen on")?;
+            port = listens.port();
+            address = Some(listens.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string());
+            key = format!("{}.pub", sshd.get("HostKey").context("sshd has no HostKey")?).into();
+        }
+        let text = fs::read_to_string(&key);
+        let text = text.with_context(|| format!("can't read sshd's key {}", key.display()))?;
+        let machine = nix::unistd::gethostname()?.into_string().unwrap_or_default();
+        Ok(Self {
+            user: account_name()?,
+            address: address.or(super::plain_name(&machine).ok()).unwrap_or(name.clone()),
+            name,
+            port,
+            host_key: text.parse::<PublicKeys>()?.lines()?.remove(0),
+            login_key: HostKey::of(home)?.line("")?,
+        })
+    }
+
+    /// Its line in a sender's `known_hosts`.
+    pub fn pin(&self) -> String {
+        let Self { port, host_key, .. } = self;
+        match self.address.to_ascii_lowercase() {
+            address if *port == 22 => format!("{address} {host_key}"),
+            address => format!("[{address}]:{port} {host_key}"),
+        }
+    }
+}

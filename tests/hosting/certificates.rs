@@ -1,0 +1,122 @@
+use dago_tests::{ACCOUNT, Gate, Lab, Run, until};
+
+use crate::{Made, PORT};
+
+/// Signs the public key `file` with the authority `ca`.
+fn certify(lab: &Lab, ca: &str, file: &str, options: &str) {
+    if !lab.path(ca).exists() {
+        lab.new_key(ca);
+    }
+    lab.bash(&format!("ssh-keygen -q -s {ca} -I test {options} {file}")).ok();
+}
+
+fn holder(lab: &Lab, who: &str, ca: &str, options: &str) {
+    lab.identity(who);
+    certify(lab, ca, &format!("{who}/key.pub"), options);
+}
+
+/// A host that lets in the principals `staff`, with that tier, and `guest`.
+fn trusting<'a>(lab: &'a Lab, name: &'a str) -> Made<'a> {
+    let host = Made::open(lab, name);
+    host.add_tier("staff");
+    let allow =
+        |words: &str| host.command().args(["allow", "--ca", "ca.pub"]).args(words.split(' ')).run();
+    host.follow(allow("--name staff --principal staff --tier staff"));
+    allow("--name visitors --principal guest").ok();
+    host
+}
+
+#[test]
+fn a_certificates_principal_picks_the_tier_and_others_stay_out() {
+    let lab = Lab::new();
+    holder(&lab, "ada", "ca", "-n staff");
+    holder(&lab, "bob", "ca", "-n guest -V +1h");
+    let host = trusting(&lab, "a");
+    host.run("ada", "result $TIER.").ok().prints("staff.\n");
+    host.run("bob", "result $TIER.").ok().prints(".\n");
+    lab.agent("signed", "result $TIER.");
+    lab.dago(&["--home", "ada", "send", "a", "signed", "--quiet"]).ok().prints("staff.\n");
+
+    for (ca, options) in [("ca", "-n other"), ("ca", "-n staff -V -2h:-1h"), ("forged", "-n staff")]
+    {
+        holder(&lab, "cy", ca, options);
+        host.ssh("cy", "info").exits(255).says("Permission denied");
+    }
+    holder(&lab, "cy", "ca", &format!("-n {ACCOUNT}"));
+    host.verb(&["allow", "--ca", "ca.pub", "--name", "all"]).ok();
+    host.ssh("cy", "info").ok();
+
+    holder(&lab, "ada", "ca", "-n guest");
+    host.run("ada", "result $TIER.").ok().prints(".\n");
+    host.verb(&["allow", "ada/key-cert.pub"]).refuses("that is a certificate");
+}
+
+#[test]
+fn a_revocation_of_a_holder_a_principal_or_the_authority_holds_on_open_connections() {
+    let lab = Lab::new();
+    let holders = [("ada", "-n staff"), ("bob", "-n staff"), ("cy", "-n guest")];
+    holders.iter().for_each(|(who, options)| holder(&lab, who, "ca", options));
+    let host = trusting(&lab, "a");
+    let _masters = holders.map(|(who, _)| host.keep_connected(who));
+    for (revoked, who, words) in [
+        ("ada/key.pub", "ada", "is revoked"),
+        ("staff", "bob", "names no principal"),
+        ("visitors", "cy", "authority is no longer trusted"),
+    ] {
+        host.ssh(who, "info").ok();
+        host.verb(&["revoke", revoked]).ok();
+        host.ssh(who, "info").refuses(words);
+    }
+    assert_eq!(host.read("authorized_keys"), "");
+}
+
+#[test]
+fn an_expiry_holds_on_an_open_connection_but_an_accepted_agent_keeps_its_tier() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    holder(&lab, "bob", "ca", "-n guest");
+    let host = trusting(&lab, "a");
+    host.edit("host.toml", "#max_agents = 64", "max_agents = 1");
+    host.edit("host.toml", "go = []", &gate.tier());
+    host.edit("host.toml", "env.TIER", &format!("{}\nenv.TIER", gate.tier()));
+    let agent = lab.agent("agent", &format!("{}; result $TIER", gate.wait()));
+    lab.client("ssh", "bob").args(["a", "submit"]).feed(&agent).ok();
+
+    holder(&lab, "ada", "ca", "-n staff -V -1m:+15s");
+    let master = host.keep_connected("ada");
+    let id = lab.client("ssh", "ada").args(["a", "submit"]).feed(&agent).line();
+    until("the certificate expired", || {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        host.ssh("ada", "ls").stderr.contains("has expired")
+    });
+    drop(master);
+    gate.open();
+    gate.await_callers(2);
+    holder(&lab, "ada", "ca", "-n guest");
+    host.ssh("ada", &format!("wait {id}")).ok().prints("staff\n");
+}
+
+#[test]
+fn a_fleet_knows_its_hosts_by_certificates_alone() {
+    let lab = Lab::new();
+    let [mut a, mut b] = ["a.lab", "b.lab"].map(|name| Made::init(&lab, name));
+    certify(&lab, "logins", "a.lab/keys/host.pub", "-n guest");
+    certify(&lab, "servers", "b.lab/keys/sshd.pub", &format!("-h -n {}", b.address));
+    a.verb(&["link", "127.*", "--host-ca", "servers.pub", "--port", PORT]).ok();
+    let allow = ["allow", "--ca", "logins.pub", "--name"];
+    b.verb(&[&allow[..], &["fleet", "--principal", "hosts", "--peer"]].concat()).ok();
+    b.verb(&[&allow[..], &["people", "--principal", "guest"]].concat()).ok();
+    a.welcome("ada", &[]);
+    a.serve();
+    b.serve();
+    let code = format!("[ $DAGO_HOP = 1 ] || go {}; result $DAGO_HOST", b.address);
+    a.run("ada", &code).prints("a.lab\n").says("may not hand over agents");
+
+    // Each new link also ends the use of the warm connection.
+    let relink = |ca| a.verb(&["link", "127.*", "--host-ca", ca, "--port", PORT]).ok();
+    certify(&lab, "logins", "a.lab/keys/host.pub", "-n hosts");
+    relink("logins.pub");
+    a.run("ada", &code).prints("a.lab\n").says("Host key verification failed");
+    lab.bash("cat servers.pub logins.pub >both.pub").ok();
+    relink("both.pub");
+    a.run("ada", &code).ok().prints("b.lab\n");
+}
