@@ -67,16 +67,18 @@ fn follow(heading: &str) -> String {
     commands.iter().map(|(who, line)| typed(who, line).ok().stdout).collect()
 }
 
-/// Ada runs the lines that `allow` printed for her, sends the page's agent, and gets its result.
-fn ada_is_served(printed: &str) {
+/// Ada runs the lines that `allow` printed for her.
+fn ada_follows(printed: &str) {
     let lines: Vec<_> = printed.lines().filter(|line| line.contains(">> ~/.ssh/")).collect();
-    assert_eq!(lines.len(), 2, "{printed}");
+    // The usual key exchange takes seconds under emulation.
+    typed("ada", "echo KexAlgorithms curve25519-sha256 >.ssh/config").ok();
     typed("ada", &lines.join("\n")).ok();
-    // A handshake takes seconds under emulation.
-    typed("ada", "echo '  KexAlgorithms curve25519-sha256' >>.ssh/config").ok();
+}
+
+fn ada_sends_the_pages_agent() {
     let listed = follow("Send an agent");
     let id = listed.lines().nth(1).unwrap().split(' ').next().unwrap();
-    typed("ada", &format!("ssh penne wait {id}")).ok().prints("hello from penne\n");
+    typed("ada", &format!("ssh dago@penne wait {id}")).ok().prints("hello from penne\n");
 }
 
 /// `init` told the administrator to run just the commands that the page has.
@@ -91,7 +93,7 @@ fn send_and_hold(gate: &Gate, first: &str) -> String {
     root(&format!("sed -i \"s/^#ports.*/{}/\" ~dago/.config/dago/host.toml", gate.tier())).ok();
     let code = format!("{first}\n{}\nresult hop $DAGO_HOP attempt $DAGO_ATTEMPT", gate.wait());
     typed("ada", &format!("echo '{code}' >agent.code; tar -cf held.tar agent.code")).ok();
-    typed("ada", "scp held.tar penne:").ok();
+    typed("ada", "scp held.tar dago@penne:").ok();
     gate.await_callers(1);
     gate.heard()[0].split(' ').next().unwrap().to_owned()
 }
@@ -112,7 +114,7 @@ fn every_protection_is_in_force() {
         let of = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
         assert_ne!(of(&pid), of("1"));
     }
-    assert_eq!(typed("ada", "ssh penne info --json").ok().json()["missing"], json!([]));
+    assert_eq!(typed("ada", "ssh dago@penne info --json").ok().json()["missing"], json!([]));
 }
 
 /// The TCP ports on which something listens, in hexadecimal, but for the tests' own gates.
@@ -132,7 +134,8 @@ fn the_page_makes_a_host_whose_agents_survive_a_restart_of_its_unit() {
     the_page_has_the_steps_in(&printed);
     assert_eq!(open_ports(), format!("{:04X}", 2222));
     root("dago --home ~dago/.config/dago host revoke ada").refuses("another account's");
-    ada_is_served(&printed);
+    ada_follows(&printed);
+    ada_sends_the_pages_agent();
 
     // The guest is one machine, so the other host is this one.
     typed("penne", &format!("sudo -u dago {}", follow("Other hosts"))).ok();
@@ -141,7 +144,7 @@ fn the_page_makes_a_host_whose_agents_survive_a_restart_of_its_unit() {
     root("systemctl restart dago").ok();
     gate.await_callers(2);
     gate.open();
-    typed("ada", &format!("ssh penne wait {id}")).ok().prints("hop 1 attempt 2\n");
+    typed("ada", &format!("ssh dago@penne wait {id}")).ok().prints("hop 1 attempt 2\n");
 
     root("dpkg --purge dago").ok();
     assert_eq!(open_ports(), "");
@@ -157,7 +160,8 @@ fn the_page_makes_a_host_of_the_systems_sshd_whose_agents_outlive_the_login() {
     let printed = follow("With the system's sshd");
     the_page_has_the_steps_in(&printed);
     root("sshd -T -C user=ada").ok().says("forcecommand none").says("disableforwarding no");
-    ada_is_served(&printed);
+    ada_follows(&printed);
+    ada_sends_the_pages_agent();
 
     let id = send_and_hold(&gate, "");
     every_protection_is_in_force();
@@ -169,13 +173,14 @@ fn the_page_makes_a_host_of_the_systems_sshd_whose_agents_outlive_the_login() {
     root("systemctl start dago-recover.timer").ok();
     gate.await_callers(2);
     gate.open();
-    typed("ada", &format!("ssh penne wait {id}")).ok().prints("hop 0 attempt 2\n");
+    typed("ada", &format!("ssh dago@penne wait {id}")).ok().prints("hop 0 attempt 2\n");
 }
 
 #[test]
 fn the_page_makes_a_host_of_ones_own_account() {
     let (_turn, _penne) = (turn(false), Penne::new());
     root("cp /share/bin/* /usr/local/bin; systemctl start user@$(id -u you)").ok();
-    ada_is_served(&follow("Under your own account"));
+    ada_follows(&follow("Under your own account"));
+    typed("ada", "echo result ran >agent.code; tar -c agent.code | ssh you@penne").ok().prints("ran\n");
     root("rm /usr/local/bin/dago*").ok();
 }

@@ -62,14 +62,15 @@ fn a_host_in_unusual_xdg_folders_with_spaces_is_the_one_that_logins_reach() {
         dago.env("XDG_STATE_HOME", lab.path("état civil")).arg("host").args(words);
         dago
     };
-    let place = ["--name", "a", "--listen", &loopback(), "--port", PORT];
+    let address = loopback();
+    let place = ["--name", "a", "--listen", &address, "--port", PORT];
     host(&["init", "--user", "--waive", "cgroup,linger"]).args(place).run().ok();
     let unit = lab.read("my settings/systemd/user/dago.service");
     assert!(unit.contains(&format!("Environment=\"XDG_STATE_HOME={}\"", lab.at("état civil"))));
     assert!(!unit.contains(&format!("User={ACCOUNT}")));
 
     let serving = Some(host(&["serve"]).start().hear("Server listening"));
-    let made = Made { lab: &lab, name: "a", address: String::new(), serving };
+    let made = Made { lab: &lab, name: "a", address, serving };
     lab.identity("ada");
     made.follow(host(&["allow", "ada/key.pub"]).run());
     assert_eq!(made.ssh("ada", "info --json").ok().json()["name"], "a");

@@ -78,7 +78,8 @@ impl<'a> Made<'a> {
 
     /// Runs the lines for a sender that `allow` has printed, on the files that all senders read.
     fn follow(&self, allowed: Ran) {
-        self.lab.folder("hosts");
+        let alias = format!("Host {}\nHostName {}\n", self.name, self.address);
+        self.lab.write(&format!("hosts/{}.ssh", self.name), alias);
         let words = allowed.ok().stdout.replace("~/.ssh/known_hosts", "known");
         let words = words.replace("~/.ssh/config", &format!("hosts/{}.ssh", self.name));
         let lines: Vec<&str> = words.lines().filter(|line| line.starts_with("  ")).collect();

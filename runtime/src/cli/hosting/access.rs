@@ -51,18 +51,25 @@ pub fn allow(arguments: &Allow, home: &Home) -> Result<String> {
     let mut words = printable(&format!("allowed {who}, in the tier {tier}")) + "\n";
     match Door::of(home) {
         Ok(_) if arguments.peer => {}
-        Ok(door) => {
-            let Door { name, user, address, port, .. } = &door;
-            words += &format!(
-                "\nA sender runs these once, and can then `dago send {name} AGENT`:\n\n  \
-                 echo '{}' >> ~/.ssh/known_hosts\n  \
-                 printf '\\nHost {name}\\n  HostName {address}\\n  Port {port}\\n  User {user}\\n' >> ~/.ssh/config\n",
-                door.pin()
-            );
-        }
+        Ok(door) => words += &directions(&door),
         Err(error) => say(error.context("can't say how a sender reaches this host")),
     }
     Ok(words)
+}
+
+/// The `Match` leaves the sender's other logins on that machine as they are.
+fn directions(door: &Door) -> String {
+    let Door { user, address, port, .. } = door;
+    let mut words = format!(
+        "\nA sender runs this once, and can then `dago send {user}@{address} AGENT`:\n\n  \
+         echo '{}' >> ~/.ssh/known_hosts\n",
+        door.pin()
+    );
+    if *port != 22 {
+        let block = format!("Match host {address} user {user}\\n  Port {port}");
+        words += &format!("  printf '\\n{block}\\n' >> ~/.ssh/config\n");
+    }
+    words
 }
 
 pub fn revoke(Revoke { who }: &Revoke, home: &Home) -> Result<String> {
