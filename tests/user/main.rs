@@ -2,6 +2,7 @@
 
 mod agents;
 mod bad_archives;
+mod bootstrap;
 mod commands;
 mod crashes;
 mod delivery;

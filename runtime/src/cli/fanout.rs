@@ -119,9 +119,11 @@ pub fn send(shipment: &Shipment, hosts: &[Destination]) -> Result<u8> {
             format!("; --each {} tries again those that have no journey going on", list.display());
     }
     if let Some(signal) = signals::interrupt() {
-        say(
-            "the journeys that have an ID go on; `dago wait ID` comes back to one, and `dago kill ID` ends it",
-        );
+        if !arguments.bootstrap {
+            say(
+                "the journeys that have an ID go on; `dago wait ID` comes back to one, and `dago kill ID` ends it",
+            );
+        }
         return Ok(128 + signal as u8);
     }
     if !failed.is_empty() {
@@ -184,11 +186,16 @@ fn journey(shipment: &Shipment, folder: Option<&Path>, line: &mut Line) -> Resul
             Some([File::create(folder.join("stdout"))?, File::create(folder.join("stderr"))?]);
         result_file = Some(File::create(folder.join("result"))?);
     }
-    let id = line.id.insert(shipment.hand_in(&host, &mut |_, _| {})?).clone();
-    if arguments.detach {
-        return Ok(());
-    }
-    let end = shipment.wait(&host, &id, &mut screen)?;
+    let end = match shipment.program() {
+        Some(program) => shipment.bootstrap(program, &host, &mut screen)?,
+        None => {
+            let id = line.id.insert(shipment.hand_in(&host, &mut |_, _| {})?);
+            if arguments.detach {
+                return Ok(());
+            }
+            shipment.wait(&host, id, &mut screen)?
+        }
+    };
     let report = &end.report;
     (line.ok, line.outcome, line.report) =
         (report.exit_status == 0, report.outcome(), Some(report.clone()));
@@ -203,5 +210,5 @@ fn journey(shipment: &Shipment, folder: Option<&Path>, line: &mut Line) -> Resul
     screen.copy = None;
     crate::ssh::stream::in_pieces(end.result()?, |piece| screen.show(Kind::Stdout, piece))?;
     screen.finish_lines()?;
-    shipment.clean_up(&host, &id)
+    line.id.iter().try_for_each(|id| shipment.clean_up(&host, id))
 }

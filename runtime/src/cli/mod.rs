@@ -1,6 +1,7 @@
 //! What people type, and what they are shown.
 
 mod author;
+mod bootstrap;
 mod dago;
 mod fanout;
 mod hosting;
@@ -52,6 +53,9 @@ fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let outcome = match &arguments[..] {
         [_, flag, rest @ ..] if flag == worker::FLAG => worker::main(rest).map(|()| 0),
+        [_, flag, rest @ ..] if flag == bootstrap::remote::FLAG => {
+            bootstrap::remote::main(rest).map(|()| 0)
+        }
         _ => A::try_parse_from(arguments).map_or_else(|error| Ok(explain_usage(&error)), run),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

@@ -19,7 +19,7 @@ use crate::policy::Home;
 use crate::services::keys;
 use crate::ssh::{Client, Destination, Fault, Trouble};
 use crate::text::say;
-use crate::units::Size;
+use crate::units::{Size, Time};
 use crate::wait::{self, until_interrupted};
 
 /// The largest archive that a sender packs or takes back. Each host has its own, lower, limit.
@@ -46,6 +46,25 @@ pub struct End {
 }
 
 impl End {
+    /// Of a run that no spool knows, whose output went to `screen`.
+    pub fn of_run(
+        report: Report,
+        archive: Option<File>,
+        is_command: bool,
+        screen: &Screen,
+    ) -> Result<Self> {
+        let (id, name, why) = (report.id.clone(), String::new(), String::new());
+        let status = Status::bare(id, name, Phase::Ended, &report.host, Time::now(), why);
+        Ok(Self {
+            status: Status { is_command, ..status },
+            report,
+            is_archive: archive.is_some(),
+            payload: archive.map_or_else(temporary, Ok)?,
+            guarded: screen.is_labelled(),
+            opened: None,
+        })
+    }
+
     pub fn archive(&self) -> Option<&File> {
         self.is_archive.then_some(&self.payload)
     }
@@ -87,10 +106,21 @@ impl End {
     }
 }
 
+fn temporary() -> Result<File> {
+    tempfile::tempfile().context("can't make a temporary file")
+}
+
+/// An archive that another machine wrote, after it has passed the scanner.
+pub fn checked(received: impl Read) -> Result<File> {
+    let archive = temporary()?;
+    scan::scan(received, &archive, MAX_ARCHIVE).context("the archive that came back")?;
+    Ok(archive)
+}
+
 /// `result` with what is sealed for `home` in the clear, unless nothing can be.
 pub fn unseal(result: impl Read, home: &Home) -> Result<Option<File>> {
     let Some(identity) = keys::existing_owner_identity(home)? else { return Ok(None) };
-    let mut opened = tempfile::tempfile().context("can't make a temporary file")?;
+    let mut opened = temporary()?;
     let closed =
         sealed::open_all(&identity, io::BufReader::new(result), io::BufWriter::new(&opened))?;
     if closed > 0 {
@@ -199,7 +229,6 @@ impl Origin {
 
     /// The inner error is the status of a journey that has not ended, or can't be reached.
     fn collect(&self, query: &mut Query, screen: &mut Screen) -> Result<Result<End, Status>> {
-        let temporary = || tempfile::tempfile().context("can't make a temporary file");
         let mut collector = Collector { screen, payload: temporary()?, failure: None };
         let status = self.ask(query, &mut collector);
         let Collector { screen, mut payload, failure } = collector;
@@ -208,10 +237,8 @@ impl Origin {
         screen.finish_lines()?;
         let is_archive = query.fetch == Some(Payload::Archive);
         if is_archive {
-            // Another machine wrote it.
-            let mut received = std::mem::replace(&mut payload, temporary()?);
-            received.rewind()?;
-            scan::scan(received, &payload, MAX_ARCHIVE).context("the archive that came back")?;
+            payload.rewind()?;
+            payload = checked(payload)?;
         }
         Ok(Ok(End {
             status,

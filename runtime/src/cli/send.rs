@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::bootstrap::{self, Program};
 use super::notebook::Notebook;
 use super::options::Work;
 use super::origin::{End, MAX_ARCHIVE, Origin};
@@ -34,7 +35,8 @@ use crate::wait::{Timed, Watch, until_interrupted};
                             dago send [OPTIONS] --each HOSTS_FILE (AGENT | -- COMMAND...)")]
 #[command(
     args_override_self = true,
-    after_help = "Limits and grants are requests: a host refuses what goes beyond its tier."
+    after_help = "Limits and grants are requests: a host refuses what goes beyond its tier. With \
+                  --bootstrap they are yours to choose, as in a local run."
 )]
 pub struct Arguments {
     /// Where to send it: a name from ~/.ssh/config, or [USER@]HOST[:PORT]
@@ -47,6 +49,10 @@ pub struct Arguments {
     /// Leave nothing on the hosts, once the result is here
     #[arg(long)]
     pub rm: bool,
+
+    /// For a shell login with no DAGO: copy dago-run into its cache once, and make a local run there
+    #[arg(long, conflicts_with_all = ["detach", "rm", "expires"])]
+    pub bootstrap: bool,
 
     /// Send it to every host in this file, one a line; --out then keeps a folder for each
     #[arg(long, value_name = "HOSTS_FILE", conflicts_with_all = ["save", "report"])]
@@ -81,6 +87,8 @@ pub struct Shipment<'a> {
     pub notebook: &'a Notebook,
     archive: File,
     signature: Signature,
+    /// For `--bootstrap`.
+    program: Option<Program>,
 }
 
 enum Signature {
@@ -122,17 +130,27 @@ pub fn main(mut arguments: Arguments, mut notebook: Notebook) -> Result<u8> {
         arguments.host.as_ref().context("name a host, or give --each HOSTS_FILE")?.parse()?;
     let shipment = Shipment::pack(&arguments, &notebook)?;
     let work = &arguments.work;
+    let is_labelled = work.command.is_empty() && !work.quiet;
+    let refused = |why: &anyhow::Error| {
+        drop(work.results.write_report(&Report::refusal(None, &host.to_string(), why)))
+    };
+    if let Some(program) = shipment.program() {
+        let mut screen = match is_labelled {
+            true => Screen::among_many(host.to_string(), false),
+            false => Screen::plain(work.quiet),
+        };
+        let end = shipment.bootstrap(program, &host, &mut screen).inspect_err(refused)?;
+        end.deliver(&work.results, Some(&shipment.archive()?))?;
+        return Ok(show::ending(&end, work.quiet));
+    }
     let mut progress = Progress::new(work.quiet);
     let handed = shipment.hand_in(&host, &mut |sent, size| progress.show(sent, size));
     progress.clear();
-    let id = handed.inspect_err(|why| {
-        drop(work.results.write_report(&Report::refusal(None, &host.to_string(), why)))
-    })?;
+    let id = handed.inspect_err(refused)?;
     if arguments.detach {
         return Ok(print(format!("{id}\n")).map(|()| 0)?);
     }
 
-    let is_labelled = work.command.is_empty() && !work.quiet;
     let mut screen = if is_labelled {
         Screen::labelled()
     } else {
@@ -153,6 +171,7 @@ impl<'a> Shipment<'a> {
             "name an agent, or give -- COMMAND"
         );
         work.results.prepare()?;
+        let program = arguments.bootstrap.then(Program::beside_us).transpose()?;
         let stdin = (!work.command.is_empty() && !io::stdin().is_terminal())
             .then(read_stdin)
             .transpose()?;
@@ -160,13 +179,15 @@ impl<'a> Shipment<'a> {
         let contents =
             Source { stdin: stdin.as_ref(), ..work.source() }.pack(&archive, MAX_ARCHIVE)?;
         let papers = work.command.is_empty().then(|| contents.papers()).transpose()?;
+        // A local run needs no signature, and finds one that came with the archive by itself.
         let signature = match papers
             .as_ref()
+            .filter(|_| !arguments.bootstrap)
             .map(|_| Signed::detach(&archive))
             .transpose()?
             .flatten()
         {
-            _ if arguments.unsigned => Signature::None,
+            _ if arguments.unsigned || arguments.bootstrap => Signature::None,
             Some(header) => {
                 ensure!(
                     arguments.each.is_none() && work.settings == Settings::default(),
@@ -179,7 +200,7 @@ impl<'a> Shipment<'a> {
             }
         };
         signals::catch_interrupts();
-        Ok(Self { arguments, notebook, archive, signature })
+        Ok(Self { arguments, notebook, archive, signature, program })
     }
 
     /// Unless --key names another, it is signed with the key that logs in at `host`.
@@ -206,6 +227,22 @@ impl<'a> Shipment<'a> {
     /// With a position of its own, for one thread.
     pub fn archive(&self) -> io::Result<File> {
         File::open(format!("/proc/self/fd/{}", self.archive.as_raw_fd()))
+    }
+
+    pub fn program(&self) -> Option<&Program> {
+        self.program.as_ref()
+    }
+
+    /// Makes a local run at `host`, with a copy of `program`.
+    pub fn bootstrap(
+        &self,
+        program: &Program,
+        host: &Destination,
+        screen: &mut Screen,
+    ) -> Result<End> {
+        let (client, work) = (&self.notebook.client, &self.arguments.work);
+        bootstrap::run((client, host), program, (work, &self.archive()?), screen)?
+            .unsealed(&self.notebook.home)
     }
 
     /// Starts a journey at `host`. `progress` hears how many bytes of how many have gone.

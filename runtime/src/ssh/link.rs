@@ -108,6 +108,17 @@ impl Link {
         Timed { file: &self.output, patience: PATIENCE, watch }
     }
 
+    /// The command's, or 255 for a failure of ssh's own, if it ends in a moment.
+    pub fn exit_status(&mut self) -> Option<i32> {
+        self.carrier.exit_status()
+    }
+
+    pub fn log(&mut self) -> String {
+        let mut log = Vec::new();
+        let _ = self.log.rewind().and_then(|()| (&self.log).take(1 << 20).read_to_end(&mut log));
+        String::from_utf8_lossy(&log).into_owned()
+    }
+
     /// Explains an `error` of reading or writing by what ssh said.
     pub fn fault(mut self, error: &io::Error) -> Fault {
         let (to, ended) = (
@@ -123,10 +134,7 @@ impl Link {
         if !ended {
             return Fault { trouble: Trouble::Unreachable, why: format!("lost {to}: {error}") };
         }
-        let status = self.carrier.exit_status();
-        let mut log = Vec::new();
-        let _ = self.log.rewind().and_then(|()| (&self.log).take(1 << 20).read_to_end(&mut log));
-        let log = String::from_utf8_lossy(&log);
+        let (status, log) = (self.exit_status(), self.log());
         let tells = |line: &&str| !line.is_empty() && !IDLE.iter().any(|idle| line.contains(idle));
         let words: Vec<&str> = log.lines().map(str::trim).filter(tells).collect();
         let words = words[words.len().saturating_sub(2)..].join("; ");
@@ -134,7 +142,9 @@ impl Link {
         let (trouble, why) = match status {
             Some(127) => (
                 Trouble::Unreachable,
-                format!("{to} is not a DAGO host ({words}); its sshd needs ForceCommand"),
+                format!(
+                    "{to} is not a DAGO host ({words}); its sshd needs ForceCommand, or use `dago send --bootstrap`"
+                ),
             ),
             Some(1..=127) => (Trouble::Unreachable, format!("{to} failed: {words}")),
             _ if said(&["Connection refused", "connect failed"]) => {
