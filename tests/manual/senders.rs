@@ -1,0 +1,140 @@
+//! The pages for those who write and send agents.
+
+use dago_tests::{Host, Lab, Run, project};
+
+use crate::page::{Page, assert_shows, read};
+use crate::{configure, journey};
+
+/// Logins with a shell and no DAGO, which are the lines of `hosts.txt`. They share one home.
+fn plain_servers<'a>(lab: &'a Lab, names: [&str; 2]) -> [Host<'a>; 2] {
+    let settings = format!("ForceCommand none\nSetEnv HOME={}", lab.folder("login").display());
+    lab.write("hosts.txt", names.join("\n"));
+    names.map(|name| lab.build_host(name).sshd(&settings).start())
+}
+
+#[test]
+fn readme() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "README.md");
+    // tests/installs covers the first two, and user `examples::` the demo.
+    page.pass_over("sudo apt install").pass_over("cargo install --locked --path runtime");
+    page.step().ok().says("hello from");
+    page.pass_over("./x demo").pass_over("./x test");
+
+    let _hosts = [("penne", 3), ("maccheroni", 0), ("spaghetti", 41)].map(|(name, failures)| {
+        let log = "GET / 200 ok\n".to_owned() + &"GET /pay 500 error\n".repeat(failures);
+        lab.write(&format!("logs/{name}/access.log"), log);
+        lab.host(name, &format!("shares = ['{}:/logs']", lab.at(&format!("logs/{name}"))))
+    });
+    lab.write("count.sh", page.block("bash"));
+    let id = journey(&page.step().ok());
+    let printed = page.peek().split_whitespace().last().unwrap().to_owned();
+    page.stand_in(&printed, &id).step().ok();
+
+    let _servers = plain_servers(&lab, ["web1", "web2"]);
+    lab.write("srv/logs/access.log", "GET /pay 500 error\n");
+    lab.write("data.csv", "1,2\n");
+    lab.write("gen.py", "open('sum', 'w').write(str(sum(eval(open('data.csv').read()))))");
+    page.step().ok();
+    assert_eq!(lab.read("results/sum"), "3");
+    page.step().ok().says("web2 | 1\n");
+    page.step().ok().says("penne: 3 failed requests");
+}
+
+#[test]
+fn agents() {
+    let lab = Lab::new();
+    lab.write("a/agent.data", Page::open(&lab, "docs/agents.md").block("bash"));
+    lab.write("a/agent.code", r#"echo "$numHostsVisited,$destination,${fileList[1]}""#);
+    lab.dago_run(&["a"]).ok().prints("3, ,/data/b c\n");
+}
+
+#[test]
+fn languages() {
+    let lab = Lab::new();
+    let (command, shown) = Page::open(&lab, "docs/languages.md").take();
+    lab.write("a", format!("setdata --array seen penne fusilli\n{command}"));
+    assert_shows(&shown, &lab.dago_run(&["a"]).ok().stdout);
+}
+
+#[test]
+fn jail() {
+    let lab = Lab::new();
+    Page::open(&lab, "docs/jail.md").finish();
+}
+
+#[test]
+fn sending() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/sending.md");
+    let _hosts = ["penne", "maccheroni", "spaghetti", "web1"].map(|name| lab.host(name, ""));
+    lab.dago(&["new", "audit"]).ok();
+    page.step().ok().says("hello from spaghetti");
+    lab.write("data.csv", "1,2\n");
+    lab.write("gen.py", "open('copy', 'w').write(open('data.csv').read())");
+    page.step().ok();
+    assert_eq!(lab.read("results/copy"), "1,2\n");
+
+    let mut late = lab.build_host("web2").down();
+    lab.write("hosts.txt", "web1\nweb2\n");
+    page.step().exits(1);
+    late.start();
+    page.step().ok().says("web2  ok").never_says("web1");
+
+    let _servers = plain_servers(&lab, ["db1", "db2"]);
+    lab.write("srv/logs/access.log", "one\ntwo\n");
+    page.finish();
+}
+
+#[test]
+fn library() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/library.md");
+    let dependency = page.block("toml");
+    let folder = dependency.split("../dago/").nth(1).unwrap().split('"').next().unwrap();
+    assert!(read(&format!("{folder}/Cargo.toml")).contains("name = \"dago\""));
+    assert_eq!(page.block("rust"), read("runtime/examples/jail.rs"));
+    let example = project("jail");
+    page.stand_in("cargo run --quiet --example jail", example.to_str().unwrap()).finish();
+}
+
+#[test]
+fn images() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/images.md");
+    page.step().ok();
+    // The suite `images` pulls, from a registry of its own. Here the page's recipe makes the image.
+    page.pass_over("dago image pull").stand_in("/opt/bin/x", "/usr/bin/jq");
+    let tier = page.block("toml");
+    lab.write(
+        "reports.toml",
+        page.stand_in("/usr/share/dict/", "/usr/share/base-files/").block("toml"),
+    );
+    lab.dago(&["image", "build", "./reports.toml", "--name", "tool:1.2"]).ok();
+    page.stand_in("-- tool", "-- jq").step().ok().says("jq-");
+
+    configure(&lab, &tier);
+    lab.jail(&[], "echo $DAGO_IMAGE").ok().prints("minimal\n");
+    lab.write("a/agent.toml", "image = 'tool:1.2'");
+    lab.write("a/agent.code", "echo $REPORT_STYLE");
+    lab.dago_run(&["a"]).ok().prints("short\n");
+}
+
+#[test]
+fn seccomp() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/seccomp.md");
+    let trace = "import ctypes; print(ctypes.CDLL(None).ptrace(0, 0, 0, 0))";
+    let mut profile: serde_json::Value =
+        serde_json::from_str(&read("seccomp-profiles/default.json")).unwrap();
+    let rule = serde_json::from_str(&page.block("json")).unwrap();
+    profile["syscalls"].as_array_mut().unwrap().push(rule);
+    lab.write("debug.json", profile.to_string());
+    lab.python(&[], trace).ok().prints("-1\n");
+    lab.python(&["--seccomp", "debug.json"], trace).ok().prints("0\n");
+
+    let udp = "import socket; socket.socket(type=socket.SOCK_DGRAM)";
+    lab.python(&[], udp).ok();
+    configure(&lab, &page.block("toml"));
+    lab.command("dago-run").args(["--", "python3", "-c", udp]).run().exits(1).says("not permitted");
+}
