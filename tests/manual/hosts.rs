@@ -35,6 +35,37 @@ fn trust() {
     lab.dago(&[&["send"], &read[..]].concat()).ok().prints("for staff\n");
     lab.dago(&[&["send", "--unsigned"], &read[..]].concat()).refuses("sign");
     lab.dago(&[&["--home", "revoked", "send"], &read[..]].concat()).refuses("revoked");
+
+    lab.new_key("ca");
+    lab.identity("holder");
+    lab.bash("ssh-keygen -q -s ca -I holder -n staff holder/key.pub").ok();
+    let ca = lab.read("ca.pub");
+    lab.write("authorized", format!("cert-authority,principals=\"staff\" {ca}"));
+    let authority = page.stand_in("ssh-ed25519 AAAA… the authority's", ca.trim()).block("toml");
+    hosts[0].configure(&format!("{authority}[tier.staff]\nenv.TIER = 'staff'"), "");
+    let ran = lab.dago(&[
+        "--home",
+        "holder",
+        "send",
+        "--unsigned",
+        "spaghetti",
+        "--",
+        "printenv",
+        "TIER",
+    ]);
+    ran.ok().prints("staff\n");
+}
+
+#[test]
+fn settings() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/settings.md");
+    let _penne = lab.host("penne", "");
+    lab.write("srv/data/file", "shared\n");
+    let settings = page.stand_in("db.lab", "localhost").block("toml");
+    lab.write("penne/host.toml", format!("waive = ['cgroup']\naudit.syslog = ''\n{settings}"));
+    lab.dago(&["info", "penne"]).ok().says("ops@example.org").says("256MiB");
+    lab.dago(&["send", "penne", "--", "cat", "/data/file"]).ok().prints("shared\n");
 }
 
 #[test]

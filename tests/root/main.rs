@@ -1,6 +1,7 @@
 //! The tests for which root first changes the machine, in a mount namespace of the test's own.
 //! DAGO still runs as the unprivileged account, unless a test is about root.
 
+mod bootstrap;
 mod full_disk;
 mod machines;
 
