@@ -151,6 +151,8 @@ fn what_would_have_no_effect_is_pointed_out() {
     let simulate = |event| lab.dago(&["policy", "simulate", "policy.toml", event]).ok();
     simulate("opne").says("no mechanism watches it");
     simulate("open").never_says("no mechanism watches it");
+    check(&lab, &[]).ok().says("has no mechanism");
+    lab.dago(&["policy", "check", "."]).refuses("is a folder");
     configure(&lab, "", &tables(&[("m", "on = 'a'; do = 'return'")]));
     lab.dago(&["policy", "check", "home/host.toml"]).ok().says("no tier lists");
 }
@@ -176,6 +178,21 @@ fn rules_that_the_tier_makes_dead_are_reported() {
 }
 
 #[test]
+fn a_dead_rule_interferes_with_nothing() {
+    let lab = Lab::new();
+    let mechanisms = listed(&[
+        ("order", "expect = 'a b'; otherwise = 'return'"),
+        ("idle", "on = 'c'; when = 'cputime > 60'; do = 'invoke b'"),
+    ]);
+    for (cpu_time, list, status) in [(60, "ruled_out", 0), (61, "findings", 1)] {
+        configure(&lab, "", &format!("cpu_time = {cpu_time}\n{mechanisms}"));
+        let all = lab.dago(&["policy", "check", "home/host.toml", "--json"]).exits(status).json();
+        find(&all[list], "blocked", "b");
+        run(&lab, ":").exits(125 * status);
+    }
+}
+
+#[test]
 fn a_host_refuses_a_rule_that_could_not_work() {
     let lab = Lab::new();
     for (lines, words) in [
@@ -194,6 +211,10 @@ fn a_host_refuses_a_rule_that_could_not_work() {
         ("on = 'a'; do = ['return', 'invoke b']", "only `invoke` can be followed"),
         ("on = 'a'; when = 'cpu < 1'; do = 'return'", "reads cpu"),
         ("on = 'a'; when = 'count(a, 1s) > 5000'; do = 'return'", "1000 events at most"),
+        ("on = 'a'; when = 'memory < 64M'; do = 'return'", "a size as 64MiB"),
+        ("on = 'a'; after = 'b:x.* c'; do = 'return'", "put a space before the ."),
+        ("on = 'a'; do = 'invoke b'; overrides = ['m']", "overrides = { NAME = "),
+        ("expect = 'a b'; after = 'c'; otherwise = 'return'", "`after` goes with `on`"),
         ("on = 'a'; after = 'a) (b'; do = 'return'", "check its brackets"),
         ("expect = '(a | b)* a .{20}'; otherwise = 'return'", "over 1000 states"),
         ("on = 'a'; do = 'return'; before = 'm'", "runs in a circle"),

@@ -170,9 +170,11 @@ fn a_hop_that_fails_outside_the_jail_is_no_way_out() {
         until("the host was idle", || host.spool("tickets").is_empty());
         assert_eq!(lab.read("mailbox").is_empty(), is_sealed);
 
-        let id = host.submit("attach records >&2; cp /records/all c.sh; agent_send vault c.sh");
-        let child = host.ssh(&format!("wait {id}")).stdout.trim().to_owned();
+        lab.write("c.sh", "attach records >&2; cp /records/all c.sh; agent_send vault c.sh");
+        let sent = lab.dago(&["send", "clinic", "c.sh"]).stdout;
+        let child = sent.split_whitespace().last().unwrap();
         host.ssh(&format!("kill {child}")).ok();
         assert_eq!(host.ssh(&format!("fetch {child}")).stdout.contains(SECRET), !is_sealed);
+        lab.dago(&["wait", child, "--host", "clinic"]).exits(137);
     }
 }

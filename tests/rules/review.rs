@@ -111,6 +111,23 @@ fn what_is_released_has_nothing_that_the_steward_was_not_shown() {
 }
 
 #[test]
+fn a_signed_agent_and_a_command_get_what_is_released() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "review");
+    let code = "echo 1 > count; echo 2 > other; echo 3 >> agent.result; echo 4";
+    lab.write("agent.sh", code);
+    for what in [&["agent.sh"][..], &["--", "sh", "-c", code]] {
+        let id = lab.dago(&[&["send", "clinic", "--detach"], what].concat()).line();
+        host.await_state(&id, "held");
+        host.dago(&["release", &id, "count"]).ok();
+        lab.dago(&["wait", &id, "--out", &id]).ok().prints("");
+        lab.bash(&format!("grep -r --exclude agent.code . {id}"))
+            .prints(&format!("{id}/count:1\n"));
+    }
+    host.dago(&["review", "abc"]).refuses("`dago review` lists");
+}
+
+#[test]
 fn a_rejected_agent_gives_nothing_also_after_a_crash() {
     let lab = Lab::new();
     let mut host = clinic(&lab, "review");

@@ -69,7 +69,9 @@ impl Source {
         }
         if policies.is_empty() {
             let is_hosts = config.tiers().any(|(_, tier)| *tier != Settings::default());
-            if is_hosts && !config.mechanism.is_empty() {
+            if config.mechanism.is_empty() {
+                say(format_args!("{} has no mechanism", self.file.display()));
+            } else if is_hosts {
                 say("no tier lists these mechanisms, and a host would refuse that; add them to a \
                      tier's `mechanisms`");
             }
@@ -88,6 +90,7 @@ impl Source {
 
 pub fn main(verb: Verb) -> Result<u8> {
     let (Verb::Check(source) | Verb::Simulate { source, .. }) = &verb;
+    ensure!(!source.file.is_dir(), "{} is a folder; name the file in it", source.file.display());
     let config = Config::read(&source.file)?;
     ensure!(config.exists, "there is no file {}", source.file.display());
     let policies = source.policies(&config).with_context(|| source.file.display().to_string())?;

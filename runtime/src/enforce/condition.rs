@@ -293,7 +293,7 @@ impl<'a> Parser<'a> {
             // Only sizes such as 64MiB: 10m could be minutes.
             _ if word.ends_with('B') => Operand::Number(word.parse::<Size>()?.0 as f64),
             _ => Operand::Number(number(word).with_context(|| {
-                format!("{word:?} is not a number; write a time in seconds, and put text in quotes")
+                format!("{word:?} is not a number; write a time in seconds, a size as 64MiB, and text in quotes")
             })?),
         })
     }

@@ -33,6 +33,13 @@ pub struct Dead {
     pub why: String,
 }
 
+impl Rule {
+    /// Whether its `when` can't be true.
+    pub(super) fn is_idle(&self, limits: &dyn Limits) -> bool {
+        self.when.as_ref().is_some_and(|when| when.is_never_true(&|name| limits.most(name)))
+    }
+}
+
 impl Rules {
     pub fn dead(&self, limits: &dyn Limits) -> Vec<Dead> {
         let dead = |rule: &Rule| {
@@ -42,7 +49,7 @@ impl Rules {
     }
 
     fn why_dead(&self, rule: &Rule, limits: &dyn Limits) -> Option<String> {
-        if rule.when.as_ref().is_some_and(|when| when.is_never_true(&|name| limits.most(name))) {
+        if rule.is_idle(limits) {
             return Some("its `when` can't be true within the tier's limits".to_owned());
         }
         let obstacle = |term: &Term| match names::ACTIONS.contains(&term.name.as_str()) {

@@ -31,7 +31,7 @@ pub struct Mechanism {
     actions: Vec<String>,
     #[serde(default, deserialize_with = "one_or_more")]
     pub(super) before: Vec<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "fates")]
     pub(super) overrides: BTreeMap<String, Fate>,
     #[serde(default, deserialize_with = "one_or_more")]
     pub(super) yields_to: Vec<String>,
@@ -83,9 +83,10 @@ impl Mechanism {
 
     pub(super) fn compile(&self) -> Result<Rule> {
         let (key, text, actions) = match (&self.expect, self.on.is_empty()) {
-            (Some(_), true) if self.actions.is_empty() && self.after.is_none() => {
-                ("expect", &self.expect, &self.otherwise)
+            (Some(_), true) if self.after.is_some() => {
+                bail!("`after` goes with `on`, not `expect`")
             }
+            (Some(_), true) if self.actions.is_empty() => ("expect", &self.expect, &self.otherwise),
             (None, false) if self.otherwise.is_empty() => ("after", &self.after, &self.actions),
             _ => bail!("it needs either `expect` and `otherwise`, or `on` and `do`"),
         };
@@ -198,6 +199,11 @@ fn set(texts: &[String]) -> Result<Vec<Term>> {
         terms.extend(Term::expand(text)?);
     }
     Ok(terms)
+}
+
+fn fates<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Fate>, D::Error> {
+    let advice = r#"write overrides = { NAME = "keep" }, or "follow" or "reset""#;
+    BTreeMap::deserialize(input).map_err(|_| serde::de::Error::custom(advice))
 }
 
 fn one_or_more<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {

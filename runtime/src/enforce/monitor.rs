@@ -29,8 +29,8 @@ pub trait World {
 
     fn note(&mut self, _step: Step) {}
 
-    /// Settles a `when` without looking at it.
-    fn assume(&mut self) -> Option<bool> {
+    /// Settles a rule's `when` without looking at it.
+    fn assume(&mut self, _rule: usize) -> Option<bool> {
         None
     }
 }
@@ -125,7 +125,7 @@ impl Turn<'_> {
             (None, letter) => letter.is_some_and(|at| rule.automaton.next[place][at].is_none()),
         };
         let Some(when) = rule.when.as_ref().filter(|_| is_due) else { return is_due };
-        self.world.assume().unwrap_or_else(|| {
+        self.world.assume(index).unwrap_or_else(|| {
             let now = self.world.now();
             let count = &|at| self.state.count((index, at), &rule.counters[at], now);
             let variable = &mut |name: &str| self.world.variable(name);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Write;
 use std::hash::Hash;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use regex_automata::hybrid::dfa::DFA;
 use regex_automata::nfa::thompson;
 use regex_automata::util::start;
@@ -47,6 +47,7 @@ impl<'a> Pattern<'a> {
             tokens.push(match &rest[..length] {
                 operator if word == Some(0) => Token::Operator(operator),
                 "." => Token::Any,
+                term if term.ends_with('.') => bail!("put a space before the . in {term}"),
                 term => Token::Terms(Term::expand(term)?),
             });
             rest = rest[length..].trim_start();

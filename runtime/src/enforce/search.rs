@@ -27,6 +27,7 @@ pub(super) fn settle(
 ) -> BTreeMap<Suspect, Outcome> {
     let mut outcomes = BTreeMap::new();
     let groups = groups(rules, suspects);
+    let idle: Vec<bool> = rules.rules.iter().map(|rule| rule.is_idle(limits)).collect();
     for group in &groups {
         let is_agents = |&symbol: &usize| {
             let term = &rules.symbols[symbol];
@@ -39,11 +40,11 @@ pub(super) fn settle(
         let bound = BOUND / groups.len() / (1 + usize::from(has_when));
         let mut open: BTreeSet<_> =
             suspects.iter().filter(|suspect| group.contains(&suspect.by)).copied().collect();
-        let (shown, mut is_whole) = explore(rules, &symbols, &mut open, true, bound);
+        let (shown, mut is_whole) = explore(rules, &idle, &symbols, &mut open, true, bound);
         outcomes.extend(shown.into_iter().map(|(one, trace)| (one, Outcome::Shown(trace))));
         if has_when {
             let possible;
-            (possible, is_whole) = explore(rules, &symbols, &mut open, false, bound);
+            (possible, is_whole) = explore(rules, &idle, &symbols, &mut open, false, bound);
             outcomes.extend(
                 possible.into_iter().map(|(one, trace)| (one, Outcome::Possible(Some(trace)))),
             );
@@ -99,6 +100,7 @@ struct Node {
 /// counts only what happens however each `when` falls.
 fn explore(
     rules: &Rules,
+    idle: &[bool],
     symbols: &[usize],
     open: &mut BTreeSet<Suspect>,
     surely: bool,
@@ -110,7 +112,7 @@ fn explore(
     let (mut found, mut is_whole, mut at) = (Vec::new(), true, 0);
     while at < nodes.len() && !open.is_empty() {
         for (symbol, event) in &events {
-            let (mut branches, are_all) = branches(rules, &nodes[at].places, event, open);
+            let (mut branches, are_all) = branches(rules, idle, &nodes[at].places, event, open);
             let Some(left) = bound.checked_sub(branches.len()) else { return (found, false) };
             (bound, is_whole) = (left, is_whole && are_all);
             if surely {
@@ -144,11 +146,13 @@ struct Branch {
 /// What `event` does for each way that the `when`s can fall, and whether those are all.
 fn branches(
     rules: &Rules,
+    idle: &[bool],
     places: &[u16],
     event: &Event,
     open: &BTreeSet<Suspect>,
 ) -> (Vec<Branch>, bool) {
-    let mut probe = Probe { rules, open, choices: Vec::new(), asked: 0, suspects: Vec::new() };
+    let mut probe =
+        Probe { rules, idle, open, choices: Vec::new(), asked: 0, suspects: Vec::new() };
     let mut branches = Vec::new();
     while branches.len() < MAX_BRANCHES {
         let mut state = State::default();
@@ -178,6 +182,8 @@ fn common(branches: Vec<Branch>) -> Option<Branch> {
 /// A world in which every action works, and each `when` falls as `choices` say.
 struct Probe<'a> {
     rules: &'a Rules,
+    /// By rule: whether the limits keep its `when` from ever being true.
+    idle: &'a [bool],
     open: &'a BTreeSet<Suspect>,
     choices: Vec<bool>,
     asked: usize,
@@ -203,7 +209,10 @@ impl World for Probe<'_> {
         });
     }
 
-    fn assume(&mut self) -> Option<bool> {
+    fn assume(&mut self, rule: usize) -> Option<bool> {
+        if self.idle[rule] {
+            return Some(false);
+        }
         if self.asked == self.choices.len() {
             self.choices.push(true);
         }

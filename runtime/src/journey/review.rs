@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use super::{Caller, Site, admission, conclusion, dispatch, removal};
@@ -37,9 +37,11 @@ impl Held {
     }
 
     pub fn find(site: &Site, prefix: &str) -> Result<Self> {
+        let absent = || format!("{prefix} is not held; `dago review` lists the journeys that are");
+        ensure!(!site.matching(&Caller::Account, prefix)?.is_empty(), absent());
         let id = site.find(&Caller::Account, prefix)?;
         let held = site.spool.journey(&id).latest()?.and_then(|record| Self::of(site, record));
-        held.with_context(|| format!("{id} is not held; `dago review` lists the journeys that are"))
+        held.with_context(absent)
     }
 
     fn of(site: &Site, record: Record) -> Option<Self> {
