@@ -35,7 +35,7 @@ impl Drop for Penne {
         }
         root(
             "set +e; ! test -e /usr/bin/dago || dpkg --purge dago
-             systemctl mask --now ssh; hostname guest; sed -i /penne/d /etc/hosts
+             systemctl mask --now --no-reload ssh; hostname guest; sed -i /penne/d /etc/hosts
              rm -f /etc/sudoers.d/page /etc/ssh/sshd_config.d/dago.conf /etc/systemd/system/dago*
              for who in dago you; do loginctl disable-linger $who && systemctl stop user@$(id -u $who); done
              for who in dago penne ada you; do pkill -KILL -u $who; userdel --force --remove $who; done",
@@ -122,15 +122,33 @@ fn open_ports() -> String {
     root("awk '$4 == \"0A\" && $2 !~ /^0100007F/ {print substr($2, length($2) - 3)}' /proc/net/tcp* | sort -u").line()
 }
 
+/// One installation serves all three ways, since it takes long under emulation.
 #[test]
-fn the_page_makes_a_host_whose_agents_survive_a_restart_of_its_unit() {
-    let (_turn, _penne, gate) = (turn(false), Penne::new(), Gate::new());
+fn the_page_makes_a_host_in_each_of_its_ways() {
+    let (_turn, _penne) = (turn(false), Penne::new());
     follow("Install");
     root("systemctl is-enabled dago").prints("disabled\n");
     assert_eq!(open_ports(), "");
     root("dago host init").refuses("sudo -u dago");
 
-    let printed = follow("Open the host");
+    let forget = "rm -r ~ada/.ssh/known_hosts; rm -rf ~dago/.config ~dago/.local";
+    agents_outlive_the_login_at_the_systems_sshd();
+    root("systemctl disable --now --no-reload dago-recover.timer; systemctl stop ssh").ok();
+    root("loginctl disable-linger dago; systemctl stop user@$(id -u dago)").ok();
+    root(forget).ok();
+    ones_own_account_is_a_host();
+    root("loginctl disable-linger you; systemctl stop user@$(id -u you)").ok();
+    root(forget).ok();
+    agents_survive_a_restart_of_the_unit();
+
+    root("dpkg --purge dago").ok();
+    assert_eq!(open_ports(), "");
+    root("ls /etc/systemd/system/*.wants").ok().never_says("dago");
+    root("ls ~dago/.config/dago").ok().says("host.toml");
+}
+
+fn agents_survive_a_restart_of_the_unit() {
+    let (gate, printed) = (Gate::new(), follow("Open the host"));
     the_page_has_the_steps_in(&printed);
     assert_eq!(open_ports(), format!("{:04X}", 2222));
     root("dago --home ~dago/.config/dago host revoke ada").refuses("another account's");
@@ -145,19 +163,11 @@ fn the_page_makes_a_host_whose_agents_survive_a_restart_of_its_unit() {
     gate.await_callers(2);
     gate.open();
     typed("ada", &format!("ssh dago@penne wait {id}")).ok().prints("hop 1 attempt 2\n");
-
-    root("dpkg --purge dago").ok();
-    assert_eq!(open_ports(), "");
-    root("ls /etc/systemd/system/*.wants").ok().never_says("dago");
-    root("ls ~dago/.config/dago").ok().says("host.toml");
 }
 
-#[test]
-fn the_page_makes_a_host_of_the_systems_sshd_whose_agents_outlive_the_login() {
-    let (_turn, _penne, gate) = (turn(false), Penne::new(), Gate::new());
+fn agents_outlive_the_login_at_the_systems_sshd() {
     root("systemctl unmask ssh; systemctl start ssh").ok();
-    follow("Install");
-    let printed = follow("With the system's sshd");
+    let (gate, printed) = (Gate::new(), follow("With the system's sshd"));
     the_page_has_the_steps_in(&printed);
     root("sshd -T -C user=ada").ok().says("forcecommand none").says("disableforwarding no");
     ada_follows(&printed);
@@ -176,11 +186,10 @@ fn the_page_makes_a_host_of_the_systems_sshd_whose_agents_outlive_the_login() {
     typed("ada", &format!("ssh dago@penne wait {id}")).ok().prints("hop 0 attempt 2\n");
 }
 
-#[test]
-fn the_page_makes_a_host_of_ones_own_account() {
-    let (_turn, _penne) = (turn(false), Penne::new());
-    root("cp /share/bin/* /usr/local/bin; systemctl start user@$(id -u you)").ok();
+fn ones_own_account_is_a_host() {
+    // As a login does.
+    root("systemctl start user@$(id -u you)").ok();
     ada_follows(&follow("Under your own account"));
-    typed("ada", "echo result ran >agent.code; tar -c agent.code | ssh you@penne").ok().prints("ran\n");
-    root("rm /usr/local/bin/dago*").ok();
+    let send = "echo result ran >agent.code; tar -c agent.code | ssh you@penne";
+    typed("ada", send).ok().prints("ran\n");
 }
