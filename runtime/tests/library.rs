@@ -1,9 +1,10 @@
 //! The library, as another crate uses it.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use dago::{Jail, Reason};
@@ -89,4 +90,32 @@ fn a_refusal_is_an_error_and_no_value_passes_for_another() {
     refuses(|jail| jail.wall_time(Duration::ZERO), "above zero");
     refuses(|jail| jail.dago_run("/absent/dago-run"), "can't start /absent/dago-run");
     assert!(jail.run([""; 0]).unwrap_err().to_string().contains("empty"));
+}
+
+/// The caller is this test again, in a process of its own.
+#[test]
+fn a_jail_ends_with_its_caller() {
+    if let (Ok(port), Ok(home)) = (std::env::var("CALL_PORT"), std::env::var("CALL_HOME")) {
+        let mut jail = Jail::new();
+        jail.dago_run(env!("CARGO_BIN_EXE_dago-run")).dago_home(home);
+        jail.allow_port("localhost", port.parse().unwrap());
+        shell(&jail, &format!("exec 3<>/dev/tcp/localhost/{port}; sleep 90"));
+        return;
+    }
+    let (server, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let mut caller = Command::new(std::env::current_exe().unwrap());
+    caller.arg("a_jail_ends_with_its_caller").stdout(Stdio::null()).env("CALL_HOME", home.path());
+    caller.env("CALL_PORT", server.local_addr().unwrap().port().to_string());
+    let mut caller = caller.spawn().unwrap();
+    server.set_nonblocking(true).unwrap();
+    let mut connection = loop {
+        assert!(caller.try_wait().unwrap().is_none(), "the caller ended by itself");
+        match server.accept() {
+            Ok((connection, _)) => break connection,
+            Err(_) => std::thread::sleep(Duration::from_millis(20)),
+        }
+    };
+    caller.kill().and_then(|()| caller.wait()).unwrap();
+    connection.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    assert_eq!(connection.read(&mut [0]).unwrap(), 0);
 }
