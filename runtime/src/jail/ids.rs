@@ -12,6 +12,7 @@ use nix::unistd::{User, getegid, geteuid};
 use rustix::process::Pid;
 
 use super::INSIDE_ID;
+use super::diagnosis::{self, Cause, Diagnosis};
 use super::lease::Lease;
 
 /// The part of a usual range of 65,536 that jails use. Rootless containers fill it from the start,
@@ -91,7 +92,7 @@ pub(super) enum Ids {
 }
 
 /// The inner error says why the machine has no range to give. The outer one is a wrong `wanted`.
-pub(super) fn find(wanted: Option<UidRange>) -> Result<Result<Ids, String>> {
+pub(super) fn find(wanted: Option<UidRange>) -> Result<Result<Ids, Diagnosis>> {
     let (own_uids, own_gids) = (ranges("/etc/subuid"), ranges("/etc/subgid"));
     if geteuid().is_root() {
         let default = UidRange { first: ROOTS_FIRST, last: ROOTS_FIRST + SLICE_LENGTH - 1 };
@@ -100,10 +101,7 @@ pub(super) fn find(wanted: Option<UidRange>) -> Result<Result<Ids, String>> {
     }
     let name = account_name();
     let (Some(some_uids), Some(some_gids)) = (own_uids.first(), own_gids.first()) else {
-        return Ok(Err(format!(
-            "{name} has no range in /etc/subuid and /etc/subgid; give it a free one, as with \
-             `usermod --add-subuids 200000-265535 --add-subgids 200000-265535 {name}`"
-        )));
+        return Ok(Err(diagnosis::no_range(&name)));
     };
     let uids = wanted.unwrap_or(some_uids.slice());
     ensure!(!uids.has(geteuid().as_raw()), "uids = \"{uids}\" holds the account's own UID");
@@ -118,15 +116,16 @@ pub(super) fn find(wanted: Option<UidRange>) -> Result<Result<Ids, String>> {
         .flatten()
         .find(|gids| own_gids.iter().any(|own| own.holds(*gids)));
     let Some(gids) = gids else {
-        return Ok(Err(format!("{name}'s range in /etc/subgid is too short; match /etc/subuid")));
+        return Ok(Err(Cause::NoSubordinateRange.told(
+            format!("{name}'s range in /etc/subgid is too short"),
+            "make it match /etc/subuid",
+        )));
     };
     let (Some(uid_helper), Some(gid_helper)) = (helper("newuidmap"), helper("newgidmap")) else {
-        return Ok(Err("newuidmap is not installed; install the package uidmap".into()));
+        return Ok(Err(diagnosis::no_newuidmap()));
     };
     if nix::sys::prctl::get_no_new_privs()? {
-        return Ok(Err(
-            "no-new-privs is set, so newuidmap can't work; start DAGO without it".into()
-        ));
+        return Ok(Err(diagnosis::no_new_privs()));
     }
     Ok(Ok(Ids::Leased { uids, first_gid: gids.first, helpers: Some([uid_helper, gid_helper]) }))
 }

@@ -36,8 +36,7 @@ fn become_shim(
         | CloneFlags::CLONE_NEWUTS
         | CloneFlags::CLONE_NEWCGROUP
         | CloneFlags::CLONE_NEWNET;
-    nix::sched::unshare(namespaces)
-        .context("can't make namespaces; see \"User namespaces\" in docs/host.md")?;
+    nix::sched::unshare(namespaces).context("can't make namespaces")?;
     nix::unistd::setsid()?;
     sys::signals::reset();
     mounts::detach_from_host()?;

@@ -13,11 +13,20 @@ use super::mounts::Root;
 /// The newest whose rules we have tested. An older kernel enforces the part that it knows.
 const NEWEST: ABI = ABI::V9;
 
+/// Before Linux 5.19, Landlock forbids every move of a file to another folder.
+fn new_ruleset() -> Option<Ruleset> {
+    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    required.handle_access(AccessFs::Refer).ok()
+}
+
+/// Whether jails get it on this kernel.
+pub fn has_landlock() -> bool {
+    new_ruleset().is_some()
+}
+
 /// Allows reading within the jail's root, and writing only to its storage, devices and /proc.
 pub(super) fn restrict(root: &Root) -> Result<()> {
-    // Before Linux 5.19, Landlock forbids every move of a file to another folder.
-    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-    let Ok(ruleset) = required.handle_access(AccessFs::Refer) else { return Ok(()) };
+    let Some(ruleset) = new_ruleset() else { return Ok(()) };
 
     let all = AccessFs::from_all(NEWEST);
     let mut ruleset = ruleset

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::delegation;
+use super::diagnosis::{self, Cause, Diagnosis};
 use super::ids::{self, Ids, UidRange};
+use super::{delegation, live, logout};
 
 /// A protection that a machine may lack.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -46,8 +47,16 @@ impl fmt::Display for Protection {
 #[derive(Debug, Clone)]
 pub struct Missing {
     pub protection: Protection,
-    /// The cause, and its fix.
-    pub why: String,
+    pub why: Diagnosis,
+}
+
+/// A way by which agents come, other than through the calling process.
+#[derive(Clone, Copy)]
+pub enum Entrance {
+    /// The account's own sshd, which has this PID.
+    Listener(u32),
+    /// Logins through the system's sshd.
+    Login,
 }
 
 pub struct Machine {
@@ -65,9 +74,12 @@ impl Machine {
     pub fn probe(uids: Option<UidRange>, unattended: bool) -> Result<Self> {
         let mut missing = Vec::new();
         let mut lack = |protection, why| missing.push(Missing { protection, why });
-        let cgroup =
-            delegation::find().map_err(|why| lack(Protection::Cgroup, format!("{why:#}"))).ok();
-        if let Some(why) = unattended.then(delegation::ends_at_logout).flatten() {
+        let cgroup = delegation::find()
+            .map_err(|why| lack(Protection::Cgroup, Cause::NoDelegation.unless_known(why)))
+            .ok();
+        if unattended
+            && let Some(why) = delegation::cgroup_of("self").ok().and_then(|own| logout::ends(&own))
+        {
             lack(Protection::Linger, why);
         }
         let ids = ids::find(uids)?.unwrap_or_else(|why| {
@@ -75,5 +87,44 @@ impl Machine {
             Ids::Own
         });
         Ok(Self { ids, cgroup, shim: super::shim::keep(), missing })
+    }
+
+    /// Fails if the account has a range, and `uids` is not within it.
+    pub fn check_uids(uids: UidRange) -> Result<()> {
+        ids::find(Some(uids)).map(drop)
+    }
+
+    /// Why an agent that came by `entrance` would lack `protection`. It starts in sshd's cgroup and
+    /// under sshd's restrictions, not ours.
+    pub fn lack(&self, protection: Protection, entrance: Option<Entrance>) -> Option<Diagnosis> {
+        let own = self.missing.iter().find(|one| one.protection == protection);
+        let own = own.map(|one| one.why.clone());
+        let pid = match entrance {
+            Some(Entrance::Listener(pid)) => pid,
+            Some(Entrance::Login) if protection == Protection::Linger => return login_ends(),
+            _ => return own,
+        };
+        let cgroup = delegation::cgroup_of(pid).unwrap_or_default();
+        match (protection, delegation::foresee(&cgroup)) {
+            (Protection::Cgroup, Some(foreseen)) => foreseen.err().map(Diagnosis::from),
+            (Protection::Cgroup, None) => own,
+            (Protection::Linger, None) if self.cgroup.is_some() => login_ends(),
+            (Protection::Linger, _) => logout::ends(&cgroup),
+            (Protection::Subuid, _) => own.or_else(|| {
+                let is_set = live::field(&live::read(pid, "status"), "NoNewPrivs:") == Some(1);
+                (is_set && !nix::unistd::geteuid().is_root()).then(diagnosis::no_new_privs)
+            }),
+        }
+    }
+}
+
+/// Why the jails of a login end with it, if they do.
+fn login_ends() -> Option<Diagnosis> {
+    match delegation::require_v2() {
+        _ if !delegation::has_systemd() => None,
+        // The system's own systemd gives root its scopes.
+        Ok(()) if nix::unistd::geteuid().is_root() => None,
+        Ok(()) => logout::ends_the_manager(),
+        Err(_) => logout::ends_a_session(),
     }
 }

@@ -6,15 +6,19 @@
 mod attach;
 mod cgroup;
 mod delegation;
+pub mod diagnosis;
 mod etc;
 mod ids;
 mod init;
 mod landlock;
 mod lease;
+pub mod live;
+mod logout;
 mod machine;
 mod meter;
 mod mounts;
 pub mod net;
+mod obstacles;
 mod privileges;
 mod seccomp;
 mod shares;
@@ -33,8 +37,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use attach::MAX_ATTACHABLE;
 pub use ids::{UidRange, account};
+pub use landlock::has_landlock;
 pub use lease::NoFreeUid;
-pub use machine::{Machine, Protection};
+pub use machine::{Entrance, Machine, Protection};
 pub use meter::Usage;
 pub use seccomp::{Call, Calls, Filter, Heard, Profile};
 pub use shares::Share;
@@ -132,6 +137,10 @@ pub struct Jail {
 
 impl Jail {
     pub fn build(spec: &Spec, machine: &Machine, program: &Program) -> Result<(Self, Pipes)> {
+        Self::assemble(spec, machine, program).map_err(obstacles::explain)
+    }
+
+    fn assemble(spec: &Spec, machine: &Machine, program: &Program) -> Result<(Self, Pipes)> {
         // The relay and the shares may need many descriptors.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -147,7 +156,7 @@ impl Jail {
         let init = sys::clone(namespaces, folder, channel.as_fd(), || {
             init::run(spec, machine, program, &inner);
         })
-        .context("can't make namespaces; see \"User namespaces\" in docs/host.md")?;
+        .context("can't make namespaces")?;
         drop(inner);
 
         // The lease names PID 1 before PID 1 can have the UID.

@@ -48,7 +48,7 @@ pub(super) struct Root {
 /// From here on, no mount passes between the host and the jail.
 pub(super) fn detach_from_host() -> Result<()> {
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-        .context("may not mount in a user namespace; see \"User namespaces\" in docs/host.md")
+        .context("may not mount in a user namespace")
 }
 
 /// `image` is the root of [`Spec::image`].

@@ -23,7 +23,7 @@ const DISK_RESERVE: u64 = 16 << 20;
 
 /// A refusal for want of room, which may pass.
 #[derive(Debug)]
-pub struct NoRoom(String);
+pub struct NoRoom(pub(super) String);
 
 impl std::error::Error for NoRoom {}
 
@@ -108,14 +108,16 @@ impl<'a> Arrival<'a> {
             removal::sweep_if_due(site, false)?;
             reserve(site, &envelope, bytes)
         })?;
-        Ok(Self {
+        let arrival = Self {
             site,
             envelope,
             sender,
             papers: Papers::default(),
             came_whole: true,
             ticket: Some(ticket),
-        })
+        };
+        // Only now that it has a ticket, so that a drain either refuses it or waits for it.
+        admission::require_open(&site.host).map(|()| arrival)
     }
 
     fn create(&self, part: Part) -> Result<File> {

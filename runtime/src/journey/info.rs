@@ -6,6 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Site;
+use super::admission::Drain;
+use crate::agent::signed::Signer;
 use crate::agent::{Key, Settings};
 use crate::jail::Protection;
 use crate::policy::{Access, Bounds, Plan, Storage};
@@ -26,6 +28,8 @@ struct Info<'a> {
     require_signature: bool,
     max_agents: u32,
     missing: Vec<Protection>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draining: Option<Drain>,
     you: You<'a>,
     tier: Settings,
     variables: BTreeMap<&'a str, Shown>,
@@ -38,6 +42,8 @@ struct You<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
     tier: &'a str,
+    /// Whether it may hand over agents that are under way.
+    peer: bool,
     credits: u64,
 }
 
@@ -59,6 +65,9 @@ pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
         }
     }
     let name = config.party(key).map(|(name, _)| name);
+    let peer = config.keys.is_empty()
+        || key == HostKey::of(home)?.key()
+        || config.party(key).is_some_and(|(_, party)| party.peer);
     Ok(serde_json::to_value(Info {
         name: site.name(),
         version: env!("CARGO_PKG_VERSION"),
@@ -69,7 +78,8 @@ pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
         require_signature: config.require_signature,
         max_agents: config.max_agents,
         missing: site.host.unattended_machine()?.missing.iter().map(|one| one.protection).collect(),
-        you: You { key, name, tier, credits: Ledger::of(home).balance(key)? },
+        draining: Drain::of(home)?,
+        you: You { key, name, tier, peer, credits: Ledger::of(home).balance(key)? },
         tier: Plan::decide(&site.host, config.tier(tier)?, &Settings::default(), Storage::Spool)?
             .as_settings(),
         variables,

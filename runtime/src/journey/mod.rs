@@ -4,7 +4,7 @@
 //! process finds a visit's ticket unlocked goes on from that record, so a crash at any point loses
 //! only the work since the last one. docs/delivery.md gives the argument.
 
-mod admission;
+pub mod admission;
 pub mod arrival;
 mod child;
 mod conclusion;

@@ -58,6 +58,10 @@ impl Plan {
         granted.storage.unwrap_or(DEFAULT_STORAGE)
     }
 
+    pub fn memory_limit(granted: &Settings) -> Size {
+        granted.memory.unwrap_or(DEFAULT_MEMORY)
+    }
+
     /// Refuses `requests` that go beyond `granted`.
     pub fn decide(
         host: &Host,

@@ -201,7 +201,8 @@ impl Link {
         );
         if error.kind() == ErrorKind::InvalidData {
             let why = format!(
-                "{to} does not answer as DAGO does ({error}); does its login shell print something?"
+                "{to} does not answer as DAGO does ({error}); does its login shell print something, \
+                 or is it nologin? `dago doctor` there tells"
             );
             return Fault { trouble: Trouble::Unreachable, why };
         }

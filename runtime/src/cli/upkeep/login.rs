@@ -1,0 +1,228 @@
+//! The way from sshd to `dago-run`: sshd's settings as sshd itself reads them, and the login shell.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+use ssh_key::{LineEnding, PrivateKey, private::Ed25519Keypair};
+
+use super::findings::Findings;
+use crate::agent::random_bytes;
+use crate::jail::diagnosis::{Cause, Diagnosis, quoted};
+use crate::jail::{self, Entrance, live};
+use crate::policy::Host;
+
+const SYSTEMS: &str = "/etc/ssh/sshd_config";
+
+/// Checks each sshd that leads to DAGO, and returns those that agents can come through now.
+pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Entrance> {
+    let Some(account) = jail::account() else { return Vec::new() };
+    let own = host.home.config.join("sshd_config");
+    let files = match given {
+        Some(file) => vec![std::path::absolute(file).unwrap_or(file.into())],
+        None => [own.clone(), SYSTEMS.into()].into_iter().filter(|file| file.exists()).collect(),
+    };
+    let mut entrances = Vec::new();
+    for file in files {
+        // The account may well have an ordinary login there.
+        let is_optional = given.is_none() && file != own;
+        match Sshd::read(&file, &account.name) {
+            Ok(sshd) if is_optional && !sshd.forces_dago() => {}
+            Ok(sshd) => {
+                sshd.examine(host, findings);
+                let by_root = (file != own).then_some(Entrance::Login);
+                entrances.extend(listener(&file).map(Entrance::Listener).or(by_root));
+            }
+            Err(_) if is_optional && !(host.config.exists && entrances.is_empty()) => {}
+            Err(why) if is_optional => findings.on("sshd").of(SYSTEMS).warn(
+                Cause::NotChecked.told(format!("{why:#}"), "let the account read those settings"),
+            ),
+            Err(why) => findings.on("sshd").of(file.display()).fail(why),
+        }
+    }
+    if entrances.is_empty() && host.config.exists {
+        findings.on("sshd").warn(Cause::NoSshd.told(
+            "none is running that leads to DAGO",
+            match own.exists() {
+                true => "start the host's unit, or run `dago host serve`",
+                false => "run `dago host init`, or name its settings with --sshd-config",
+            },
+        ));
+    }
+    if host.config.exists || !entrances.is_empty() {
+        findings.on("shell").judge(shell(&account.shell, &account.name, &account.dir));
+    }
+    entrances
+}
+
+/// The account's own sshd that was started with `file`.
+fn listener(file: &Path) -> Option<u32> {
+    let identity = |path: &Path| path.canonicalize().ok();
+    live::pids().find(|&pid| {
+        if live::read(pid, "comm") != "sshd\n" {
+            return false;
+        }
+        // sshd joins its arguments with spaces, and adds a note on its state.
+        let title = live::read(pid, "cmdline").replace('\0', " ");
+        let rest = title.split_once(" -f ").map_or("", |(_, rest)| rest);
+        let folder = PathBuf::from(format!("/proc/{pid}/cwd"));
+        let mut names = rest.match_indices(' ').map(|(end, _)| folder.join(&rest[..end]));
+        live::field(&live::read(pid, "status"), "Uid:") == Some(geteuid().as_raw().into())
+            && names.any(|name| identity(&name) == identity(file))
+    })
+}
+
+/// What `sshd -T` says that a login of the account gets.
+struct Sshd<'a> {
+    file: &'a Path,
+    account: &'a str,
+    settings: String,
+}
+
+impl<'a> Sshd<'a> {
+    fn read(file: &'a Path, account: &'a str) -> Result<Self> {
+        // sshd says nothing without a host key that it can read.
+        let (key, mut key_file) =
+            (Ed25519Keypair::from_seed(&random_bytes()), tempfile::NamedTempFile::new()?);
+        key_file.write_all(PrivateKey::from(key).to_openssh(LineEnding::LF)?.as_bytes())?;
+        let program = ["/usr/sbin/sshd", "/usr/local/sbin/sshd"];
+        let program = program.into_iter().find(|file| fs::exists(file).unwrap_or(false));
+        // An address for examples, so that a `Match` for loopback does not count.
+        let login = format!("user={account},host=sender,addr=192.0.2.1,laddr=192.0.2.2,lport=22");
+        let output = Command::new(program.unwrap_or("sshd"))
+            .args(["-T", "-C", &login, "-h"])
+            .arg(key_file.path())
+            .arg("-f")
+            .arg(file)
+            .stdin(Stdio::null())
+            .output()
+            .context("can't run sshd")
+            .map_err(|why| Cause::NoSshd.told(format!("{why:#}"), "install openssh-server"))?;
+        let words = String::from_utf8_lossy(&output.stderr);
+        let words: Vec<_> = words.lines().map(str::trim).take(3).collect();
+        ensure!(
+            output.status.success(),
+            Cause::SshdSettings.told(format!("sshd says: {}", words.join(" ")), "")
+        );
+        Ok(Self { file, account, settings: String::from_utf8_lossy(&output.stdout).into() })
+    }
+
+    fn get(&self, keyword: &str) -> &str {
+        let mut lines = self.settings.lines().filter_map(|line| line.split_once(' '));
+        lines.find(|(key, _)| key.eq_ignore_ascii_case(keyword)).map_or("", |(_, value)| value)
+    }
+
+    fn forces_dago(&self) -> bool {
+        self.get("ForceCommand").contains("dago-run")
+    }
+
+    /// The line goes first, since sshd takes the first value that it meets.
+    fn to_set(&self, lines: &str) -> String {
+        let place = match self.file == Path::new(SYSTEMS) {
+            true => format!("first under `Match User {}` in sshd's settings", self.account),
+            false => format!("at the top of {}", self.file.display()),
+        };
+        format!("put {lines} {place}, and restart sshd")
+    }
+
+    fn forwarding(&self) -> Option<Diagnosis> {
+        let kinds = [
+            "AllowTcpForwarding",
+            "AllowStreamLocalForwarding",
+            "AllowAgentForwarding",
+            "X11Forwarding",
+        ];
+        let is_on = |kind: &&str| self.get(kind) != "no";
+        let open = kinds.into_iter().find(is_on).filter(|_| self.get("DisableForwarding") != "yes");
+        let (kind, line) = match open {
+            Some(kind) => (kind, "`DisableForwarding yes`"),
+            // Not every version counts this as forwarding.
+            None => (Some("PermitTunnel").filter(is_on)?, "`PermitTunnel no`"),
+        };
+        let what =
+            format!("it still allows forwarding ({kind}), which leads senders past the jail");
+        Some(Cause::SshdForwards.told(what, self.to_set(line)))
+    }
+
+    /// The `--home` of the forced command, if that is not `host`'s.
+    fn other_home(&self, host: &Host) -> Option<String> {
+        let words = shlex::split(self.get("ForceCommand"))?;
+        let home = words.into_iter().skip_while(|word| word != "--home").nth(1)?;
+        (Path::new(&home).canonicalize().ok() != host.home.config.canonicalize().ok())
+            .then_some(home)
+    }
+
+    fn examine(&self, host: &Host, findings: &mut Findings) {
+        let lacks = |is_set: bool, what: &str, line: &str| {
+            (!is_set).then(|| Cause::SshdSettings.told(what, self.to_set(&format!("`{line}`"))))
+        };
+        let program = std::env::current_exe().unwrap_or_default().with_file_name("dago-run");
+        let failures = [
+            self.forwarding(),
+            lacks(
+                self.forces_dago(),
+                "it gives senders a shell, and not DAGO",
+                &format!("ForceCommand exec {}", quoted(program)),
+            ),
+            lacks(
+                self.get("ExposeAuthInfo") == "yes",
+                "it does not tell DAGO whose key logged in",
+                "ExposeAuthInfo yes",
+            ),
+        ];
+        let warnings = [
+            lacks(self.get("PermitTTY") == "no", "it gives senders a terminal", "PermitTTY no"),
+            lacks(self.get("PermitUserRC") == "no", "it runs ~/.ssh/rc", "PermitUserRC no"),
+            (!self.settings.to_ascii_lowercase().contains("\nsubsystem sftp ")).then(|| {
+                let fix = "put `Subsystem sftp dago-sftp` before any `Match`, and restart sshd";
+                Cause::SshdSettings.told("scp and SFTP can't reach DAGO", fix)
+            }),
+            self.other_home(host).map(|home| {
+                let fix = format!("to examine that, run `dago doctor --home {}`", quoted(&home));
+                Cause::NotChecked.told(format!("it serves another home, {home}"), fix)
+            }),
+        ];
+        let file = self.file.display();
+        if failures.iter().all(Option::is_none) {
+            findings.on("sshd").of(&file).pass("it runs only dago-run, and forwards nothing");
+        }
+        failures.into_iter().flatten().for_each(|why| findings.on("sshd").of(&file).fail(why));
+        warnings.into_iter().flatten().for_each(|why| findings.on("sshd").of(&file).warn(why));
+    }
+}
+
+/// Starts a command through the login shell, as sshd does.
+fn shell(shell: &Path, account: &str, folder: &Path) -> Result<String, Diagnosis> {
+    let shell = if shell.as_os_str().is_empty() { Path::new("/bin/sh") } else { shell };
+    let shown = shell.display();
+    let runs_nothing = || {
+        Cause::NologinShell.told(
+            format!("{account}'s shell is {shown}, through which sshd can't start dago-run"),
+            format!("as root, run `usermod --shell /bin/sh {}`", quoted(account)),
+        )
+    };
+    // Running it would log an attempt to break in.
+    if shell.ends_with("nologin") {
+        return Err(runs_nothing());
+    }
+    let output = Command::new(shell)
+        .args(["-c", "exec echo dago"])
+        .env_clear()
+        .envs([("PATH", "/usr/bin:/bin"), ("USER", account)])
+        // This makes bash read .bashrc.
+        .env("SSH_CLIENT", "192.0.2.1 1 22")
+        .env("HOME", folder)
+        .stdin(Stdio::null())
+        .output();
+    let stdout = output.map_err(|_| runs_nothing())?.stdout;
+    match String::from_utf8_lossy(&stdout).strip_suffix("dago\n").ok_or_else(runs_nothing)? {
+        "" => Ok(format!("{shown} starts a command, and prints nothing")),
+        noise => Err(Cause::NoisyShell.told(
+            format!("{shown} prints \"{:.60}\", which breaks scp and hops", noise.trim_end()),
+            "keep its start-up files, such as ~/.bashrc, quiet unless it is interactive",
+        )),
+    }
+}

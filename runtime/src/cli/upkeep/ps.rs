@@ -1,0 +1,232 @@
+//! `dago ps`: the agents that are on this host now.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::drain;
+use crate::agent::{Id, Settings};
+use crate::cli::options::Format;
+use crate::cli::table::{brief, row, table};
+use crate::cli::{json, print};
+use crate::jail::live::{self, Live, Snapshot};
+use crate::journey::{Site, admission};
+use crate::policy::{Home, Host, Plan};
+use crate::spool::{Label, Record, Stage, State};
+use crate::text::{printable, say};
+use crate::units::{Size, Time};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// The time over which the first share of the CPU is taken.
+const FIRST_INTERVAL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show it anew each second, until Ctrl-C
+    #[arg(long, short)]
+    watch: bool,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Agent {
+    id: Id,
+    name: String,
+    state: &'static str,
+    hop: u32,
+    /// The key that delivered it, and its name in `host.toml`.
+    key: Option<String>,
+    sender: Option<String>,
+    tier: Option<String>,
+    /// When it came to its state.
+    since: Time,
+    uid: Option<u32>,
+    /// How many cores it has kept busy since the last look.
+    cpu: Option<f64>,
+    cpu_seconds: Option<f64>,
+    memory_bytes: Option<u64>,
+    memory_limit_bytes: Option<u64>,
+    pids: Option<u64>,
+    detail: Option<String>,
+}
+
+/// The unfinished visits at one moment.
+struct Look {
+    at: Instant,
+    /// In the order of the queue, each with whether a process has it in hand.
+    tickets: Vec<(Label, bool)>,
+    /// By the ticket's stamp.
+    jails: BTreeMap<u64, Live>,
+}
+
+pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
+    let site = Site::open(Host::load(super::of_a_host(home)?)?)?;
+    let mut earlier = Look::take(&site)?;
+    let mut pause = if earlier.jails.is_empty() { Duration::ZERO } else { FIRST_INTERVAL };
+    loop {
+        std::thread::sleep(pause);
+        let look = Look::take(&site)?;
+        let (agents, notice) = (look.agents(&site, &earlier), drain::notice(&site.host.home));
+        match (format.json, watch) {
+            (true, false) => print(json(&agents)?)?,
+            // JSON has no line ends but those of its layout.
+            (true, true) => {
+                print(json(&agents)?.lines().map(str::trim).collect::<String>() + "\n")?
+            }
+            (false, false) => print(listing(&agents))?,
+            (false, true) => print(frame(&site, &agents, notice.as_deref()))?,
+        }
+        if !watch {
+            notice.iter().for_each(say);
+            return Ok(0);
+        }
+        (earlier, pause) = (look, INTERVAL);
+    }
+}
+
+impl Look {
+    fn take(site: &Site) -> Result<Self> {
+        let (lock, mut tickets) = (site.spool.lock()?, Vec::new());
+        for label in site.spool.tickets(&lock)? {
+            let is_held = label.stage != Stage::Queued && site.spool.take(&lock, &label)?.is_none();
+            tickets.push((label, is_held));
+        }
+        drop(lock);
+        let mut jails = BTreeMap::new();
+        if tickets.iter().any(|(label, _)| label.stage == Stage::Running) {
+            let snapshot = Snapshot::take();
+            let jailed = live::pids().filter_map(|pid| Some((pid, snapshot.jail_of(pid)?)));
+            jails.extend(jailed.filter_map(|(pid, jail)| Some((ticket_of(pid)?.stamp, jail))));
+        }
+        Ok(Self { at: Instant::now(), tickets, jails })
+    }
+
+    fn agents(&self, site: &Site, earlier: &Self) -> Vec<Agent> {
+        let agent = |(label, is_held): &(Label, bool)| {
+            // A record that can't be read is for `dago host recover` to report.
+            let record = site.spool.journey(&label.id).load(label.hop).ok()??;
+            let mut agent = Agent::of(site, label, *is_held, &record)?;
+            if let Some(now) = self.jails.get(&label.stamp) {
+                let busy = |before: &Live| {
+                    let cores =
+                        now.cpu.saturating_sub(before.cpu).div_duration_f64(self.at - earlier.at);
+                    (cores * 100.0).round() / 100.0
+                };
+                agent.cpu = earlier.jails.get(&label.stamp).map(busy);
+                (agent.uid, agent.pids) = (Some(now.uid), Some(now.pids));
+                (agent.cpu_seconds, agent.memory_bytes) =
+                    (Some(now.cpu.as_secs_f64()), Some(now.memory));
+            }
+            Some(agent)
+        };
+        let mut agents: Vec<_> = self.tickets.iter().filter_map(agent).collect();
+        agents.sort_by_key(|one| (one.state != "running", one.state == "queued"));
+        agents
+    }
+}
+
+/// A worker keeps its visit's ticket open.
+fn ticket_of(pid: u32) -> Option<Label> {
+    let mut files = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+    files.find_map(|file| file.path().read_link().ok()?.file_name()?.to_str()?.parse().ok())
+}
+
+impl Agent {
+    /// `None` if the visit is as good as over, or was never accepted.
+    fn of(site: &Site, label: &Label, is_held: bool, record: &Record) -> Option<Self> {
+        let left = record.stop().map_or(record.started, |stop| stop.ended);
+        let (state, since, detail) = match &record.state {
+            _ if record.ticket != label.stamp => return None,
+            State::Moved(_) | State::Held { .. } | State::Ended { mail_due: None, .. } => {
+                return None;
+            }
+            _ if label.stage == Stage::Queued => ("queued", record.arrived, None),
+            _ if !is_held => {
+                ("stalled", left, Some("its process has died; run `dago host recover`".into()))
+            }
+            State::Queued | State::Running => ("running", record.started, None),
+            State::Parked { to, why, .. } => ("parked", left, Some(format!("for {to}: {why}"))),
+            State::Departing { to, since, .. } => ("departing", *since, Some(format!("to {to}"))),
+            State::Ended { mail_due: Some(to), .. } => ("mailing", left, Some(format!("to {to}"))),
+        };
+        let (config, envelope) = (&site.host.config, &record.envelope);
+        let standing =
+            record.sender.and_then(|key| admission::standing(&site.host, envelope, key).ok());
+        let tier = standing.map(|standing| standing.tier);
+        let asked = record.papers.manifest.requests.overlaid(&envelope.requests).memory;
+        let granted = |tier: &Settings| asked.unwrap_or(Plan::memory_limit(tier)).0;
+        Some(Self {
+            id: label.id.clone(),
+            name: record.name().to_owned(),
+            state,
+            hop: label.hop,
+            key: record.sender.map(|key| key.to_string()),
+            sender: record.sender.and_then(|key| Some(config.party(key)?.0.to_owned())),
+            memory_limit_bytes: tier.as_ref().and_then(|tier| config.tier(tier).ok()).map(granted),
+            tier,
+            since,
+            uid: None,
+            cpu: None,
+            cpu_seconds: None,
+            memory_bytes: None,
+            pids: None,
+            detail,
+        })
+    }
+
+    fn row(&self) -> Vec<String> {
+        let key = self.key.as_ref().map(|key| format!("{key:.15}"));
+        let memory = self.memory_bytes.map(|bytes| match self.memory_limit_bytes {
+            Some(limit) => format!("{}/{}", Size(bytes).rounded(), Size(limit)),
+            None => Size(bytes).rounded(),
+        });
+        let cells = [
+            self.sender.clone().or(key),
+            self.tier.clone(),
+            Some(brief(self.since.age())),
+            self.cpu.map(|cores| format!("{:.0}%", cores * 100.0)),
+            self.cpu_seconds.map(|seconds| brief(Duration::from_secs_f64(seconds))),
+            memory,
+            self.pids.map(|count| count.to_string()),
+        ];
+        let mut row = row([&self.id, &format!("{:.24}", self.name), &self.state]);
+        row.extend(cells.map(|cell| cell.unwrap_or("-".into())));
+        row.extend(self.detail.clone());
+        row
+    }
+}
+
+fn listing(agents: &[Agent]) -> String {
+    let heading = [
+        "ID", "NAME", "STATE", "SENDER", "TIER", "FOR", "CPU", "CPU TIME", "MEMORY", "PIDS",
+        "DETAIL",
+    ];
+    table(std::iter::once(heading.map(String::from).to_vec()).chain(agents.iter().map(Agent::row)))
+}
+
+/// On a terminal it replaces the last, and is cut to fit.
+fn frame(site: &Site, agents: &[Agent], notice: Option<&str>) -> String {
+    let count = |state| agents.iter().filter(|one| one.state == state).count();
+    let text = format!(
+        "{} at {}: {} of {} running, {} queued\n{}\n{}",
+        site.name(),
+        Time::now(),
+        count("running"),
+        site.host.config.max_agents,
+        count("queued"),
+        printable(notice.unwrap_or_default()),
+        listing(agents)
+    );
+    if !io::stdout().is_terminal() {
+        return text + "\n";
+    }
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_row > 1);
+    let (rows, columns) = size.map_or((24, 80), |size| (size.ws_row.into(), size.ws_col.into()));
+    let lines = text.lines().take(rows - 1).map(|line| format!("\x1b[K{line:.columns$}\n"));
+    format!("\x1b[H{}\x1b[J", lines.collect::<String>())
+}
