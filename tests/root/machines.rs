@@ -70,14 +70,8 @@ fn as_root_the_agent_is_not_root_and_no_helper_is_needed() {
     // With the cgroups hidden, so that root leaves the machine's own alone.
     let machine =
         Machine::with(&lab, &format!("{NO_CGROUP}; mount --bind /dev/null /usr/bin/newuidmap"));
-    let [program, options @ ..] = machine.wrapper();
     let jail = "dago-run --home root --report r.json --share data:/data -- cat /data/secret";
-    Command::new(program)
-        .args(options)
-        .args(jail.split(' '))
-        .run()
-        .exits(1)
-        .says("Permission denied");
+    machine.as_root(jail).exits(1).says("Permission denied");
     assert!(lab.read_json("r.json")["uid"].as_u64() > Some(65_535));
 }
 

@@ -1,6 +1,7 @@
 //! What the suites share. `tests/run SUITE` runs one, with `dago` and `dago-run` on its PATH.
 
 mod echo;
+mod findings;
 mod gate;
 mod host;
 mod lab;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use echo::{ask, echo_server};
+pub use findings::Findings;
 pub use gate::Gate;
 pub use host::{Host, HostBuilder};
 pub use lab::{ACCOUNT, Lab, account};

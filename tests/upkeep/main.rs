@@ -1,1 +1,6 @@
-//! Diagnosing and watching a host.
+//! Diagnosing and watching a host. The diagnoses that take a changed machine are in `root` and `cgroup`.
+
+mod check;
+mod doctor;
+mod drain;
+mod ps;

@@ -68,7 +68,7 @@ impl Snapshot {
         let (mut private, mut shared) = (0, 0);
         for process in &all {
             let figures = read(process.pid, "smaps_rollup") + &read(process.pid, "status");
-            let either = |keys: [_; 2]| keys.iter().find_map(|key| field(&figures, key));
+            let either = |keys: [&str; 2]| keys.iter().find_map(|key| field(&figures, key));
             private += either(["Pss_Anon:", "RssAnon:"]).unwrap_or(0) * 1024;
             shared += either(["Pss_Shmem:", "RssShmem:"]).unwrap_or(0) * 1024;
         }

@@ -121,8 +121,9 @@ impl<'a> Sources<'a> {
             let shown = share.source.display();
             ensure!(
                 is_readable(source)?,
-                "the agent's UID may not read the share {shown}; run `chmod -R o+rX {shown}`, or \
-                 let a group of the account read it and set keep_groups"
+                "the agent's UID may not read the share {shown}; run `chmod -R o+rX {}`, or \
+                 let a group of the account read it and set keep_groups",
+                super::diagnosis::quoted(&share.source)
             );
             builder.add(source, &share.source, share.place())?;
         }

@@ -226,6 +226,10 @@ impl Link {
                 Trouble::Unreachable,
                 format!("{to} is not a DAGO host ({words}); its sshd needs ForceCommand"),
             ),
+            Some(1) if words.is_empty() => (
+                Trouble::Unreachable,
+                format!("{to} ran nothing; is its login shell nologin? `dago doctor` there tells"),
+            ),
             Some(1..=127) => (Trouble::Unreachable, format!("{to} failed: {words}")),
             _ if said(&["Connection refused", "connect failed"]) => {
                 (Trouble::Closed, format!("can't reach {to}: {words}"))
