@@ -14,6 +14,7 @@ demo:
 
 # Run the linters and every test
 test: lint
+    tests/dependencies advisories
     cargo test --quiet --locked
     tests/all
 
@@ -21,10 +22,11 @@ test: lint
 suite name *arguments:
     @tests/run "$@"
 
-# Run rustfmt, clippy, shellcheck, ruff and mypy
+# Run rustfmt, clippy, shellcheck, ruff, mypy and the check of licences
 lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
+    tests/dependencies licenses
     cargo clippy --quiet --locked --workspace --all-targets --features dago/fuzzing -- -D warnings
     git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
     "$DAGO_PYTHON_TOOLS/ruff" check --quiet --no-cache
@@ -35,7 +37,7 @@ lint:
 soak:
     DAGO_SEED=${DAGO_SEED:-$RANDOM} DAGO_JOURNEYS=${DAGO_JOURNEYS:-500} tests/run soak --nocapture
 
-# Time DAGO beside bubblewrap and crun
-bench:
+# Time DAGO beside its peers; or only some parts, as in `./x bench start hop`
+bench *parts:
     @cargo build --quiet --locked --release --package dago
-    @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'"
+    @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'" -- "$@"
