@@ -6,9 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Site;
-use super::admission::Drain;
-use crate::agent::signed::Signer;
-use crate::agent::{Key, Settings};
+use super::admission::{self, Drain};
+use crate::agent::{Envelope, Key, Settings};
 use crate::jail::Protection;
 use crate::policy::{Access, Bounds, Plan, Storage};
 use crate::services::credits::Ledger;
@@ -65,9 +64,9 @@ pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
         }
     }
     let name = config.party(key).map(|(name, _)| name);
-    let peer = config.keys.is_empty()
-        || key == HostKey::of(home)?.key()
-        || config.party(key).is_some_and(|(_, party)| party.peer);
+    let mut under_way = Envelope::new("", "");
+    under_way.hop = 1;
+    let peer = admission::standing(&site.host, &under_way, key).is_ok();
     Ok(serde_json::to_value(Info {
         name: site.name(),
         version: env!("CARGO_PKG_VERSION"),

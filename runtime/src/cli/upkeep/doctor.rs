@@ -33,6 +33,12 @@ pub struct Arguments {
 pub fn main(Arguments { sshd_config, format }: Arguments, home: Home) -> Result<u8> {
     let mut findings = Findings::default();
     let host = check::load(&home, &mut findings);
+    if host.as_ref().is_some_and(|host| !host.config.exists) {
+        let file = home.host_toml();
+        let words =
+            format!("there is no {}; to examine a host, run this as its account", file.display());
+        findings.on("config").pass(words);
+    }
     let host = host.unwrap_or_else(|| Host { home, config: Config::default() });
     let machine = Machine::probe(host.config.uids, true).or_else(|wrong| {
         findings.on("config").fail(wrong);
@@ -149,14 +155,17 @@ fn waivable(
             State::Waived,
             if protection == Protection::Linger { why } else { Diagnosis { what, ..why } },
         );
-    } else if why.cause == Cause::NoDelegation && entrances.is_empty() && host.config.exists {
-        check.fail(Diagnosis {
-            fix: format!("start the host's unit and ask again; or {}", why.fix),
-            ..why
-        });
+    } else if why.cause == Cause::NoDelegation && entrances.is_empty() && is_served(host) {
+        let what = "a login has none, and the host's unit is not running to be looked at";
+        check.warn(Cause::NotChecked.told(what, "start the unit, and run this again"));
     } else {
         check.fail(why);
     }
+}
+
+/// Whether the host has an sshd of its own.
+fn is_served(host: &Host) -> bool {
+    login::own_settings(host).exists()
 }
 
 /// Each share is tried by itself, so that one does not hide the next.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::cli::print;
+use crate::journey::Site;
 use crate::journey::admission::Drain;
-use crate::journey::{Site, dispatch};
 use crate::policy::{Home, Host};
 use crate::spool::Stage;
 use crate::text::say;
@@ -19,7 +19,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 
-    /// Return only when no agent is running or queued
+    /// Return only when the agents that are running or queued have ended
     #[arg(long)]
     wait: bool,
 }
@@ -30,31 +30,40 @@ pub fn drain(Arguments { reason, wait }: Arguments, home: Home) -> Result<u8> {
         reason.iter().all(|text| text.chars().count() <= MAX_REASON),
         "--reason may have {MAX_REASON} characters at most"
     );
-    let site = Site::open(Host::load(super::of_a_host(home)?)?)?;
+    super::require_host(&home)?;
+    let site = Site::open(Host::load(home)?)?;
     Drain::begin(&site, reason)?;
-    let mut left = unfinished(&site)?;
-    let name = site.name();
+    let (name, (mut left, mut is_busy)) = (site.name(), unfinished(&site)?);
     print(format!("{name} takes no agents until `dago host undrain`; {left} running or queued\n"))?;
-    while wait && left > 0 {
+    while wait && is_busy {
         std::thread::sleep(Duration::from_millis(250));
-        let earlier = std::mem::replace(&mut left, unfinished(&site)?);
+        let earlier = left;
+        (left, is_busy) = unfinished(&site)?;
         if left != earlier {
             say(format_args!("{left} running or queued"));
         }
     }
+    if wait && left > 0 {
+        say(format_args!(
+            "none is running now; the {left} that are left run when the host resumes"
+        ));
+    }
     Ok(0)
 }
 
-/// Agents that only wait for their next host don't count: they need no jail, and may wait for days.
-fn unfinished(site: &Site) -> Result<usize> {
-    // Or a visit whose process has died would be waited for in vain.
-    dispatch::resume(site)?;
-    let tickets = site.spool.tickets(&site.spool.lock()?)?;
-    Ok(tickets.iter().filter(|label| label.stage != Stage::Sending).count())
+/// How many agents still need a jail, and whether any process is at work on one. Those that wait
+/// for their next host don't count, since they may do so for days.
+fn unfinished(site: &Site) -> Result<(usize, bool)> {
+    let mut tickets = super::tickets(site)?;
+    tickets.retain(|(label, is_held)| match label.stage {
+        Stage::Incoming => *is_held,
+        stage => stage != Stage::Sending,
+    });
+    Ok((tickets.len(), tickets.iter().any(|(_, is_held)| *is_held)))
 }
 
 pub fn undrain(home: Home) -> Result<u8> {
-    let home = super::of_a_host(home)?;
+    super::require_host(&home)?;
     let words = if Drain::end(&home)? { "takes agents again" } else { "was not drained" };
     Ok(print(format!("this host {words}\n")).map(|()| 0)?)
 }

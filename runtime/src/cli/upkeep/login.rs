@@ -17,10 +17,15 @@ use crate::policy::Host;
 
 const SYSTEMS: &str = "/etc/ssh/sshd_config";
 
+/// Of the sshd that `dago host serve` runs.
+pub fn own_settings(host: &Host) -> PathBuf {
+    host.home.config.join("sshd_config")
+}
+
 /// Checks each sshd that leads to DAGO, and returns those that agents can come through now.
 pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Entrance> {
     let Some(account) = jail::account() else { return Vec::new() };
-    let own = host.home.config.join("sshd_config");
+    let own = own_settings(host);
     let files = match given {
         Some(file) => vec![std::path::absolute(file).unwrap_or(file.into())],
         None => [own.clone(), SYSTEMS.into()].into_iter().filter(|file| file.exists()).collect(),
@@ -47,7 +52,7 @@ pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Ve
         findings.on("sshd").warn(Cause::NoSshd.told(
             "none is running that leads to DAGO",
             match own.exists() {
-                true => "start the host's unit, or run `dago host serve`",
+                true => "start the host's unit or `dago host serve`, which says why if it can't",
                 false => "run `dago host init`, or name its settings with --sshd-config",
             },
         ));

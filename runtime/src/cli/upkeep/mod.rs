@@ -8,13 +8,19 @@ mod login;
 mod ps;
 mod trial;
 
-use anyhow::{Result, ensure};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 
 use super::options::Format;
 use super::{json, print};
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
+use crate::spool::{Label, Stage};
 use crate::text::say;
+
+const AS_THE_ACCOUNT: &str = "run this as the host's account, as with `sudo -u dago`";
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -37,6 +43,7 @@ pub enum HostVerb {
 }
 
 pub fn main(verb: Verb, home: Home) -> Result<u8> {
+    require_own(&home)?;
     match verb {
         Verb::Doctor(arguments) => doctor::main(arguments, home),
         Verb::Ps(arguments) => ps::main(arguments, home),
@@ -44,6 +51,7 @@ pub fn main(verb: Verb, home: Home) -> Result<u8> {
 }
 
 pub fn host(verb: HostVerb, home: Home) -> Result<u8> {
+    require_own(&home)?;
     match verb {
         HostVerb::Check(arguments) => check::main(arguments, home),
         HostVerb::Drain(arguments) => drain::drain(arguments, home),
@@ -52,18 +60,48 @@ pub fn host(verb: HostVerb, home: Home) -> Result<u8> {
     }
 }
 
+/// Another account would see another machine, and leave files that the host can't change.
+fn require_own(home: &Home) -> Result<()> {
+    let (folder, us) = (&home.config, nix::unistd::geteuid().as_raw());
+    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != us);
+    // Root may keep the settings of an account that has only its state to itself.
+    ensure!(
+        !is_others(&home.spool()) && !(us == 0 && is_others(folder)),
+        "{} is another account's; {AS_THE_ACCOUNT}",
+        folder.display()
+    );
+    Ok(())
+}
+
 /// The wrong home must not pass for a host that is idle, or drained.
-fn of_a_host(home: Home) -> Result<Home> {
+fn require_host(home: &Home) -> Result<()> {
     ensure!(
         home.host_toml().exists() || home.spool().exists(),
-        "there is no host in {}; run this as the host's account, and pass its --home",
+        "there is no host in {}; pass --home, or {AS_THE_ACCOUNT}",
         home.config.display()
     );
-    Ok(home)
+    Ok(())
+}
+
+/// The spool's tickets in the order of the queue, each with whether a process has it in hand.
+fn tickets(site: &Site) -> Result<Vec<(Label, bool)>> {
+    let lock = site.spool.lock()?;
+    let look = |label: Label| {
+        let is_held = label.stage != Stage::Queued && site.spool.take(&lock, &label)?.is_none();
+        Ok((label, is_held))
+    };
+    site.spool.tickets(&lock)?.into_iter().map(look).collect()
 }
 
 fn recover(home: Home, as_json: bool) -> Result<u8> {
     let site = Site::open(Host::load(home)?)?;
+    let awaits_a_jail = |(label, is_held): &(Label, bool)| {
+        !is_held && matches!(label.stage, Stage::Queued | Stage::Running)
+    };
+    // Workers start where we stand, and would refuse their agents for what is missing only here.
+    if tickets(&site)?.iter().any(awaits_a_jail) {
+        site.host.unattended_machine().context("no agent can resume from here")?;
+    }
     let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
     let dispatch::Resumed { started, queued, busy, mut problems } = found;
     let unreadable =

@@ -58,14 +58,14 @@ struct Agent {
 /// The unfinished visits at one moment.
 struct Look {
     at: Instant,
-    /// In the order of the queue, each with whether a process has it in hand.
     tickets: Vec<(Label, bool)>,
     /// By the ticket's stamp.
     jails: BTreeMap<u64, Live>,
 }
 
 pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
-    let site = Site::open(Host::load(super::of_a_host(home)?)?)?;
+    super::require_host(&home)?;
+    let site = Site::open(Host::load(home)?)?;
     let mut earlier = Look::take(&site)?;
     let mut pause = if earlier.jails.is_empty() { Duration::ZERO } else { FIRST_INTERVAL };
     loop {
@@ -91,13 +91,7 @@ pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
 
 impl Look {
     fn take(site: &Site) -> Result<Self> {
-        let (lock, mut tickets) = (site.spool.lock()?, Vec::new());
-        for label in site.spool.tickets(&lock)? {
-            let is_held = label.stage != Stage::Queued && site.spool.take(&lock, &label)?.is_none();
-            tickets.push((label, is_held));
-        }
-        drop(lock);
-        let mut jails = BTreeMap::new();
+        let (tickets, mut jails) = (super::tickets(site)?, BTreeMap::new());
         if tickets.iter().any(|(label, _)| label.stage == Stage::Running) {
             let snapshot = Snapshot::take();
             let jailed = live::pids().filter_map(|pid| Some((pid, snapshot.jail_of(pid)?)));
@@ -146,9 +140,11 @@ impl Agent {
                 return None;
             }
             _ if label.stage == Stage::Queued => ("queued", record.arrived, None),
-            _ if !is_held => {
-                ("stalled", left, Some("its process has died; run `dago host recover`".into()))
-            }
+            _ if !is_held => (
+                "stalled",
+                left,
+                Some("its process has died; `dago host recover` or `serve` resumes it".into()),
+            ),
             State::Queued | State::Running => ("running", record.started, None),
             State::Parked { to, why, .. } => ("parked", left, Some(format!("for {to}: {why}"))),
             State::Departing { to, since, .. } => ("departing", *since, Some(format!("to {to}"))),
