@@ -1,6 +1,8 @@
 //! The limits that cgroup v2 holds. This suite runs as root in the guest of tests/guest/, since it
 //! starts units and changes the account's lingering.
 
+mod doctor;
+
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};
 

@@ -101,14 +101,14 @@ impl Machine {
         let own = own.map(|one| one.why.clone());
         let pid = match entrance {
             Some(Entrance::Listener(pid)) => pid,
-            Some(Entrance::Login) if protection == Protection::Linger => return login_ends(),
+            Some(Entrance::Login) if protection == Protection::Linger => return self.login_ends(),
             _ => return own,
         };
         let cgroup = delegation::cgroup_of(pid).unwrap_or_default();
         match (protection, delegation::foresee(&cgroup)) {
             (Protection::Cgroup, Some(foreseen)) => foreseen.err().map(Diagnosis::from),
             (Protection::Cgroup, None) => own,
-            (Protection::Linger, None) if self.cgroup.is_some() => login_ends(),
+            (Protection::Linger, None) if self.cgroup.is_some() => self.login_ends(),
             (Protection::Linger, _) => logout::ends(&cgroup),
             (Protection::Subuid, _) => own.or_else(|| {
                 let is_set = live::field(&live::read(pid, "status"), "NoNewPrivs:") == Some(1);
@@ -116,15 +116,13 @@ impl Machine {
             }),
         }
     }
-}
 
-/// Why the jails of a login end with it, if they do.
-fn login_ends() -> Option<Diagnosis> {
-    match delegation::require_v2() {
-        _ if !delegation::has_systemd() => None,
-        // The system's own systemd gives root its scopes.
-        Ok(()) if nix::unistd::geteuid().is_root() => None,
-        Ok(()) => logout::ends_the_manager(),
-        Err(_) => logout::ends_a_session(),
+    /// Why the jails of a login end with it, if they do. They stay in its scope unless the
+    /// account's systemd takes them, and the system's own takes root's.
+    fn login_ends(&self) -> Option<Diagnosis> {
+        let has_manager = delegation::require_v2().is_ok() && !nix::unistd::geteuid().is_root();
+        delegation::has_systemd().then_some(())?;
+        let of_manager = has_manager.then(logout::ends_the_manager).flatten();
+        of_manager.or_else(|| self.cgroup.is_none().then(logout::ends_a_session).flatten())
     }
 }

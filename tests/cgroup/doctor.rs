@@ -1,0 +1,102 @@
+//! The diagnoses that take systemd, cgroup v2 or AppArmor. The doctor runs outside the host's unit,
+//! as an administrator's would.
+
+use std::process::Command;
+
+use dago_tests::{ACCOUNT, Findings, Gate, Lab, Process, Run, until};
+
+use crate::{delegated, system, turn};
+
+const DOCTOR: &str = "dago --home a doctor --json --sshd-config hosts/a.sshd";
+
+fn doctor(lab: &Lab) -> Findings {
+    lab.bash(DOCTOR).findings()
+}
+
+#[track_caller]
+fn root(script: &str) {
+    Command::new("sh").args(["-ec", script]).run().ok();
+}
+
+/// What root runs when this is dropped, since the next test has the same guest.
+struct Undo(String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        Command::new("sh").args(["-c", &self.0]).run();
+    }
+}
+
+#[test]
+fn a_delegated_unit_is_seen_from_outside() {
+    let (_turn, lab, gate) = (turn(false), Lab::new(), Gate::new());
+    let host = delegated(&lab, "a", &gate.tier());
+    let id = host.submit(&format!("head -c 8M /dev/zero >file; {}", gate.wait()));
+    let found = doctor(&lab);
+    assert_eq!([found.causes("failed"), found.causes("warning")], [[""; 0]; 2]);
+
+    gate.await_callers(1);
+    let agent = lab.dago(&["--home", "a", "ps", "--json"]).ok().json()[0].take();
+    assert!(agent["memory_bytes"].as_u64() > Some(8 << 20) && agent["pids"] == 2, "{agent}");
+
+    until("the worker had died", || {
+        host.processes().iter().inspect(|process| Process::kill(process)).count() == 0
+    });
+    lab.dago(&["--home", "a", "host", "recover"]).refuses("no agent can resume from here");
+    gate.open();
+    host.ssh(&format!("wait {id}")).ok();
+}
+
+#[test]
+fn a_controller_that_is_not_delegated() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    // In a slice of its own, since a unit also gets the controllers that a sibling has.
+    let unit = ["systemd-run", "--wait", "--uid", ACCOUNT, "--slice=narrow", "--unit=narrow"];
+    let unit = [&unit[..], &["--collect", "--property=Delegate=memory pids"]].concat();
+    let host = lab.build_host("a").settings("waive = []").under(&unit).as_root().start();
+    let fix = "`systemctl edit narrow.service`";
+    let words = doctor(&lab).only_failure("cgroup", "controller_not_delegated", fix);
+    host.feed("run", lab.agent("agent", "true")).refuses(&words).says("the cpu controller");
+}
+
+#[test]
+fn no_linger_is_a_refusal_until_it_is_waived() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let (host, agent) = (system(&lab, "a", ""), lab.agent("agent", "echo ran"));
+    root(&format!("systemctl start user@$(id -u {ACCOUNT})"));
+    let words = doctor(&lab).only_failure("linger", "no_linger", "loginctl enable-linger");
+    host.feed("run", &agent).refuses(&words);
+    host.configure("waive = ['linger']", "");
+    host.feed("run", &agent).ok().prints("ran\n");
+}
+
+#[test]
+fn a_login_that_has_no_cgroup_and_is_killed_at_its_end() {
+    let (_turn, lab) = (turn(true), Lab::new());
+    let (folder, restart) = ("/run/systemd/logind.conf.d", "systemctl restart systemd-logind");
+    let _undo = Undo(format!("rm -r {folder}; {restart}"));
+    root(&format!(
+        "mkdir {folder}; printf '[Login]\\nKillUserProcesses=yes\\n' >{folder}/kill.conf; {restart}"
+    ));
+    let hide =
+        ["unshare", "--mount", "sh", "-c", "mount -t tmpfs none /sys/fs/cgroup; exec \"$@\"", "-"];
+    let host = lab.build_host("a").sshd("UsePAM yes").under(&hide).as_root().start();
+    let found = lab.command_under(&hide, "sh").args(["-c", DOCTOR]).run().findings();
+    let words = found.only_failure("linger", "killed_at_logout", "KillExcludeUsers");
+    host.feed("run", lab.agent("agent", "true")).refuses(&words);
+}
+
+#[test]
+fn an_apparmor_profile_that_forbids_mounts() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let rules = "file, capability, network, signal, ptrace,";
+    let profile = format!("profile tight /share/bin/dago{{,-run}} {{ {rules} }}\n");
+    let profile = lab.write("profile", profile);
+    let parser = format!("/opt/apparmor_parser --skip-cache {}", profile.display());
+    let _undo = Undo(format!("{parser} --remove"));
+    root(&parser);
+    lab.write("sender/host.toml", "waive = ['cgroup']");
+    let found = lab.dago(&["doctor", "--json"]).findings();
+    let words = found.only_failure("jail", "apparmor", "outside that profile");
+    lab.dago_run(&["--", "true"]).refuses(&words);
+}
