@@ -1,6 +1,7 @@
 //! The limits that cgroup v2 holds. This suite runs as root in the guest of tests/guest/, since it
 //! starts units and changes the account's lingering.
 
+mod doctor;
 mod package;
 
 use std::process::Command;

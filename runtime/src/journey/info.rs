@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Site;
-use crate::agent::{Key, Settings};
+use super::admission::{self, Drain};
+use crate::agent::{Envelope, Key, Settings};
 use crate::jail::Protection;
 use crate::policy::{Access, Bounds, Plan, Storage};
 use crate::services::credits::Ledger;
@@ -26,6 +27,8 @@ struct Info<'a> {
     require_signature: bool,
     max_agents: u32,
     missing: Vec<Protection>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draining: Option<Drain>,
     you: You<'a>,
     tier: Settings,
     variables: BTreeMap<&'a str, Shown>,
@@ -38,6 +41,8 @@ struct You<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
     tier: &'a str,
+    /// Whether it may hand over agents that are under way.
+    peer: bool,
     credits: u64,
 }
 
@@ -59,6 +64,9 @@ pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
         }
     }
     let name = config.party(key).map(|(name, _)| name);
+    let mut under_way = Envelope::new("", "");
+    under_way.hop = 1;
+    let peer = admission::standing(&site.host, &under_way, key).is_ok();
     Ok(serde_json::to_value(Info {
         name: site.name(),
         version: env!("CARGO_PKG_VERSION"),
@@ -69,7 +77,8 @@ pub fn info(site: &Site, key: Key) -> Result<serde_json::Value> {
         require_signature: config.require_signature,
         max_agents: config.max_agents,
         missing: site.host.unattended_machine()?.missing.iter().map(|one| one.protection).collect(),
-        you: You { key, name, tier, credits: Ledger::of(home).balance(key)? },
+        draining: Drain::of(home)?,
+        you: You { key, name, tier, peer, credits: Ledger::of(home).balance(key)? },
         tier: Plan::decide(&site.host, config.tier(tier)?, &Settings::default(), Storage::Spool)?
             .as_settings(),
         variables,

@@ -127,7 +127,8 @@ impl Link {
         );
         if error.kind() == ErrorKind::InvalidData {
             let why = format!(
-                "{to} does not answer as DAGO does ({error}); does its login shell print something?"
+                "{to} does not answer as DAGO does ({error}); does its login shell print something, \
+                 or is it nologin? `dago doctor` there tells"
             );
             return Fault { trouble: Trouble::Unreachable, why };
         }
@@ -145,6 +146,10 @@ impl Link {
                 format!(
                     "{to} is not a DAGO host ({words}); its sshd needs ForceCommand, or use `dago send --bootstrap`"
                 ),
+            ),
+            Some(1) if words.is_empty() => (
+                Trouble::Unreachable,
+                format!("{to} ran nothing; is its login shell nologin? `dago doctor` there tells"),
             ),
             Some(1..=127) => (Trouble::Unreachable, format!("{to} failed: {words}")),
             _ if said(&["Connection refused", "connect failed"]) => {

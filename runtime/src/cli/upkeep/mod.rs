@@ -1,34 +1,107 @@
 //! The verbs that look after a host once it is set up.
 
-use anyhow::Result;
+mod check;
+mod doctor;
+mod drain;
+mod findings;
+mod login;
+mod ps;
+mod trial;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 
 use super::options::Format;
 use super::{json, print};
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
+use crate::spool::{Label, Stage};
 use crate::text::say;
 
+const AS_THE_ACCOUNT: &str = "run this as the host's account, as with `sudo -u dago`";
+
 #[derive(clap::Subcommand)]
-pub enum Verb {}
+pub enum Verb {
+    /// Build a jail, and say which protections are in force and how to get the others
+    Doctor(doctor::Arguments),
+    /// List the agents that are running or waiting on this host, with what they use
+    Ps(ps::Arguments),
+}
 
 #[derive(clap::Subcommand)]
 pub enum HostVerb {
+    /// Check host.toml and what it names, and ask each peer whether it takes this host's agents
+    Check(check::Arguments),
+    /// Take no more agents, for maintenance. Those that are here go on
+    Drain(drain::Arguments),
+    /// Take agents again
+    Undrain,
     /// Resume whatever a crash or a reboot left, and remove what is past its retention
     Recover(Format),
 }
 
-pub fn main(verb: Verb, _: Home) -> Result<u8> {
-    match verb {}
+pub fn main(verb: Verb, home: Home) -> Result<u8> {
+    require_own(&home)?;
+    match verb {
+        Verb::Doctor(arguments) => doctor::main(arguments, home),
+        Verb::Ps(arguments) => ps::main(arguments, home),
+    }
 }
 
 pub fn host(verb: HostVerb, home: Home) -> Result<u8> {
+    require_own(&home)?;
     match verb {
+        HostVerb::Check(arguments) => check::main(arguments, home),
+        HostVerb::Drain(arguments) => drain::drain(arguments, home),
+        HostVerb::Undrain => drain::undrain(home),
         HostVerb::Recover(format) => recover(home, format.json),
     }
 }
 
+/// Another account would see another machine, and leave files that the host can't change.
+fn require_own(home: &Home) -> Result<()> {
+    let (folder, us) = (&home.config, nix::unistd::geteuid().as_raw());
+    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != us);
+    // Root may keep the settings of an account that has only its state to itself.
+    ensure!(
+        !is_others(&home.spool()) && !(us == 0 && is_others(folder)),
+        "{} is another account's; {AS_THE_ACCOUNT}",
+        folder.display()
+    );
+    Ok(())
+}
+
+/// The wrong home must not pass for a host that is idle, or drained.
+fn require_host(home: &Home) -> Result<()> {
+    ensure!(
+        home.host_toml().exists() || home.spool().exists(),
+        "there is no host in {}; pass --home, or {AS_THE_ACCOUNT}",
+        home.config.display()
+    );
+    Ok(())
+}
+
+/// The spool's tickets in the order of the queue, each with whether a process has it in hand.
+fn tickets(site: &Site) -> Result<Vec<(Label, bool)>> {
+    let lock = site.spool.lock()?;
+    let look = |label: Label| {
+        let is_held = label.stage != Stage::Queued && site.spool.take(&lock, &label)?.is_none();
+        Ok((label, is_held))
+    };
+    site.spool.tickets(&lock)?.into_iter().map(look).collect()
+}
+
 fn recover(home: Home, as_json: bool) -> Result<u8> {
     let site = Site::open(Host::load(home)?)?;
+    let awaits_a_jail = |(label, is_held): &(Label, bool)| {
+        !is_held && matches!(label.stage, Stage::Queued | Stage::Running)
+    };
+    // Workers start where we stand, and would refuse their agents for what is missing only here.
+    if tickets(&site)?.iter().any(awaits_a_jail) {
+        site.host.unattended_machine().context("no agent can resume from here")?;
+    }
     let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
     let dispatch::Resumed { started, queued, busy, mut problems } = found;
     let unreadable =

@@ -1,0 +1,75 @@
+//! `dago host drain` and `undrain`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::cli::print;
+use crate::journey::Site;
+use crate::journey::admission::Drain;
+use crate::policy::{Home, Host};
+use crate::spool::Stage;
+use crate::text::say;
+
+const MAX_REASON: usize = 200;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What senders are told
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+
+    /// Return only when the agents that are running or queued have ended
+    #[arg(long)]
+    wait: bool,
+}
+
+pub fn drain(Arguments { reason, wait }: Arguments, home: Home) -> Result<u8> {
+    let reason = reason.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+    ensure!(
+        reason.iter().all(|text| text.chars().count() <= MAX_REASON),
+        "--reason may have {MAX_REASON} characters at most"
+    );
+    super::require_host(&home)?;
+    let site = Site::open(Host::load(home)?)?;
+    Drain::begin(&site, reason)?;
+    let (name, (mut left, mut is_busy)) = (site.name(), unfinished(&site)?);
+    print(format!("{name} takes no agents until `dago host undrain`; {left} running or queued\n"))?;
+    while wait && is_busy {
+        std::thread::sleep(Duration::from_millis(250));
+        let earlier = left;
+        (left, is_busy) = unfinished(&site)?;
+        if left != earlier {
+            say(format_args!("{left} running or queued"));
+        }
+    }
+    if wait && left > 0 {
+        say(format_args!(
+            "none is running now; the {left} that are left run when the host resumes"
+        ));
+    }
+    Ok(0)
+}
+
+/// How many agents still need a jail, and whether any process is at work on one. Those that wait
+/// for their next host don't count, since they may do so for days.
+fn unfinished(site: &Site) -> Result<(usize, bool)> {
+    let mut tickets = super::tickets(site)?;
+    tickets.retain(|(label, is_held)| match label.stage {
+        Stage::Incoming => *is_held,
+        stage => stage != Stage::Sending,
+    });
+    Ok((tickets.len(), tickets.iter().any(|(_, is_held)| *is_held)))
+}
+
+pub fn undrain(home: Home) -> Result<u8> {
+    super::require_host(&home)?;
+    let words = if Drain::end(&home)? { "takes agents again" } else { "was not drained" };
+    Ok(print(format!("this host {words}\n")).map(|()| 0)?)
+}
+
+/// For those who look at a host that is drained.
+pub fn notice(home: &Home) -> Option<String> {
+    let drain = Drain::of(home).transpose()?;
+    Some(drain.map_or_else(|why| format!("{why:#}"), |drain| format!("this host is {drain}")))
+}
