@@ -39,9 +39,8 @@ fn a_delegated_unit_is_seen_from_outside() {
     let agent = lab.dago(&["--home", "a", "ps", "--json"]).ok().json()[0].take();
     assert!(agent["memory_bytes"].as_u64() > Some(8 << 20) && agent["pids"] == 2, "{agent}");
 
-    until("the worker had died", || {
-        host.processes().iter().inspect(|process| Process::kill(process)).count() == 0
-    });
+    host.processes().iter().for_each(Process::kill);
+    until("the worker had died", || host.processes().is_empty());
     lab.dago(&["--home", "a", "host", "recover"]).refuses("no agent can resume from here");
     gate.open();
     host.ssh(&format!("wait {id}")).ok();
@@ -99,4 +98,12 @@ fn an_apparmor_profile_that_forbids_mounts() {
     let found = lab.dago(&["doctor", "--json"]).findings();
     let words = found.only_failure("jail", "apparmor", "outside that profile");
     lab.dago_run(&["--", "true"]).refuses(&words);
+}
+
+#[test]
+fn debians_switch_for_user_namespaces() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let _undo = Undo("sysctl -w kernel.unprivileged_userns_clone=1".into());
+    root("sysctl -w kernel.unprivileged_userns_clone=0");
+    lab.dago_run(&["--", "true"]).refuses("`sysctl -w kernel.unprivileged_userns_clone=1`");
 }

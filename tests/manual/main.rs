@@ -5,6 +5,7 @@ mod hosts;
 mod links;
 mod page;
 mod senders;
+mod upkeep;
 
 use dago_tests::{Lab, Ran};
 

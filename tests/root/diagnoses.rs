@@ -127,3 +127,14 @@ fn the_systems_sshd_is_judged_by_what_it_gives_the_account() {
     assert!(found.get("sshd", "failed")["fix"].as_str().unwrap().contains("Match User dago-test"));
     judge(ACCOUNT, "DisableForwarding yes").get("sshd", "ok");
 }
+
+#[test]
+fn root_is_sent_to_the_hosts_account() {
+    let lab = Lab::new();
+    let machine = Machine::with(&lab, NO_CGROUP);
+    let _host = machine.host("a").down();
+    for verb in ["doctor", "ps", "host check", "host drain", "host recover"] {
+        machine.as_root(&format!("dago --home a {verb}")).refuses("sudo -u");
+    }
+    assert!(!lab.path("a/spool").exists());
+}

@@ -14,7 +14,7 @@ use crate::services::keys::HostKey;
 const SYSTEMS_KEY: &str = "/etc/ssh/ssh_host_ed25519_key.pub";
 
 /// sshd must be started by its full path, and an ordinary account's PATH seldom leads to it.
-pub(super) fn program() -> Result<PathBuf> {
+pub fn program() -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let usual = ["/usr/sbin", "/usr/local/sbin"].map(PathBuf::from);
     let folders = std::env::split_paths(&path).chain(usual).filter(|folder| folder.is_absolute());

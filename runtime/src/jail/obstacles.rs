@@ -79,10 +79,8 @@ fn diagnose(step: Step, errno: Errno) -> Option<Diagnosis> {
         }
         // A profile refuses a mount with EACCES, and a filter most often says EPERM or ENOSYS.
         (_, Errno::ACCESS) => apparmor().or_else(|| filtered(errno)),
-        (_, Errno::PERM | Errno::NOSYS) => match sysctl(APPARMOR_SWITCH) {
-            Some(1) if step != Step::Proc && confinement().is_none() => apparmor(),
-            _ => filtered(errno).or_else(apparmor),
-        },
+        (Step::Namespaces | Step::Mount, Errno::PERM) if is_restricted() => apparmor(),
+        (_, Errno::PERM | Errno::NOSYS) => filtered(errno).or_else(apparmor),
         _ => None,
     }
 }
@@ -110,20 +108,24 @@ fn no_room() -> Diagnosis {
     }
 }
 
-/// The AppArmor profile that is enforced on us.
-fn confinement() -> Option<String> {
-    let label = fs::read_to_string("/proc/self/attr/apparmor/current").ok()?;
-    label.trim_end().strip_suffix(" (enforce)").map(str::to_owned)
+/// Our AppArmor profile and its mode, or `unconfined`.
+fn label() -> String {
+    fs::read_to_string("/proc/self/attr/apparmor/current").unwrap_or_default().trim_end().into()
+}
+
+/// Ubuntu takes the capabilities of a new user namespace from programs that have no profile.
+fn is_restricted() -> bool {
+    sysctl(APPARMOR_SWITCH) == Some(1) && label() == "unconfined"
 }
 
 fn apparmor() -> Option<Diagnosis> {
-    if let Some(profile) = confinement() {
+    if let Some(profile) = label().strip_suffix(" (enforce)") {
         return Some(Cause::Apparmor.told(
             format!("the AppArmor profile {profile} forbids namespaces or mounts"),
             "run DAGO outside that profile; a container takes --security-opt apparmor=unconfined",
         ));
     }
-    let program = std::env::current_exe().ok().filter(|_| sysctl(APPARMOR_SWITCH) == Some(1))?;
+    let program = std::env::current_exe().ok().filter(|_| is_restricted())?;
     Some(Cause::Apparmor.told(
         format!("AppArmor restricts user namespaces ({APPARMOR_SWITCH} is 1)"),
         format!(

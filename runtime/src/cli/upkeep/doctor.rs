@@ -155,17 +155,15 @@ fn waivable(
             State::Waived,
             if protection == Protection::Linger { why } else { Diagnosis { what, ..why } },
         );
-    } else if why.cause == Cause::NoDelegation && entrances.is_empty() && is_served(host) {
+    } else if why.cause == Cause::NoDelegation
+        && entrances.is_empty()
+        && host.home.sshd_config().exists()
+    {
         let what = "a login has none, and the host's unit is not running to be looked at";
         check.warn(Cause::NotChecked.told(what, "start the unit, and run this again"));
     } else {
         check.fail(why);
     }
-}
-
-/// Whether the host has an sshd of its own.
-fn is_served(host: &Host) -> bool {
-    login::own_settings(host).exists()
 }
 
 /// Each share is tried by itself, so that one does not hide the next.

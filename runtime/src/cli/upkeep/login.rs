@@ -1,6 +1,5 @@
 //! The way from sshd to `dago-run`: sshd's settings as sshd itself reads them, and the login shell.
 
-use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,21 +10,17 @@ use ssh_key::{LineEnding, PrivateKey, private::Ed25519Keypair};
 
 use super::findings::Findings;
 use crate::agent::random_bytes;
+use crate::host::sshd;
 use crate::jail::diagnosis::{Cause, Diagnosis, quoted};
 use crate::jail::{self, Entrance, live};
 use crate::policy::Host;
 
 const SYSTEMS: &str = "/etc/ssh/sshd_config";
 
-/// Of the sshd that `dago host serve` runs.
-pub fn own_settings(host: &Host) -> PathBuf {
-    host.home.config.join("sshd_config")
-}
-
 /// Checks each sshd that leads to DAGO, and returns those that agents can come through now.
 pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Entrance> {
     let Some(account) = jail::account() else { return Vec::new() };
-    let own = own_settings(host);
+    let own = host.home.sshd_config();
     let files = match given {
         Some(file) => vec![std::path::absolute(file).unwrap_or(file.into())],
         None => [own.clone(), SYSTEMS.into()].into_iter().filter(|file| file.exists()).collect(),
@@ -93,19 +88,17 @@ impl<'a> Sshd<'a> {
         let (key, mut key_file) =
             (Ed25519Keypair::from_seed(&random_bytes()), tempfile::NamedTempFile::new()?);
         key_file.write_all(PrivateKey::from(key).to_openssh(LineEnding::LF)?.as_bytes())?;
-        let program = ["/usr/sbin/sshd", "/usr/local/sbin/sshd"];
-        let program = program.into_iter().find(|file| fs::exists(file).unwrap_or(false));
+        let program = sshd::program().map_err(|why| Cause::NoSshd.unless_known(why))?;
         // An address for examples, so that a `Match` for loopback does not count.
         let login = format!("user={account},host=sender,addr=192.0.2.1,laddr=192.0.2.2,lport=22");
-        let output = Command::new(program.unwrap_or("sshd"))
+        let output = Command::new(program)
             .args(["-T", "-C", &login, "-h"])
             .arg(key_file.path())
             .arg("-f")
             .arg(file)
             .stdin(Stdio::null())
             .output()
-            .context("can't run sshd")
-            .map_err(|why| Cause::NoSshd.told(format!("{why:#}"), "install openssh-server"))?;
+            .context("can't run sshd")?;
         let words = String::from_utf8_lossy(&output.stderr);
         let words: Vec<_> = words.lines().map(str::trim).take(3).collect();
         ensure!(

@@ -60,15 +60,13 @@ pub fn host(verb: HostVerb, home: Home) -> Result<u8> {
     }
 }
 
-/// Another account would see another machine, and leave files that the host can't change.
+/// Root would see another machine than the account does, and leave files that it can't change.
 fn require_own(home: &Home) -> Result<()> {
-    let (folder, us) = (&home.config, nix::unistd::geteuid().as_raw());
-    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != us);
-    // Root may keep the settings of an account that has only its state to itself.
+    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != 0);
     ensure!(
-        !is_others(&home.spool()) && !(us == 0 && is_others(folder)),
+        !nix::unistd::geteuid().is_root() || !is_others(&home.config) && !is_others(&home.spool()),
         "{} is another account's; {AS_THE_ACCOUNT}",
-        folder.display()
+        home.config.display()
     );
     Ok(())
 }

@@ -182,13 +182,13 @@ impl Agent {
             None => Size(bytes).rounded(),
         });
         let cells = [
-            self.sender.clone().or(key),
-            self.tier.clone(),
             Some(brief(self.since.age())),
             self.cpu.map(|cores| format!("{:.0}%", cores * 100.0)),
-            self.cpu_seconds.map(|seconds| brief(Duration::from_secs_f64(seconds))),
             memory,
             self.pids.map(|count| count.to_string()),
+            self.cpu_seconds.map(|seconds| brief(Duration::from_secs_f64(seconds))),
+            self.sender.clone().or(key),
+            self.tier.clone(),
         ];
         let mut row = row([&self.id, &format!("{:.24}", self.name), &self.state]);
         row.extend(cells.map(|cell| cell.unwrap_or("-".into())));
@@ -199,7 +199,7 @@ impl Agent {
 
 fn listing(agents: &[Agent]) -> String {
     let heading = [
-        "ID", "NAME", "STATE", "SENDER", "TIER", "FOR", "CPU", "CPU TIME", "MEMORY", "PIDS",
+        "ID", "NAME", "STATE", "FOR", "CPU", "MEMORY", "PIDS", "CPU TIME", "SENDER", "TIER",
         "DETAIL",
     ];
     table(std::iter::once(heading.map(String::from).to_vec()).chain(agents.iter().map(Agent::row)))
@@ -221,7 +221,8 @@ fn frame(site: &Site, agents: &[Agent], notice: Option<&str>) -> String {
     if !io::stdout().is_terminal() {
         return text + "\n";
     }
-    let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|size| size.ws_row > 1);
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok();
+    let size = size.filter(|size| size.ws_row > 1 && size.ws_col > 0);
     let (rows, columns) = size.map_or((24, 80), |size| (size.ws_row.into(), size.ws_col.into()));
     let lines = text.lines().take(rows - 1).map(|line| format!("\x1b[K{line:.columns$}\n"));
     format!("\x1b[H{}\x1b[J", lines.collect::<String>())
