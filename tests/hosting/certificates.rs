@@ -120,3 +120,34 @@ fn a_fleet_knows_its_hosts_by_certificates_alone() {
     relink("both.pub");
     a.run("ada", &code).ok().prints("b.lab\n");
 }
+
+#[test]
+fn a_queued_agent_does_not_start_once_its_authority_is_revoked() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    holder(&lab, "ada", "ca", "-n guest");
+    let host = trusting(&lab, "a");
+    host.edit("host.toml", "#max_agents = 64", "max_agents = 1");
+    host.edit("host.toml", "go = []", &gate.tier());
+    let agent = lab.agent("agent", &gate.wait());
+    let [_, queued] =
+        [(); 2].map(|()| lab.client("ssh", "ada").args(["a", "submit"]).feed(&agent).line());
+    gate.await_callers(1);
+    host.verb(&["revoke", "ca.pub"]).ok();
+    gate.open();
+    until("the spool was idle", || {
+        let found = host.verb(&["recover", "--json"]).json();
+        ["resumed", "queued", "busy"].iter().all(|count| found[count] == 0)
+    });
+    host.welcome("ada", &[]);
+    host.ssh("ada", &format!("wait {queued}")).refuses("authority is no longer trusted");
+}
+
+#[test]
+fn a_certificate_picks_no_tier_past_the_first_visit() {
+    let lab = Lab::new();
+    holder(&lab, "sender", "ca", "-n staff");
+    let host = trusting(&lab, "a");
+    host.link(&host, |command| command + " --tier staff").ok();
+    lab.agent("again", "result $TIER.; [ $DAGO_HOP = 1 ] || go a");
+    lab.dago(&["send", "a", "again", "--quiet"]).ok().prints("staff.\n.\n");
+}
