@@ -73,6 +73,10 @@ fn it_is_a_local_run_there_and_ends_with_its_sender() {
     lab.write("hop", "[ $DAGO_HOP = 1 ] || go next; result ended on $DAGO_HOST");
     send(&lab, &["web", "hop", "--allow-go", "next", "-q"]).ok().prints("ended on next\n");
 
+    lab.write("sealing", "result --seal secret");
+    lab.dago(&["pack", "sealing", "--sign"]).ok();
+    send(&lab, &["web", "sealing.tar", "-q"]).ok().prints("secret\n");
+
     let mark = lab.at("sleeper");
     let mut dago = lab.command("dago");
     dago.args(["send", "--bootstrap", "web", "--", "sh", "-c", "echo up; sleep 600; :", &mark]);
