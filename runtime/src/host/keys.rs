@@ -50,7 +50,7 @@ impl PublicKeys {
 
     /// `ada`, of a key whose comment is `ada@laptop`.
     pub fn holder(&self) -> Option<String> {
-        super::plain_name(self.0[0].comment().to_string().split('@').next()?).ok()
+        super::plain_name(self.0[0].comment().as_str_lossy().split('@').next()?).ok()
     }
 }
 

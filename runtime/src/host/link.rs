@@ -97,7 +97,10 @@ pub(super) fn remove(edit: &mut Edit, name: &str) -> Result<()> {
 
 fn block(home: &Home, link: &Link) -> Result<String> {
     let Link { name, port, .. } = link;
-    let user = link.user.map_or_else(|| account_name(), Ok)?;
+    let user = match link.user {
+        Some(user) => user,
+        None => account_name()?,
+    };
     let (identity, pins) =
         (files::word(&home.keys().join("host"))?, files::word(&home.known_hosts())?);
     // A warm connection is kept only while this file is the same, so a new pin must show in it.
