@@ -21,14 +21,15 @@ fn getent(database: &str, key: &str) -> io::Result<String> {
 }
 
 fn own_entry(table: &str) -> Option<User> {
+    let own = geteuid();
     table.lines().find_map(|line| {
         let [name, _, uid, gid, _, dir, shell] = line.split(':').collect::<Vec<_>>()[..] else {
             return None;
         };
-        (uid.parse() == Ok(geteuid().as_raw())).then_some(User {
+        (uid.parse() == Ok(own.as_raw())).then_some(User {
             name: name.to_owned(),
             passwd: CString::default(),
-            uid: geteuid(),
+            uid: own,
             gid: Gid::from_raw(gid.parse().ok()?),
             gecos: CString::default(),
             dir: dir.into(),

@@ -16,6 +16,8 @@ use crate::sys::TaskClock;
 const FASTEST_GROWTH: f64 = 4e9;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
+/// A program that its user may run and not read drops out of the task clock.
+const TRUST_IN_CLOCK: Duration = Duration::from_secs(1);
 
 /// Of all the jail's processes together. No figure ever falls.
 #[derive(Debug, Default, Clone)]
@@ -37,17 +39,40 @@ pub(super) struct Meter {
     memory: u64,
     /// How long the last measurement took.
     cost: Duration,
+    taken: Option<Instant>,
+    /// The kernel's count of CPU time at that moment. Zero if there is none.
+    clock: Duration,
 }
 
 impl Meter {
     pub fn new(spec: &Spec, census: Census, storage: OwnedFd) -> Self {
         let (memory_limit, pids_limit) = (spec.memory.0, spec.pids.into());
-        let (usage, cost) = Default::default();
-        Self { memory_limit, pids_limit, census, storage, usage, memory: 0, cost }
+        let (usage, cost, clock) = Default::default();
+        Self {
+            memory_limit,
+            pids_limit,
+            census,
+            storage,
+            usage,
+            memory: 0,
+            cost,
+            taken: None,
+            clock,
+        }
     }
 
     pub fn measure(&mut self, cgroup: Option<&Cgroup>) -> Result<&Usage> {
         let start = Instant::now();
+        let clock = match cgroup {
+            Some(cgroup) => Duration::from_micros(cgroup.number("cpu.stat", "usage_usec")?),
+            None => self.census.clock(),
+        };
+        // A jail that has not run has not changed, and a host may have a thousand that sleep.
+        let is_recent = self.taken.is_some_and(|taken| start - taken < TRUST_IN_CLOCK);
+        if is_recent && clock == self.clock && !clock.is_zero() {
+            return Ok(&self.usage);
+        }
+        (self.taken, self.clock) = (Some(start), clock);
         let storage = rustix::fs::fstatvfs(&self.storage)?;
         self.usage.out_of_storage |= storage.f_bfree == 0 || storage.f_ffree == 0;
         match cgroup {
@@ -60,7 +85,7 @@ impl Meter {
     }
 
     fn read_cgroup(&mut self, cgroup: &Cgroup) -> Result<()> {
-        self.usage.cpu = Duration::from_micros(cgroup.number("cpu.stat", "usage_usec")?);
+        self.usage.cpu = self.clock;
         self.usage.out_of_memory |= cgroup.number("memory.events", "oom_kill")? > 0;
         self.usage.out_of_pids |= cgroup.number("pids.events", "max")? > 0;
         // Linux before 5.19 keeps no peak.
@@ -72,7 +97,7 @@ impl Meter {
     fn take_census(&mut self, stored: u64) -> Result<()> {
         let pids = self.census.pids()?;
         let count = self.census.count(&pids);
-        self.usage.cpu = self.usage.cpu.max(count.cpu);
+        self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
         // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
         self.usage.out_of_pids |= count.threads + u64::from(!pids.contains(&2)) > self.pids_limit;
         // Mapped files of the tmpfs are both shared memory and stored.
@@ -174,7 +199,7 @@ impl Census {
             count.shared += field(&status, "RssShmem:") * 1024;
         }
         let counted = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
-        Count { cpu: counted.max(self.clock()), ..count }
+        Count { cpu: counted, ..count }
     }
 
     /// Private and shared memory, with each page counted once. Slow: the kernel walks every page.

@@ -189,7 +189,6 @@ fn make_mount_point(place: &Path, is_folder: bool) -> Result<()> {
 }
 
 fn bind(source: &Path, place: &str) -> Result<()> {
-    make_mount_point(Path::new(place), source.is_dir())?;
     mount(Some(source), place, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
         .with_context(|| format!("can't bind {}", source.display()))
 }
@@ -202,14 +201,17 @@ pub(super) fn bind_read_only(source: impl AsRef<Path>, place: &str) -> Result<()
 /// Shows the host's `/name` at the same place, read-only, if the host has it.
 pub(super) fn show(name: &str) -> Result<()> {
     let source = Path::new("/").join(name);
-    match fs::symlink_metadata(&source) {
-        Ok(found) if found.is_symlink() => {
-            Path::new(name).parent().map(fs::create_dir_all).transpose()?;
-            Ok(symlink(fs::read_link(source)?, name)?)
-        }
-        Ok(_) => bind_read_only(source, name),
-        Err(_) => Ok(()),
-    }
+    let Ok(found) = fs::symlink_metadata(&source) else { return Ok(()) };
+    let make = || match found.file_type() {
+        kind if kind.is_symlink() => symlink(fs::read_link(&source)?, name),
+        kind if kind.is_dir() => fs::create_dir(name),
+        _ => File::create_new(name).map(drop),
+    };
+    // Most have their folder already.
+    make().or_else(|_| {
+        Path::new(name).parent().map(fs::create_dir_all).transpose().and_then(|_| make())
+    })?;
+    if found.is_symlink() { Ok(()) } else { bind_read_only(source, name) }
 }
 
 /// Makes `file` read as empty, if it is there.
