@@ -1,9 +1,10 @@
 //! JSON with a signature in OpenSSH's format, which `ssh-keygen -Y verify` can check too.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned, de::Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned, de::Error};
 use sha2::{Digest, Sha256};
 use ssh_key::{PublicKey, SshSig};
 
@@ -27,21 +28,33 @@ pub trait Signer {
 }
 
 /// It travels as the very text that was signed. Only [`Self::verify`] checks the signature.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Signed<T> {
-    text: String,
-    signature: String,
-    #[serde(skip)]
+/// Copies share one value, since a long trail is copied several times in a hop.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Signed<T>(Arc<Parsed<T>>);
+
+#[derive(Debug, PartialEq)]
+struct Parsed<T> {
+    parts: Parts,
     body: T,
-    #[serde(skip)]
     digest: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Parts {
+    text: String,
+    signature: String,
+}
+
+#[derive(Serialize)]
 struct Versioned<T> {
     version: u32,
     #[serde(flatten)]
     body: T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    version: u32,
 }
 
 impl<T: Statement> Signed<T> {
@@ -52,29 +65,30 @@ impl<T: Statement> Signed<T> {
     }
 
     pub fn parse(text: String, signature: String) -> Result<Self> {
-        let Versioned { version, body: () } = serde_json::from_str(&text)?;
+        let Version { version } = serde_json::from_str(&text)?;
         ensure!(version == VERSION, "it is signed in format {version}; upgrade the older DAGO");
         let (body, digest) = (serde_json::from_str(&text)?, digest(&text));
-        Ok(Self { text, signature, body, digest })
+        Ok(Self(Arc::new(Parsed { parts: Parts { text, signature }, body, digest })))
     }
 
     pub fn verify(&self) -> Result<()> {
-        let signature = SshSig::from_pem(&self.signature).ok().context("it is malformed")?;
+        let [text, signature] = self.parts();
+        let signature = SshSig::from_pem(signature).ok().context("it is malformed")?;
         let key = signature.public_key();
         ensure!(Key::from(key) == self.signer(), "it is not by {}, whom it names", self.signer());
         let verdict =
-            PublicKey::from(key.clone()).verify(T::NAMESPACE, self.text.as_bytes(), &signature);
+            PublicKey::from(key.clone()).verify(T::NAMESPACE, text.as_bytes(), &signature);
         verdict.ok().context("it does not match what was signed")
     }
 
     /// The text, then the signature.
     pub fn parts(&self) -> [&str; 2] {
-        [&self.text, &self.signature]
+        [&self.0.parts.text, &self.0.parts.signature]
     }
 
     /// Of the text.
     pub fn digest(&self) -> &str {
-        &self.digest
+        &self.0.digest
     }
 }
 
@@ -82,17 +96,18 @@ impl<T> Deref for Signed<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        &self.body
+        &self.0.body
+    }
+}
+
+impl<T> Serialize for Signed<T> {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        self.0.parts.serialize(output)
     }
 }
 
 impl<'de, T: Statement> Deserialize<'de> for Signed<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Parts {
-            text: String,
-            signature: String,
-        }
         let Parts { text, signature } = Parts::deserialize(input)?;
         Self::parse(text, signature).map_err(D::Error::custom)
     }

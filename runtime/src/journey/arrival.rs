@@ -15,7 +15,7 @@ use crate::agent::{Envelope, Id, Key, scan};
 use crate::audit::Kind;
 use crate::disk;
 use crate::policy::Plan;
-use crate::spool::{Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
+use crate::spool::{Acquaintances, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
 use crate::units::{Size, Time};
 
 /// What must stay free on the disk, so that accepted agents can finish.
@@ -220,10 +220,10 @@ impl<'a> Arrival<'a> {
         }
         let journey = site.spool.journey(&id);
         // From here on a failure leaves the ticket, for the dispatcher to hold against the record.
-        let mut ticket = self.ticket.take().context("no ticket")?;
-        let mut record =
-            Record::new(self.envelope.clone(), self.papers.clone(), ticket.label.stamp);
-        if let Some(earlier) = journey.latest()? {
+        let ticket = self.ticket.take().context("no ticket")?;
+        let Label { stamp, bytes, .. } = ticket.label;
+        let mut record = Record::new(self.envelope.clone(), self.papers.clone(), stamp);
+        if let Some(earlier) = journey.latest_as::<Acquaintances>()? {
             (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
             dispatch::uncharge(site, &lock, &ticket.label)?;
         }
@@ -233,13 +233,12 @@ impl<'a> Arrival<'a> {
         for part in [Part::Arrival, Part::Output] {
             fs::rename(ticket.incoming(part), journey.path(hop, part))?;
         }
+        if dispatch::enqueue(site, &lock, ticket) {
+            record.begin_attempt();
+        }
         journey.save(&record)?;
-        let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": ticket.label.bytes});
+        let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": bytes});
         site.audit(&record.envelope, record.sender).record(Kind::Arrival, detail);
-        // It is accepted, whatever fails now: the next arrival or `wait` would start it.
-        let _ = ticket.restage(&lock, Stage::Queued);
-        drop(ticket);
-        let _ = dispatch::resume_locked(site, &lock);
         Ok(Reply::Have { id, host_id: site.spool.host_id.clone() })
     }
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::handover::{self, Backoff, Offered, Parcel, Settled};
-use super::stay::patiently;
 use super::worker::Worker;
 use crate::audit::Kind;
 use crate::spool::{Part, Pointer, Record, State};
 use crate::ssh::{Destination, Link, Trouble};
 use crate::units::Time;
+use crate::visit::Visit;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -22,11 +22,21 @@ pub(super) fn begin(record: &mut Record, to: &Destination, host_id: String) {
 }
 
 impl Worker<'_> {
-    /// Says "commit" on a link that has heard "ready". With no answer, the record stays `Departing`.
-    pub(super) fn commit(&mut self, link: Link) -> Result<()> {
+    /// Ends the visit of an agent that has left. With a `link`, the next host need not wait for that.
+    pub(super) fn see_off(&mut self, visit: Visit, link: Option<Link>) -> Result<()> {
+        let finish = || drop(visit.finish());
+        let Some(link) = link else {
+            finish();
+            return Ok(());
+        };
+        self.commit(link, finish)
+    }
+
+    /// Says "commit" on a link that has heard "ready", once the departure record is on disk. With
+    /// no answer, that stays `Departing`.
+    fn commit(&mut self, link: Link, meanwhile: impl FnOnce()) -> Result<()> {
         let to = link.to.clone();
-        patiently(|| Ok(self.journey.sync()?))?;
-        match handover::commit(link, &mut crate::wait::until_interrupted) {
+        match handover::commit_and(link, &mut crate::wait::until_interrupted, meanwhile) {
             Ok(settled) => self.settle(&to, settled),
             Err(_) => Ok(()),
         }
@@ -76,7 +86,7 @@ impl Worker<'_> {
                 Ok(Offered::Ready { link, host_id, .. }) => {
                     begin(&mut self.record, to, host_id);
                     self.save()?;
-                    return self.commit(link);
+                    return self.commit(link, || ());
                 }
                 Ok(Offered::Settled(settled)) => return self.settle(to, settled),
                 Err(fault) if fault.trouble == Trouble::Refused => return self.fail(fault),

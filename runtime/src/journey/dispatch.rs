@@ -20,6 +20,7 @@ pub struct Resumed {
     pub busy: usize,
     /// Why some visits could not be taken up. They stay as they are.
     pub problems: Vec<String>,
+    pub has_newcomer: bool,
 }
 
 pub fn resume(site: &Site) -> Result<Resumed> {
@@ -27,6 +28,19 @@ pub fn resume(site: &Site) -> Result<Resumed> {
 }
 
 pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
+    pass(site, lock, None)
+}
+
+/// Queues a visit whose record is still to be written under `lock`, so that its worker gets ready
+/// meanwhile. Returns whether it has one. If not, any later pass would start it.
+pub(super) fn enqueue(site: &Site, lock: &Lock, mut ticket: Ticket) -> bool {
+    let (queued, stamp) = (ticket.restage(lock, Stage::Queued), ticket.label.stamp);
+    drop(ticket);
+    queued.is_ok() && pass(site, lock, Some(stamp)).is_ok_and(|pass| pass.has_newcomer)
+}
+
+/// `newcomer` is the stamp of a ticket that is being accepted.
+fn pass(site: &Site, lock: &Lock, newcomer: Option<u64>) -> Result<Resumed> {
     let (mut resumed, mut queue, mut running) = (Resumed::default(), Vec::new(), 0);
     for label in site.spool.tickets(lock)? {
         if label.stage == Stage::Queued {
@@ -47,7 +61,9 @@ pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
             && has_room(site, &usage, &label.sender)
             && let Some(ticket) = site.spool.take(lock, &label)?
         {
-            start_worker(site, lock, ticket, Stage::Running)?;
+            let is_new = newcomer == Some(label.stamp);
+            start_worker(site, lock, ticket, Stage::Running, is_new)?;
+            resumed.has_newcomer |= is_new;
             running += 1;
             resumed.started += 1;
         } else {
@@ -77,7 +93,7 @@ fn take_up(
             return Ok(Some(ticket.label));
         }
         Some(_) => {
-            start_worker(site, lock, ticket, Stage::Sending)?;
+            start_worker(site, lock, ticket, Stage::Sending, false)?;
             resumed.started += 1;
         }
     }
@@ -107,19 +123,26 @@ pub(super) fn expedite(site: &Site, id: &Id) -> Result<()> {
         site.spool.tickets(&lock)?.iter().filter(|one| one.id == *id && one.stage == Stage::Queued)
     {
         if let Some(ticket) = site.spool.take(&lock, label)? {
-            start_worker(site, &lock, ticket, Stage::Sending)?;
+            start_worker(site, &lock, ticket, Stage::Sending, false)?;
         }
     }
     Ok(())
 }
 
 /// The ticket's lock passes to the worker as its standard input, so it is never free in between.
-fn start_worker(site: &Site, lock: &Lock, mut ticket: Ticket, stage: Stage) -> Result<()> {
+fn start_worker(
+    site: &Site,
+    lock: &Lock,
+    mut ticket: Ticket,
+    stage: Stage,
+    is_new: bool,
+) -> Result<()> {
     ticket.restage(lock, stage)?;
     let program = std::env::current_exe().ok().filter(|path| path.exists());
     let mut command = Command::new(program.unwrap_or("/proc/self/exe".into()));
     command.arg0("dago-run").arg(worker::FLAG).arg(ticket.label.to_string());
     command.arg(&site.host.home.config).arg(&site.host.home.state).current_dir("/");
+    command.args(is_new.then_some(worker::FIRST));
     let errors = site.spool.error_log().map_or_else(|_| Stdio::null(), Stdio::from);
     command.stdin(ticket.into_file()).stdout(Stdio::null()).stderr(errors);
     sys::spawn_detached(&mut command).context("can't start a worker")

@@ -137,9 +137,10 @@ fn pass_on(
 fn watch(site: &Site, journey: &Journey, query: &mut Query, sink: &mut dyn Sink) -> Result<Record> {
     let (start, mut active, mut recovered) = (Instant::now(), Instant::now(), Instant::now());
     let mut log: Option<(u32, Log)> = None;
+    let read = || journey.latest()?.context("the journey has been removed");
+    let (mut edition, mut record) = (journey.edition(), read()?);
+    // The record comes first in each turn: if it says that the visit is over, the log is whole.
     loop {
-        // The record first: if it says that the visit is over, the log is whole.
-        let record = journey.latest()?.context("the journey has been removed")?;
         let hop = record.envelope.hop;
         if let Some(offset) = &mut query.wait_from {
             if log.as_ref().is_none_or(|(open, _)| *open != hop) {
@@ -171,6 +172,10 @@ fn watch(site: &Site, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
         std::thread::sleep(
             (active.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100)),
         );
+        let now = journey.edition();
+        if now.as_ref().zip(edition.as_ref()).is_none_or(|(now, last)| now.0 != last.0) {
+            (edition, record) = (now, read()?);
+        }
     }
 }
 

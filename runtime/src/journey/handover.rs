@@ -55,7 +55,17 @@ pub fn offer(
     parcel: &Parcel,
     watch: Watch,
 ) -> Result<Offered, Fault> {
-    let files = [Some(parcel.archive), parcel.output];
+    offer_on(client.join(to, protocol::COMMAND, watch)?, parcel, watch, || ())
+}
+
+/// [`offer`] on a new link. `meanwhile` runs while the host checks and syncs what it has got.
+pub fn offer_on(
+    link: Link,
+    parcel: &Parcel,
+    watch: Watch,
+    meanwhile: impl FnOnce(),
+) -> Result<Offered, Fault> {
+    let (to, files) = (&link.to.clone(), [Some(parcel.archive), parcel.output]);
     let offer = Offer {
         envelope: parcel.envelope.clone(),
         bytes: files
@@ -69,13 +79,11 @@ pub fn offer(
             seconds_ago: since.age().as_secs(),
         }),
     };
-    let link = match protocol::hear(
-        protocol::open(client, to, &Request::Offer(offer.into()), watch)?,
-        watch,
-    )? {
-        (link, Reply::Send) => link,
-        (_, reply) => return settled(to, reply).map(Offered::Settled),
-    };
+    let link =
+        match protocol::hear(protocol::put(link, &Request::Offer(offer.into()), watch)?, watch)? {
+            (link, Reply::Send) => link,
+            (_, reply) => return settled(to, reply).map(Offered::Settled),
+        };
     let sent = files.into_iter().try_for_each(|file| match file {
         Some(mut file) => file.rewind().and_then(|()| stream::send_file(link.writer(watch), file)),
         None => stream::send_file(link.writer(watch), io::empty()),
@@ -84,6 +92,7 @@ pub fn offer(
     if let Some(error) = sent.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         return Err(link.fault(&error));
     }
+    meanwhile();
     match protocol::hear(link, watch)? {
         (link, Reply::Ready { id, host_id }) => Ok(Offered::Ready { link, id, host_id }),
         (_, reply) => settled(to, reply).map(Offered::Settled),
@@ -92,7 +101,14 @@ pub fn offer(
 
 /// A fault here leaves it open whether the host has the agent. Only another offer can tell.
 pub fn commit(link: Link, watch: Watch) -> Result<Settled, Fault> {
-    if let Err(error) = stream::send(link.writer(watch), &Decision::Commit) {
+    commit_and(link, watch, || ())
+}
+
+/// [`commit`]. `meanwhile` runs while the host accepts, and also if it can't be told to.
+pub fn commit_and(link: Link, watch: Watch, meanwhile: impl FnOnce()) -> Result<Settled, Fault> {
+    let said = stream::send(link.writer(watch), &Decision::Commit);
+    meanwhile();
+    if let Err(error) = said {
         return Err(link.fault(&error));
     }
     let (link, reply) = protocol::hear(link, watch)?;

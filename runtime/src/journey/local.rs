@@ -96,9 +96,8 @@ impl Run<'_> {
         .conduct(&mut visit);
         match (exit, berth.taken.take()) {
             (Exit::Left(link), Some((site, ticket))) => {
-                visit.finish();
                 let mut worker = Worker::new(&site, ticket, record);
-                link.map(|link| worker.commit(link)).transpose()?;
+                worker.see_off(visit, link)?;
                 if worker.is_done() {
                     worker.retire()?;
                 } else {

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::agent::output::Kind;
 use crate::agent::{Envelope, Id, Key, Report, Stop};
 use crate::ssh::{Client, Destination, Fault, Link, Trouble, stream};
 use crate::units::Time;
@@ -226,7 +227,11 @@ pub fn open(
     request: &Request,
     watch: Watch,
 ) -> Result<Link, Fault> {
-    let link = client.join(to, COMMAND, watch)?;
+    put(client.join(to, COMMAND, watch)?, request, watch)
+}
+
+/// Makes the request on a link that runs [`COMMAND`].
+pub fn put(link: Link, request: &Request, watch: Watch) -> Result<Link, Fault> {
     match stream::send(link.writer(watch), &Opening { version: VERSION, request }) {
         // The host may have said why it hung up.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),
@@ -253,13 +258,18 @@ pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
 }
 
 pub fn read_request(input: impl Read) -> Result<Request> {
-    let opening: serde_json::Value = stream::receive(input)?;
-    let version = &opening["version"];
+    #[derive(Deserialize)]
+    struct Head {
+        #[serde(default)]
+        version: serde_json::Value,
+    }
+    let bytes = stream::expect(input, Kind::Message)?;
+    let Head { version } = serde_json::from_slice(&bytes)?;
     ensure!(
-        *version == VERSION,
+        version == VERSION,
         "this host speaks protocol {VERSION}, not {version}; upgrade the older DAGO"
     );
-    Ok(serde_json::from_value(opening)?)
+    Ok(serde_json::from_slice(&bytes)?)
 }
 
 impl Reply {

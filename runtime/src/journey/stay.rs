@@ -10,6 +10,7 @@ use serde_json::json;
 use super::admission::{self, Parting};
 use super::desk::Desk;
 use super::handover::{self, Offered, Parcel, Settled};
+use super::protocol;
 use crate::agent::inventory::{self, Inventory};
 use crate::agent::{Address, Limit, returned};
 use crate::audit::Kind;
@@ -24,7 +25,7 @@ use crate::visit::{Denied, Request, Selection, Visit};
 pub(super) enum Exit {
     /// The journey ends here. The agent may have asked for its result to be mailed.
     Over { mail: Option<Address> },
-    /// The record now says `Parked`; or `Departing`, and the link waits for the commit.
+    /// The record now says `Parked` or `Departing`. A link waits for the commit.
     Left(Option<Link>),
 }
 
@@ -145,6 +146,9 @@ impl Stay<'_> {
         visit.pause()?;
         // Only now: no event can come between the verdict and the packing.
         visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
+        // The next host starts its side while we pack.
+        let client = Client::for_host(&self.host.home);
+        let mut early = client.join(&to, protocol::COMMAND, &mut || visit.watch()).ok();
         let (archive, output) = (
             journey.open_to_write(hop, Part::Departure)?,
             journey.open_to_write(hop, Part::Output)?,
@@ -170,12 +174,14 @@ impl Stay<'_> {
             output: Some(&output),
             committed: None,
         };
-        let client = Client::for_host(&self.host.home);
+        let (sync, mut synced) = (|| archive.sync_all().and_then(|()| output.sync_all()), None);
         let offered = handover::briefly(&mut || visit.watch(), |watch| {
-            handover::offer(&client, &to, &parcel, watch)
+            let link =
+                early.take().map_or_else(|| client.join(&to, protocol::COMMAND, watch), Ok)?;
+            handover::offer_on(link, &parcel, watch, || _ = synced.get_or_insert_with(sync))
         });
         visit.watch()?;
-        let link = match (offered, wait) {
+        let mut link = match (offered, wait) {
             (Ok(Offered::Ready { link, host_id, .. }), _) => {
                 super::departure::begin(&mut leaving, &to, host_id);
                 Some(link)
@@ -191,13 +197,13 @@ impl Stay<'_> {
             }
             (Err(fault), _) => return Err(fault.into()),
         };
-        archive.sync_all()?;
-        output.sync_all()?;
-        // A record that is in place, though its folder did not sync, is one that recovery acts on.
-        if let Err(error) = journey.save(&leaving)
-            && journey.load(hop)?.is_none_or(|found| found.state == State::Running)
-        {
-            return Err(error);
+        synced.unwrap_or_else(sync)?;
+        if let Err(error) = journey.save(&leaving) {
+            if journey.load(hop)?.is_none_or(|found| found.state == State::Running) {
+                return Err(error);
+            }
+            // It is in place, so recovery acts on it. Only its folder did not sync.
+            link.take_if(|_| journey.sync().is_err());
         }
         *self.record = leaving;
         Ok(link)

@@ -29,17 +29,25 @@ use crate::{audit, disk, text, wait};
 /// Either program becomes a worker when this is its first argument. It is not for people.
 pub const FLAG: &str = "--internal-worker";
 
-/// `arguments` are the ticket's label and the home's two folders. The ticket is standard input.
+/// Says that whoever accepts the visit counts its first attempt, which saves a write.
+pub(super) const FIRST: &str = "first";
+
+/// `arguments` are the ticket's label, the home's two folders, and perhaps [`FIRST`]. The ticket is
+/// standard input.
 pub fn main(arguments: &[OsString]) -> Result<()> {
-    let [label, config, state] = arguments else { bail!("{FLAG} is for DAGO's own use") };
+    let [label, config, state, rest @ ..] = arguments else {
+        bail!("{FLAG} is for DAGO's own use")
+    };
     let label = label.to_string_lossy();
     let work = || {
         let lock = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         let site = Site::open(Host::load(Home { config: config.into(), state: state.into() })?)?;
         let ticket = site.spool.adopt(label.parse()?, lock);
+        // Whoever has started us holds this until the record is written.
+        drop(site.spool.lock()?);
         match dispatch::record_of(&site, &ticket.label)? {
-            Some(record) => Worker::new(&site, ticket, record).work()?,
+            Some(record) => Worker::new(&site, ticket, record).work(rest == [FIRST])?,
             None => dispatch::withdraw(&site, &site.spool.lock()?, ticket)?,
         }
         removal::sweep_if_due(&site, true)
@@ -52,16 +60,23 @@ pub(super) struct Worker<'a> {
     pub journey: Journey,
     pub record: Record,
     ticket: Ticket,
+    has_left: bool,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(site: &'a Site, ticket: Ticket, record: Record) -> Self {
-        Self { site, journey: site.spool.journey(&ticket.label.id), record, ticket }
+        Self {
+            site,
+            journey: site.spool.journey(&ticket.label.id),
+            record,
+            ticket,
+            has_left: false,
+        }
     }
 
-    fn work(mut self) -> Result<()> {
+    fn work(mut self, is_first: bool) -> Result<()> {
         if matches!(self.record.state, State::Queued | State::Running) {
-            self.visit()?;
+            self.visit(is_first && self.record.state == State::Running)?;
         }
         while !self.is_done() {
             self.give_up_place()?;
@@ -141,29 +156,32 @@ impl<'a> Worker<'a> {
         self.record.attempts < self.site.host.config.spool.max_attempts
     }
 
-    fn visit(&mut self) -> Result<()> {
+    /// `is_counted` says that the record has this attempt already.
+    fn visit(&mut self, is_counted: bool) -> Result<()> {
         if self.journey.kill_mark().exists() {
             return self.kill();
         }
-        if !self.has_attempts_left() {
+        if is_counted {
+            patiently(|| Ok(self.journey.sync()?))?;
+        } else if self.has_attempts_left() {
+            self.record.begin_attempt();
+            self.save()?;
+        } else {
             let attempts = self.record.attempts;
             return self
                 .fail(format!("crashes cut the visit short {attempts} times (max_attempts)"));
         }
-        self.record.attempts += 1;
-        (self.record.state, self.record.started) = (State::Running, Time::now());
-        self.save()?;
         match self.run_in_jail() {
-            Ok(Some(link)) => self.commit(link),
-            Ok(None) => Ok(()),
+            // Once it has left, only the next host can settle what becomes of it.
+            Err(error) if self.has_left => Err(error),
             Err(_) if self.journey.kill_mark().exists() => self.kill(),
-            Err(error) if error.is::<Killed>() && self.has_attempts_left() => self.visit(),
+            Err(error) if error.is::<Killed>() && self.has_attempts_left() => self.visit(false),
             Err(error) => self.fail(error),
+            Ok(()) => Ok(()),
         }
     }
 
-    /// Returns the link that waits for the commit, if the agent departs.
-    fn run_in_jail(&mut self) -> Result<Option<crate::ssh::Link>> {
+    fn run_in_jail(&mut self) -> Result<()> {
         let (journey, hop) = (self.journey.clone(), self.record.envelope.hop);
         let Record { envelope, papers, sender, .. } = &self.record;
         let (standing, plan) = admission::decide(
@@ -187,8 +205,8 @@ impl<'a> Worker<'a> {
         };
         match stay.conduct(&mut visit) {
             Exit::Left(link) => {
-                visit.finish();
-                Ok(link)
+                self.has_left = true;
+                self.see_off(visit, link)
             }
             Exit::Over { .. } if visit.was_cut_short() && self.has_attempts_left() => bail!(Killed),
             Exit::Over { mail } => {
@@ -211,7 +229,6 @@ impl<'a> Worker<'a> {
                 } else {
                     self.end(Part::Departure, report, mail)
                 }
-                .map(|()| None)
             }
         }
     }

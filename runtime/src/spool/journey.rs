@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -113,13 +114,24 @@ impl Journey {
 
     /// The last visit that this host has accepted.
     pub fn latest(&self) -> Result<Option<Record>> {
+        self.latest_as()
+    }
+
+    /// Some fields of [`Self::latest`]. Most of a record is its trail, which is slow to read.
+    pub fn latest_as<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         while let Some(&hop) = self.hops()?.last() {
             // It is gone if a later one has come since.
-            if let Some(record) = self.load(hop)? {
+            if let Some(record) = load(&self.record_path(hop))? {
                 return Ok(Some(record));
             }
         }
         Ok(None)
+    }
+
+    /// Differs whenever [`Self::latest`] does, as long as the file that comes with it is kept open.
+    pub fn edition(&self) -> Option<(u64, File)> {
+        let file = File::open(self.record_path(*self.hops().ok()?.last()?)).ok()?;
+        Some((file.metadata().ok()?.ino(), file))
     }
 
     pub fn remove_visit(&self, hop: u32) -> io::Result<()> {

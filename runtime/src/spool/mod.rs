@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use journey::{Journey, Part};
-pub use record::{Pointer, Record, State};
+pub use record::{Acquaintances, Pointer, Record, State};
 pub use ticket::{Label, Stage, Ticket};
 pub use usage::{Sender, Usage};
 

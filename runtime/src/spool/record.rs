@@ -75,6 +75,13 @@ pub struct Record {
     pub sent_to: BTreeSet<String>,
 }
 
+/// The part of a [`Record`] that the journey's next visit takes over.
+#[derive(Deserialize)]
+pub struct Acquaintances {
+    pub peers: BTreeSet<String>,
+    pub sent_to: BTreeSet<String>,
+}
+
 impl Record {
     pub fn new(envelope: Envelope, papers: Papers, ticket: u64) -> Self {
         let (now, (peers, sent_to)) = (Time::now(), Default::default());
@@ -95,6 +102,11 @@ impl Record {
             peers,
             sent_to,
         }
+    }
+
+    pub fn begin_attempt(&mut self) {
+        (self.state, self.started) = (State::Running, Time::now());
+        self.attempts += 1;
     }
 
     pub fn name(&self) -> &str {

@@ -20,7 +20,8 @@ pub fn receive<T: DeserializeOwned>(input: impl Read) -> io::Result<T> {
     Ok(serde_json::from_slice(&expect(input, Kind::Message)?)?)
 }
 
-fn expect(input: impl Read, kind: Kind) -> io::Result<Vec<u8>> {
+/// The bytes of the next frame, which must be of `kind`.
+pub fn expect(input: impl Read, kind: Kind) -> io::Result<Vec<u8>> {
     match Frame::read(input)? {
         frame if frame.kind == kind => Ok(frame.bytes),
         _ => Err(io::Error::new(ErrorKind::InvalidData, "a frame is out of turn")),

@@ -101,7 +101,7 @@ fn recover(home: Home, as_json: bool) -> Result<u8> {
         site.host.unattended_machine().context("no agent can resume from here")?;
     }
     let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
-    let dispatch::Resumed { started, queued, busy, mut problems } = found;
+    let dispatch::Resumed { started, queued, busy, mut problems, .. } = found;
     let unreadable =
         site.spool.ids()?.into_iter().filter_map(|id| site.spool.journey(&id).latest().err());
     problems.extend(unreadable.map(|error| format!("{error:#}")));
