@@ -84,7 +84,7 @@ fn a_machine_that_is_no_dago_host_is_named_as_such() {
     let _plain = lab.build_host("plain").sshd("ForceCommand none").start();
     let _chatty = lab.build_host("chatty").sshd("ForceCommand echo Welcome back").start();
     lab.dago(&["send", "plain", "--", "true"]).refuses("is not a DAGO host");
-    lab.dago(&["send", "chatty", "--", "true"]).refuses("does its login shell print something?");
+    lab.dago(&["send", "chatty", "--", "true"]).refuses("does its login shell print something");
 }
 
 #[test]
