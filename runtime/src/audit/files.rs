@@ -1,15 +1,16 @@
 //! `audit.log`, and the older files `audit.log.1`, `audit.log.2` and so on.
 
 use std::collections::VecDeque;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{Line, VERSION};
+use crate::disk::make_private_folder;
 use crate::policy::Auditing;
 
 fn path(folder: &Path, age: u32) -> PathBuf {
@@ -24,7 +25,7 @@ fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub(super) fn append(folder: &Path, settings: &Auditing, line: &str) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    make_private_folder(folder)?;
     let lock = File::open(folder)?;
     lock.lock()?;
     let open = || File::options().read(true).append(true).create(true).open(path(folder, 0));

@@ -5,9 +5,9 @@
 //! by its maker, so that one without a lock is known to be abandoned.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -18,6 +18,7 @@ use tempfile::TempDir;
 
 use super::Name;
 use super::tree::{Limits, Tree};
+use crate::disk::make_private_folder;
 
 const FORMAT: u64 = 1;
 const RECORD: &str = "image.json";
@@ -137,7 +138,7 @@ impl Store {
 
     /// Also deletes what killed commands have left.
     fn start_work(&self) -> Result<Work> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.0);
+        let made = make_private_folder(&self.0);
         made.with_context(|| format!("can't make {}", self.0.display()))?;
         // Held so that no other command meets our folder before it is locked.
         let store = File::open(&self.0)?;

@@ -1,8 +1,8 @@
 //! The lease on one UID: a locked file that all DAGO homes of the account share.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::ids::{UidRange, account};
+use crate::disk::make_private_folder;
 
 /// Every UID of the range is leased.
 #[derive(Debug)]
@@ -76,7 +77,7 @@ pub(super) fn folder() -> Result<PathBuf> {
         Some(home) => home.join(".local/state/dago/leases"),
         None => PathBuf::from(format!("/tmp/dago-leases-{uid}")),
     };
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    make_private_folder(&folder)?;
     let found = fs::symlink_metadata(&folder)?;
     ensure!(found.is_dir() && found.uid() == uid, "{} is not ours; remove it", folder.display());
     Ok(folder)
