@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 
 /// Whether a terminal would act on `character`, or reorder the text around it.
-pub fn steers(character: char) -> bool {
+fn steers(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -14,6 +14,18 @@ pub fn printable(text: &str) -> String {
     for character in text.chars() {
         match steers(character) {
             true => safe.extend(character.escape_default()),
+            false => safe.push(character),
+        }
+    }
+    safe
+}
+
+/// The same JSON, with whatever could steer a terminal escaped. The line ends of its layout stay.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character != '\n' && steers(character) {
+            true => safe += &format!("\\u{:04x}", u32::from(character)),
             false => safe.push(character),
         }
     }

@@ -171,14 +171,7 @@ impl Drop for Audit {
 impl Line {
     /// On one line, and with nothing that could steer a terminal.
     pub fn to_json(&self) -> Result<String> {
-        let mut safe = String::new();
-        for character in serde_json::to_string(self)?.chars() {
-            match text::steers(character) {
-                true => safe += &format!("\\u{:04x}", u32::from(character)),
-                false => safe.push(character),
-            }
-        }
-        Ok(safe)
+        Ok(text::printable_json(&serde_json::to_string(self)?))
     }
 }
 

@@ -85,12 +85,5 @@ fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
 }
 
 fn json(value: &impl serde::Serialize) -> Result<String> {
-    let mut safe = String::new();
-    for character in serde_json::to_string_pretty(value)?.chars() {
-        match character != '\n' && crate::text::steers(character) {
-            true => safe += &format!("\\u{:04x}", u32::from(character)),
-            false => safe.push(character),
-        }
-    }
-    Ok(safe + "\n")
+    Ok(crate::text::printable_json(&serde_json::to_string_pretty(value)?) + "\n")
 }
