@@ -11,7 +11,7 @@ use super::origin::{End, Origin};
 use crate::agent::Id;
 use crate::agent::trail::Extent;
 use crate::disk;
-use crate::journey::protocol::{self, Phase, Reply, Request, Status};
+use crate::journey::protocol::{self, Phase, Status};
 use crate::journey::{Caller, Site};
 use crate::policy::{Home, Host};
 use crate::ssh::{Client, Destination};
@@ -102,10 +102,7 @@ impl Notebook {
     }
 
     pub fn info(&self, host: &Destination) -> Result<serde_json::Value> {
-        match protocol::ask(&self.client, host, &Request::Info)? {
-            Reply::Info { info } => Ok(info),
-            _ => bail!(protocol::out_of_turn(host)),
-        }
+        protocol::ask_info(&self.client, host)
     }
 
     /// This account's own spool, if it has one.

@@ -246,6 +246,14 @@ pub fn ask(client: &Client, to: &Destination, request: &Request) -> Result<Reply
     })
 }
 
+/// What the caller would get at `to`.
+pub fn ask_info(client: &Client, to: &Destination) -> Result<serde_json::Value> {
+    match ask(client, to, &Request::Info)? {
+        Reply::Info { info } => Ok(info),
+        _ => Err(out_of_turn(to).into()),
+    }
+}
+
 /// The next reply that says something. A refusal is a fault.
 pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
     loop {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ use crate::cli::fanout::in_parallel;
 use crate::cli::options::Format;
 use crate::jail::diagnosis::Cause;
 use crate::jail::{self, Machine};
-use crate::journey::protocol::{self, Reply, Request};
+use crate::journey::protocol;
 use crate::policy::{Home, Host, Plan, Storage};
 use crate::ssh::{Client, Destination};
 
@@ -40,7 +40,7 @@ pub fn main(Arguments { peers, format }: Arguments, home: Home) -> Result<u8> {
             let plans = settings(&host, &mut findings);
             let peers = if peers.is_empty() { known_peers(&host, &plans) } else { peers };
             let client = Client::for_host(&home);
-            let answers = in_parallel(&peers, AT_ONCE, |peer| ask(&client, peer));
+            let answers = in_parallel(&peers, AT_ONCE, |peer| protocol::ask_info(&client, peer));
             for (peer, answer) in peers.iter().zip(answers) {
                 judge(&host, &plans, peer, answer, &mut findings);
             }
@@ -133,14 +133,6 @@ fn add_hosts(file: &Path, own: &Path, depth: u32, names: &mut BTreeSet<String>) 
                     .for_each(|other| add_hosts(&other, own, depth - 1, names));
             }
         }
-    }
-}
-
-/// With the key and the settings of a hop.
-fn ask(client: &Client, peer: &Destination) -> Result<Value> {
-    match protocol::ask(client, peer, &Request::Info)? {
-        Reply::Info { info } => Ok(info),
-        _ => bail!(protocol::out_of_turn(peer)),
     }
 }
 
