@@ -219,6 +219,5 @@ impl Census {
 }
 
 fn field(text: &str, key: &str) -> u64 {
-    let value = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
-    value.and_then(|value| value.parse().ok()).unwrap_or(0)
+    super::live::field(text, key).unwrap_or(0)
 }
