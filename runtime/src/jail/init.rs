@@ -19,6 +19,13 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::{Machine, Program, Spec, landlock, mounts, net, privileges, seccomp, shares};
 use crate::sys;
 
+/// Those that it makes itself. It starts in new user and PID namespaces.
+pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWUTS)
+    .union(CloneFlags::CLONE_NEWCGROUP)
+    .union(CloneFlags::CLONE_NEWNET);
+
 pub(super) fn run(spec: &Spec, machine: &Machine, program: &Program, channel: &Channel) {
     let Err(error) = become_shim(spec, machine, program, channel);
     let _ = channel.send(&Notice::Failed(format!("{error:#}")), &[]);
@@ -31,12 +38,7 @@ fn become_shim(
     channel: &Channel,
 ) -> Result<Infallible> {
     // These need no ID map, so they overlap with its writing.
-    let namespaces = CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWIPC
-        | CloneFlags::CLONE_NEWUTS
-        | CloneFlags::CLONE_NEWCGROUP
-        | CloneFlags::CLONE_NEWNET;
-    nix::sched::unshare(namespaces).context("can't make namespaces")?;
+    nix::sched::unshare(NAMESPACES).context("can't make namespaces")?;
     nix::unistd::setsid()?;
     sys::signals::reset();
     mounts::detach_from_host()?;

@@ -52,12 +52,7 @@ fn first_failure() -> Option<(Step, Errno)> {
 }
 
 fn take_steps() -> Result<(), (Step, i32)> {
-    let others = CloneFlags::CLONE_NEWNS
-        | CloneFlags::CLONE_NEWIPC
-        | CloneFlags::CLONE_NEWUTS
-        | CloneFlags::CLONE_NEWCGROUP
-        | CloneFlags::CLONE_NEWNET;
-    unshare(others).map_err(|errno| (Step::Namespaces, errno as i32))?;
+    unshare(super::init::NAMESPACES).map_err(|errno| (Step::Namespaces, errno as i32))?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
         .map_err(|errno| (Step::Mount, errno as i32))?;
     let number = |error: anyhow::Error| error.downcast().map_or(libc::EIO, Errno::raw_os_error);
