@@ -13,7 +13,7 @@ use rustix::process::{Pid, test_kill_process};
 use super::{Spec, delegation};
 
 const PREFIX: &str = "jail-";
-const PERIOD_MICROS: u64 = 100_000;
+pub(super) const PERIOD_MICROS: u64 = 100_000;
 /// Against the 100 of the account's other work.
 const CPU_WEIGHT: u64 = 25;
 const FREEZE_PATIENCE: Duration = Duration::from_secs(10);

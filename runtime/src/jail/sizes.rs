@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::Spec;
+use super::cgroup::PERIOD_MICROS;
 use super::mounts::{READ_ONLY, attach, bind_read_only, new_mount};
 use crate::sys;
 
@@ -15,7 +16,6 @@ use crate::sys;
 const OURS: &str = "dago/sizes";
 const CPUS: &str = "sys/devices/system/cpu";
 const CGROUP: &str = "sys/fs/cgroup";
-const PERIOD_MICROS: u32 = 100_000;
 /// /proc/cgroups on a machine that has only cgroup v2. Java reads it first.
 const CONTROLLERS: &str = "#subsys_name\thierarchy\tnum_cgroups\tenabled\n\
     cpuset\t0\t1\t1\ncpu\t0\t1\t1\ncpuacct\t0\t1\t1\nmemory\t0\t1\t1\npids\t0\t1\t1\n";
@@ -24,7 +24,7 @@ pub(super) fn write(spec: &Spec) -> Result<()> {
     [CPUS, CGROUP, &format!("{OURS}/cgroup/memory")]
         .into_iter()
         .try_for_each(fs::create_dir_all)?;
-    let (quota, memory) = ((spec.cpu.0 * f64::from(PERIOD_MICROS)).round(), spec.memory.0);
+    let (quota, memory) = ((spec.cpu.0 * PERIOD_MICROS as f64).round(), spec.memory.0);
     let online = match spec.cpu_count() {
         1 => "0\n".to_owned(),
         count => format!("0-{}\n", count - 1),
