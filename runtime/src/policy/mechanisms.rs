@@ -236,7 +236,7 @@ impl Limits for TierLimits<'_> {
         Some(match variable {
             "cputime" => tier.cpu_time.unwrap_or(plan::DEFAULT_CPU_TIME).0.as_secs_f64().ceil(),
             "walltime" => tier.wall_time.unwrap_or(plan::DEFAULT_WALL_TIME).0.as_secs_f64().ceil(),
-            "memory" => tier.memory.unwrap_or(plan::DEFAULT_MEMORY).0 as f64,
+            "memory" => Plan::memory_limit(tier).0 as f64,
             "storage" | "bytesfree" => Plan::storage_limit(tier).0 as f64,
             "hops" => tier.max_hops.unwrap_or(plan::DEFAULT_HOPS).into(),
             _ => return None,

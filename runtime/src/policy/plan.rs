@@ -13,7 +13,7 @@ use crate::enforce::Rules;
 use crate::jail::{self, net::MAX_PORTS};
 use crate::units::{Cores, Size, Span};
 
-pub(super) const DEFAULT_MEMORY: Size = Size::mebibytes(512);
+const DEFAULT_MEMORY: Size = Size::mebibytes(512);
 pub(super) const DEFAULT_CPU_TIME: Span = Span::seconds(600);
 pub(super) const DEFAULT_WALL_TIME: Span = Span::seconds(3600);
 pub(super) const DEFAULT_HOPS: u32 = 1000;
