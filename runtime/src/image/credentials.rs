@@ -41,7 +41,7 @@ fn files() -> Vec<PathBuf> {
     if let Some(file) = variable("REGISTRY_AUTH_FILE") {
         return vec![file];
     }
-    let in_home = |folder| env::home_dir().map(|home| home.join(folder));
+    let in_home = |folder| crate::lookup::home_folder().map(|home| home.join(folder));
     let podman = [variable("XDG_RUNTIME_DIR"), variable("XDG_CONFIG_HOME").or(in_home(".config"))];
     let docker = variable("DOCKER_CONFIG").or(in_home(".docker"));
     let podman = podman.into_iter().flatten().map(|folder| folder.join("containers/auth.json"));
