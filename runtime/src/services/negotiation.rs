@@ -1,20 +1,17 @@
 //! `query` and `require`, as the Agent Tcl paper defines them.
 
-use serde::Serialize;
-
 /// The value of a command.
-pub const DEFINED: &str = "defined";
+const DEFINED: &str = "defined";
 /// Variables whose value is a list, of which a requirement names some.
 const LISTS: [&str; 2] = ["cryptmethods", "authmethods"];
 
 /// A variable or a command, as `query` shows it.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Item {
     pub name: String,
     pub value: String,
     /// `G` or `L` for its scope, then `R`, `W` or `N` for what the agent may do.
     pub status: String,
-    #[serde(skip)]
     pub is_command: bool,
 }
 
