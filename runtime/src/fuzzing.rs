@@ -1,6 +1,6 @@
 //! The parsers, for fuzz/.
 
-pub use crate::agent::archive::{Contents, in_memory};
+pub use crate::agent::archive::in_memory;
 pub use crate::agent::output::{Frame, Log, write_frame};
 pub use crate::agent::scan::{scan, scan_agent};
 pub use crate::agent::{Address, Manifest};
