@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::protocol::Reply;
-use super::{Site, admission, dispatch, removal};
+use super::{Site, admission, dispatch, drain, removal};
 use crate::agent::archive::Papers;
 use crate::agent::output::{Log, MAX_LOG};
 use crate::agent::signed::Signed;
@@ -117,7 +117,7 @@ impl<'a> Arrival<'a> {
             ticket: Some(ticket),
         };
         // Only now that it has a ticket, so that a drain either refuses it or waits for it.
-        admission::require_open(&site.host).map(|()| arrival)
+        drain::require_open(&site.host).map(|()| arrival)
     }
 
     fn create(&self, part: Part) -> Result<File> {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::Site;
-use super::admission::{self, Drain};
+use super::drain::Drain;
+use super::{Site, admission};
 use crate::agent::{Envelope, Key, Settings};
 use crate::jail::Protection;
 use crate::policy::{Access, Bounds, Plan, Storage};

@@ -11,6 +11,7 @@ mod conclusion;
 mod departure;
 mod desk;
 pub mod dispatch;
+pub mod drain;
 mod family;
 pub mod follow;
 pub mod handover;

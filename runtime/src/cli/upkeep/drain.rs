@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::cli::print;
 use crate::journey::Site;
-use crate::journey::admission::Drain;
+use crate::journey::drain::Drain;
 use crate::policy::{Home, Host};
 use crate::spool::Stage;
 use crate::text::say;
