@@ -108,7 +108,7 @@ pub struct Ran {
     pub stderr: String,
     /// Standard output, unchanged.
     pub bytes: Vec<u8>,
-    /// Of a run through [`crate::Lab::jail`].
+    /// Of a run through [`crate::Lab::dago_run`].
     pub report: Value,
 }
 
