@@ -133,7 +133,8 @@ fn root_is_sent_to_the_hosts_account() {
     let lab = Lab::new();
     let machine = Machine::with(&lab, NO_CGROUP);
     let _host = machine.host("a").down();
-    for verb in ["doctor", "ps", "host check", "host drain", "host recover"] {
+    let upkeep = ["doctor", "ps", "host check", "host drain", "host recover"];
+    for verb in upkeep.into_iter().chain(["review", "var set colour red", "image ls"]) {
         machine.as_root(&format!("dago --home a {verb}")).refuses("sudo -u");
     }
     assert!(!lab.path("a/spool").exists());

@@ -190,6 +190,23 @@ enum Verb {
     WriteManual { folder: PathBuf },
 }
 
+impl Verb {
+    fn is_for_the_hosts_account(&self) -> bool {
+        use Verb::{Credits, Host, Image, Reject, Release, Review, Upkeep, Var};
+        matches!(
+            self,
+            Credits(_)
+                | Var(_)
+                | Review(_)
+                | Release(_)
+                | Reject(_)
+                | Image(_)
+                | Host(_)
+                | Upkeep(_)
+        )
+    }
+}
+
 #[derive(clap::Args)]
 struct Which {
     /// The journey's ID, or the start of it
@@ -208,6 +225,9 @@ fn id_prefix(text: &str) -> Result<String> {
 
 pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
     let home = Home::find(home.as_deref())?;
+    if verb.is_for_the_hosts_account() {
+        crate::host::refuse_root_in_others(&home)?;
+    }
     let (mut client, has_own_config) = (Client::for_person(&home), ssh_config.is_some());
     client.config = ssh_config.map(std::path::absolute).transpose()?.or(client.config);
     let notebook = Notebook { home, client, has_own_config };

@@ -7,16 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
-use ssh_key::private::Ed25519Keypair;
-use ssh_key::{LineEnding, PrivateKey};
+use ssh_key::PrivateKey;
 
 use super::files::{self, literal, word};
 use super::{AS_THE_ACCOUNT, account_name, sshd};
-use crate::agent::random_bytes;
 use crate::disk;
 use crate::jail::Protection;
 use crate::policy::{Config, Home};
-use crate::services::keys::HostKey;
+use crate::services::keys::{HostKey, new_ssh_key};
 
 pub(super) const SSH_CONFIG: &str = include_str!("templates/ssh_config");
 /// As the package has it.
@@ -69,8 +67,8 @@ pub fn init(home: &Home, setup: &Setup) -> Result<Done> {
         done.push((path.clone(), create(&path, &text)?));
     }
     if setup.route != Route::SystemSshd {
-        let (path, new) = (sshd::key_file(home), Ed25519Keypair::from_seed(&random_bytes()));
-        create(&path, &PrivateKey::from(new).to_openssh(LineEnding::LF)?)?;
+        let path = sshd::key_file(home);
+        create(&path, &new_ssh_key()?)?;
         let key = PrivateKey::from_openssh(files::read(&path)?);
         let key = key.with_context(|| format!("{} is not an OpenSSH key", path.display()))?;
         let path = path.with_extension("pub");
@@ -120,7 +118,7 @@ impl<'a> Place<'a> {
         if home.config == home.state {
             option = format!(" --home {}", word(&home.config)?);
         } else {
-            let usual = &crate::jail::account().context("this UID has no account")?.dir;
+            let usual = &crate::lookup::account().context("this UID has no account")?.dir;
             for (variable, folder, default) in [
                 ("XDG_CONFIG_HOME", &home.config, ".config/dago"),
                 ("XDG_STATE_HOME", &home.state, ".local/state/dago"),

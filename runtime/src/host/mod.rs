@@ -9,20 +9,35 @@ pub mod serve;
 mod settings;
 pub mod sshd;
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 
 pub use keys::PublicKeys;
 
+use crate::policy::Home;
 use crate::text::is_plain_name;
 
 /// The port of a host's own sshd, unless it is told another.
 pub const DEFAULT_PORT: u16 = 2222;
 
-const AS_THE_ACCOUNT: &str = "run this as the host's account, as in `sudo -u dago dago host …`";
+pub const AS_THE_ACCOUNT: &str = "run this as the host's account, as in `sudo -u dago dago …`";
+
+/// Root would see another machine than the account does, and leave files that it can't change.
+pub fn refuse_root_in_others(home: &Home) -> Result<()> {
+    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != 0);
+    ensure!(
+        !nix::unistd::geteuid().is_root() || !is_others(&home.config) && !is_others(&home.spool()),
+        "{} is another account's; {AS_THE_ACCOUNT}",
+        home.config.display()
+    );
+    Ok(())
+}
 
 /// The login name of the host.
 fn account_name() -> Result<&'static str> {
-    let name = &crate::jail::account().context("this UID has no account, which sshd needs")?.name;
+    let name = &crate::lookup::account().context("this UID has no account, which sshd needs")?.name;
     ensure!(is_plain_name(name), "the account {name:?} can't be named in sshd_config; use another");
     Ok(name)
 }

@@ -53,8 +53,7 @@ fn check(config: &Path) -> Result<()> {
     for (keyword, value) in REQUIRED {
         ensure!(sshd.get(keyword) == Some(value), "{shown} must have `{keyword} {value}`");
     }
-    let is_forced = sshd.get("ForceCommand").is_some_and(|command| command.contains("dago-run"));
-    ensure!(is_forced, "{shown} must have a `ForceCommand` that runs dago-run");
+    ensure!(sshd.forces_dago(), "{shown} must have a `ForceCommand` that runs dago-run");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The sshd through which the host is reached: the account's own, or else the system's.
 
 use std::fs;
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{PublicKeys, account_name, settings};
 use crate::policy::Home;
-use crate::services::keys::HostKey;
+use crate::services::keys::{HostKey, new_ssh_key};
 
 const SYSTEMS_KEY: &str = "/etc/ssh/ssh_host_ed25519_key.pub";
 
@@ -28,23 +29,46 @@ pub(super) fn key_file(home: &Home) -> PathBuf {
 }
 
 /// What sshd makes of a file.
-pub(super) struct Effective(String);
+pub struct Effective(String);
 
 impl Effective {
     pub fn of(config: &Path) -> Result<Self> {
+        Self::ask(Command::new(program()?), config)
+    }
+
+    /// What a login of `account` gets, also where the host keys are root's.
+    pub fn for_login(config: &Path, account: &str) -> Result<Self> {
+        // sshd says nothing without a host key that it can read.
+        let mut key = tempfile::NamedTempFile::new()?;
+        key.write_all(new_ssh_key()?.as_bytes())?;
+        // An address for examples, so that a `Match` for loopback does not count.
+        let login = format!("user={account},host=sender,addr=192.0.2.1,laddr=192.0.2.2,lport=22");
         let mut sshd = Command::new(program()?);
+        sshd.args(["-C", &login, "-h"]).arg(key.path());
+        Self::ask(sshd, config)
+    }
+
+    fn ask(mut sshd: Command, config: &Path) -> Result<Self> {
         let output = sshd.arg("-T").arg("-f").arg(config).stdin(Stdio::null()).output();
         let output = output.context("can't run sshd")?;
         let words = String::from_utf8_lossy(&output.stderr);
-        let words = words.lines().map(str::trim).collect::<Vec<_>>().join("; ");
+        let words = words.lines().map(str::trim).take(3).collect::<Vec<_>>().join("; ");
         ensure!(output.status.success(), "sshd rejects {}: {words}", config.display());
         Ok(Self(String::from_utf8_lossy(&output.stdout).into_owned()))
     }
 
+    pub fn all(&self, keyword: &str) -> impl Iterator<Item = &str> {
+        let pairs = self.0.lines().filter_map(|line| line.split_once(' '));
+        pairs.filter_map(move |(name, value)| name.eq_ignore_ascii_case(keyword).then_some(value))
+    }
+
     /// The first value of `keyword`.
     pub fn get(&self, keyword: &str) -> Option<&str> {
-        let mut pairs = self.0.lines().filter_map(|line| line.split_once(' '));
-        pairs.find_map(|(name, value)| name.eq_ignore_ascii_case(keyword).then_some(value))
+        self.all(keyword).next()
+    }
+
+    pub fn forces_dago(&self) -> bool {
+        self.get("ForceCommand").is_some_and(|command| command.contains("dago-run"))
     }
 }
 

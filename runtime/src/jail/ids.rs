@@ -13,7 +13,7 @@ use rustix::process::Pid;
 use super::INSIDE_ID;
 use super::diagnosis::{self, Cause, Diagnosis};
 use super::lease::Lease;
-pub use crate::lookup::account;
+use crate::lookup::account;
 
 /// The part of a usual range of 65,536 that jails use. Rootless containers fill it from the start,
 /// and put `nobody` at its end.

@@ -36,7 +36,7 @@ use nix::sched::CloneFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use attach::MAX_ATTACHABLE;
-pub use ids::{UidRange, account};
+pub use ids::UidRange;
 pub use landlock::has_landlock;
 pub use lease::NoFreeUid;
 pub use machine::{Entrance, Machine, Protection};

@@ -202,7 +202,7 @@ impl Config {
     }
 
     pub fn owner(&self) -> String {
-        let account = || crate::jail::account().map_or("root", |user| &user.name);
+        let account = || crate::lookup::account().map_or("root", |user| &user.name);
         self.owner.clone().unwrap_or_else(|| format!("{}@{}", account(), self.name))
     }
 

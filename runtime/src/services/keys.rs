@@ -20,12 +20,8 @@ pub struct HostKey(PrivateKey);
 
 impl HostKey {
     pub fn of(home: &Home) -> Result<Self> {
-        let make = || {
-            let key = PrivateKey::from(Ed25519Keypair::from_seed(&random_bytes()));
-            Ok(key.to_openssh(LineEnding::LF)?.to_string())
-        };
         let path = home.keys().join("host");
-        let key = PrivateKey::from_openssh(read_or_make(&path, make)?);
+        let key = PrivateKey::from_openssh(read_or_make(&path, new_ssh_key)?);
         key.map(Self).with_context(|| format!("{} is not an OpenSSH key", path.display()))
     }
 
@@ -43,6 +39,12 @@ impl Signer for HostKey {
     fn sign(&self, namespace: &str, text: &str) -> Result<String> {
         Ok(self.0.sign(namespace, HashAlg::Sha512, text.as_bytes())?.to_pem(LineEnding::LF)?)
     }
+}
+
+/// A private key, as OpenSSH stores it.
+pub fn new_ssh_key() -> Result<String> {
+    let key = PrivateKey::from(Ed25519Keypair::from_seed(&random_bytes()));
+    Ok(key.to_openssh(LineEnding::LF)?.to_string())
 }
 
 /// Opens what is wound for this host.

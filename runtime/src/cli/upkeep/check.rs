@@ -12,8 +12,8 @@ use super::findings::Findings;
 use crate::agent::{Key, Settings};
 use crate::cli::fanout::in_parallel;
 use crate::cli::options::Format;
+use crate::jail::Machine;
 use crate::jail::diagnosis::Cause;
-use crate::jail::{self, Machine};
 use crate::journey::protocol;
 use crate::policy::{Home, Host, Plan, Storage};
 use crate::ssh::{Client, Destination};
@@ -105,7 +105,7 @@ fn runnable(program: &Path, fix: &str) -> Result<String> {
 
 fn known_peers(host: &Host, plans: &[Plan]) -> Vec<Destination> {
     let mut names = BTreeSet::new();
-    let own = jail::account().map(|account| account.dir.join(".ssh")).unwrap_or_default();
+    let own = crate::lookup::account().map(|account| account.dir.join(".ssh")).unwrap_or_default();
     let config = Some(host.home.ssh_config()).filter(|file| file.exists());
     add_hosts(&config.unwrap_or(own.join("config")), &own, MAX_DEPTH, &mut names);
     names.retain(|name| plans.iter().any(|plan| plan.check_go(name).is_ok()));

@@ -1,25 +1,22 @@
 //! The way from sshd to `dago-run`: sshd's settings as sshd itself reads them, and the login shell.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use nix::unistd::geteuid;
-use ssh_key::{LineEnding, PrivateKey, private::Ed25519Keypair};
 
 use super::findings::Findings;
-use crate::agent::random_bytes;
-use crate::host::sshd;
+use crate::host::sshd::{self, Effective};
 use crate::jail::diagnosis::{Cause, Diagnosis, quoted};
-use crate::jail::{self, Entrance, live};
+use crate::jail::{Entrance, live};
 use crate::policy::Host;
 
 const SYSTEMS: &str = "/etc/ssh/sshd_config";
 
 /// Checks each sshd that leads to DAGO, and returns those that agents can come through now.
 pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Entrance> {
-    let Some(account) = jail::account() else { return Vec::new() };
+    let Some(account) = crate::lookup::account() else { return Vec::new() };
     let own = host.home.sshd_config();
     let files = match given {
         Some(file) => vec![std::path::absolute(file).unwrap_or(file.into())],
@@ -30,7 +27,7 @@ pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Ve
         // The account may well have an ordinary login there.
         let is_optional = given.is_none() && file != own;
         match Sshd::read(&file, &account.name) {
-            Ok(sshd) if is_optional && !sshd.forces_dago() => {}
+            Ok(sshd) if is_optional && !sshd.settings.forces_dago() => {}
             Ok(sshd) => {
                 sshd.examine(host, findings);
                 let by_root = (file != own).then_some(Entrance::Login);
@@ -79,42 +76,19 @@ fn listener(file: &Path) -> Option<u32> {
 struct Sshd<'a> {
     file: &'a Path,
     account: &'a str,
-    settings: String,
+    settings: Effective,
 }
 
 impl<'a> Sshd<'a> {
     fn read(file: &'a Path, account: &'a str) -> Result<Self> {
-        // sshd says nothing without a host key that it can read.
-        let (key, mut key_file) =
-            (Ed25519Keypair::from_seed(&random_bytes()), tempfile::NamedTempFile::new()?);
-        key_file.write_all(PrivateKey::from(key).to_openssh(LineEnding::LF)?.as_bytes())?;
-        let program = sshd::program().map_err(|why| Cause::NoSshd.unless_known(why))?;
-        // An address for examples, so that a `Match` for loopback does not count.
-        let login = format!("user={account},host=sender,addr=192.0.2.1,laddr=192.0.2.2,lport=22");
-        let output = Command::new(program)
-            .args(["-T", "-C", &login, "-h"])
-            .arg(key_file.path())
-            .arg("-f")
-            .arg(file)
-            .stdin(Stdio::null())
-            .output()
-            .context("can't run sshd")?;
-        let words = String::from_utf8_lossy(&output.stderr);
-        let words: Vec<_> = words.lines().map(str::trim).take(3).collect();
-        ensure!(
-            output.status.success(),
-            Cause::SshdSettings.told(format!("sshd says: {}", words.join(" ")), "")
-        );
-        Ok(Self { file, account, settings: String::from_utf8_lossy(&output.stdout).into() })
+        sshd::program().map_err(|why| Cause::NoSshd.unless_known(why))?;
+        let settings = Effective::for_login(file, account);
+        let settings = settings.map_err(|why| Cause::SshdSettings.told(format!("{why:#}"), ""))?;
+        Ok(Self { file, account, settings })
     }
 
     fn get(&self, keyword: &str) -> &str {
-        let mut lines = self.settings.lines().filter_map(|line| line.split_once(' '));
-        lines.find(|(key, _)| key.eq_ignore_ascii_case(keyword)).map_or("", |(_, value)| value)
-    }
-
-    fn forces_dago(&self) -> bool {
-        self.get("ForceCommand").contains("dago-run")
+        self.settings.get(keyword).unwrap_or_default()
     }
 
     /// The line goes first, since sshd takes the first value that it meets.
@@ -161,7 +135,7 @@ impl<'a> Sshd<'a> {
         let failures = [
             self.forwarding(),
             lacks(
-                self.forces_dago(),
+                self.settings.forces_dago(),
                 "it gives senders a shell, and not DAGO",
                 &format!("ForceCommand exec {}", quoted(program)),
             ),
@@ -174,7 +148,7 @@ impl<'a> Sshd<'a> {
         let warnings = [
             lacks(self.get("PermitTTY") == "no", "it gives senders a terminal", "PermitTTY no"),
             lacks(self.get("PermitUserRC") == "no", "it runs ~/.ssh/rc", "PermitUserRC no"),
-            (!self.settings.to_ascii_lowercase().contains("\nsubsystem sftp ")).then(|| {
+            (!self.settings.all("Subsystem").any(|one| one.starts_with("sftp "))).then(|| {
                 let fix = "put `Subsystem sftp dago-sftp` before any `Match`, and restart sshd";
                 Cause::SshdSettings.told("scp and SFTP can't reach DAGO", fix)
             }),

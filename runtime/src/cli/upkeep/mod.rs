@@ -8,19 +8,15 @@ mod login;
 mod ps;
 mod trial;
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 
 use super::options::Format;
 use super::{json, print};
+use crate::host::AS_THE_ACCOUNT;
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
 use crate::spool::{Label, Stage};
 use crate::text::say;
-
-const AS_THE_ACCOUNT: &str = "run this as the host's account, as with `sudo -u dago`";
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -43,7 +39,6 @@ pub enum HostVerb {
 }
 
 pub fn main(verb: Verb, home: Home) -> Result<u8> {
-    require_own(&home)?;
     match verb {
         Verb::Doctor(arguments) => doctor::main(arguments, home),
         Verb::Ps(arguments) => ps::main(arguments, home),
@@ -51,24 +46,12 @@ pub fn main(verb: Verb, home: Home) -> Result<u8> {
 }
 
 pub fn host(verb: HostVerb, home: Home) -> Result<u8> {
-    require_own(&home)?;
     match verb {
         HostVerb::Check(arguments) => check::main(arguments, home),
         HostVerb::Drain(arguments) => drain::drain(arguments, home),
         HostVerb::Undrain => drain::undrain(home),
         HostVerb::Recover(format) => recover(home, format.json),
     }
-}
-
-/// Root would see another machine than the account does, and leave files that it can't change.
-fn require_own(home: &Home) -> Result<()> {
-    let is_others = |path: &Path| path.metadata().is_ok_and(|found| found.uid() != 0);
-    ensure!(
-        !nix::unistd::geteuid().is_root() || !is_others(&home.config) && !is_others(&home.spool()),
-        "{} is another account's; {AS_THE_ACCOUNT}",
-        home.config.display()
-    );
-    Ok(())
 }
 
 /// The wrong home must not pass for a host that is idle, or drained.
