@@ -59,6 +59,14 @@ fn a_controller_that_is_not_delegated() {
 }
 
 #[test]
+fn a_unit_that_delegates_nothing() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let unit = ["systemd-run", "--wait", "--collect", "--uid", ACCOUNT];
+    let _host = lab.build_host("a").settings("waive = []").under(&unit).as_root().start();
+    doctor(&lab).only_failure("cgroup", "no_delegation", "Delegate=yes");
+}
+
+#[test]
 fn no_linger_is_a_refusal_until_it_is_waived() {
     let (_turn, lab) = (turn(false), Lab::new());
     let (host, agent) = (system(&lab, "a", ""), lab.agent("agent", "echo ran"));

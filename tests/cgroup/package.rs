@@ -189,7 +189,9 @@ fn agents_outlive_the_login_at_the_systems_sshd() {
 fn ones_own_account_is_a_host() {
     // As a login does.
     root("systemctl start user@$(id -u you)").ok();
+    let locks_out = "mkdir -p .ssh; cp ada.pub .ssh/authorized_keys; dago host init --system-sshd";
+    typed("you", locks_out).refuses("would end the SSH logins of you");
     ada_follows(&follow("Under your own account"));
-    let send = "echo result ran >agent.code; tar -c agent.code | ssh you@penne";
+    let send = "echo result ran >agent.code; tar -c agent.code | ssh penne-dago";
     typed("ada", send).ok().prints("ran\n");
 }

@@ -56,6 +56,21 @@ fn only_a_name_that_is_given_joins_two_keys_and_one_can_be_revoked_alone() {
 }
 
 #[test]
+fn a_file_with_several_peoples_keys_makes_nobody_another() {
+    let lab = Lab::new();
+    let host = Made::init(&lab, "a");
+    let key = |who, comment| {
+        lab.identity(who).split(' ').take(2).chain([comment]).collect::<Vec<_>>().join(" ")
+    };
+    let [ada, desk, bob] = [key("ada", "ada@lap"), key("desk", "ada@desk"), key("bob", "bob@lap")];
+    host.verb(&["allow", &format!("{ada}\n{bob}")]).refuses("several people's");
+    host.verb(&["allow", &format!("{ada}\n{desk}")]).ok().says("allowed ada");
+    host.verb(&["allow", &format!("{ada}\n{bob}")]).refuses("several people's");
+    host.verb(&["revoke", &bob]).ok().says("was not listed");
+    host.verb(&["revoke", &desk]).ok().never_says("was not listed");
+}
+
+#[test]
 fn files_as_people_save_them_give_the_same_result_and_keep_their_comments() {
     let lab = Lab::new();
     let (clean, untidy) = (Made::init(&lab, "clean"), Made::init(&lab, "untidy"));
@@ -85,6 +100,7 @@ fn what_is_no_public_key_is_refused_with_the_cause_and_changes_nothing() {
     lab.bash("ssh-keygen -e -f ada/key.pub >putty; : >empty").ok();
     for (words, cause) in [
         (&["ada/key"][..], "a private key"),
+        (&[&*lab.read("ada/key")], "a private key"),
         (&["putty"], "ssh-keygen -i"),
         (&["options"], "line 1 is not a public key"),
         (&["utf16"], "not UTF-8"),

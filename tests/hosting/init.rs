@@ -76,3 +76,17 @@ fn a_host_in_unusual_xdg_folders_with_spaces_is_the_one_that_logins_reach() {
     assert_eq!(made.ssh("ada", "info --json").ok().json()["name"], "a");
     assert!(lab.path("état civil/dago/spool").exists());
 }
+
+#[test]
+fn a_unit_that_starts_another_home_is_pointed_out() {
+    let lab = Lab::new();
+    let init = |home| {
+        let mut dago = lab.command("dago");
+        dago.env("XDG_CONFIG_HOME", lab.path("xdg"))
+            .args(["--home", home, "host", "init", "--user"]);
+        dago.run().ok()
+    };
+    init("first");
+    init("first").never_says("another host's");
+    init("second").says("dago.service may be another host's");
+}

@@ -92,3 +92,16 @@ fn a_link_that_is_unsafe_or_incomplete_is_refused() {
     a.link(&b, as_printed).refuses("[keys.b] has another key");
     assert_eq!(a.read("ssh_config"), before);
 }
+
+#[test]
+fn no_agent_goes_to_a_host_whose_pinned_key_is_revoked() {
+    let lab = Lab::new();
+    let [a, b] = ["a", "b"].map(|name| Made::open(&lab, name));
+    a.welcome("ada", &[]);
+    b.link(&a, as_printed).ok();
+    a.link(&b, as_printed).ok();
+    let code = "[ $DAGO_HOP = 1 ] || go b; result $DAGO_HOST";
+    a.run("ada", code).ok().prints("b\n");
+    a.verb(&["revoke", "b/keys/sshd.pub"]).ok().says("unlinked b");
+    a.run("ada", code).ok().prints("a\n");
+}

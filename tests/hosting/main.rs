@@ -78,9 +78,9 @@ impl<'a> Made<'a> {
 
     /// Runs the lines for a sender that `allow` has printed, on the files that all senders read.
     fn follow(&self, allowed: Ran) {
-        let alias = format!("Host {}\nHostName {}\n", self.name, self.address);
-        self.lab.write(&format!("hosts/{}.ssh", self.name), alias);
         let words = allowed.ok().stdout.replace("~/.ssh/known_hosts", "known");
+        let words =
+            words.replace(&format!("Host {}-dago", self.name), &format!("Host {}", self.name));
         let words = words.replace("~/.ssh/config", &format!("hosts/{}.ssh", self.name));
         let lines: Vec<&str> = words.lines().filter(|line| line.starts_with("  ")).collect();
         assert!(lines.concat().contains(ACCOUNT), "{words}");

@@ -1,9 +1,9 @@
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use dago_tests::{Gate, Lab, Process, Run, echo_server, processes, until};
 use rustix::process::Signal;
 
-use crate::{Made, PORT};
+use crate::{Made, PORT, loopback};
 
 #[test]
 fn it_takes_agents_by_scp_and_gives_neither_a_shell_nor_a_tunnel() {
@@ -50,11 +50,31 @@ fn it_resumes_an_agent_though_nobody_calls() {
 fn its_port_closes_even_when_it_is_killed() {
     let lab = Lab::new();
     let mut host = Made::open(&lab, "a");
-    host.verb(&["serve"]).refuses("if its port is taken");
+    host.verb(&["serve"]).refuses("is taken");
     let address = format!("{}:{PORT}", host.address);
     assert!(TcpStream::connect(&address).is_ok());
     host.serving = None;
     until("the port closed", || TcpStream::connect(&address).is_err());
+}
+
+#[test]
+fn it_does_not_start_on_some_of_its_addresses() {
+    let lab = Lab::new();
+    let (host, second) = (Made::init(&lab, "a"), format!("{}:{PORT}", loopback()));
+    let _other = TcpListener::bind(&second).unwrap();
+    host.edit("sshd_config", "HostKey", &format!("ListenAddress {second}\nHostKey"));
+    host.verb(&["serve"]).refuses(&format!("{second} is taken"));
+}
+
+#[test]
+fn its_end_is_that_of_open_connections_too() {
+    let lab = Lab::new();
+    let mut host = Made::open(&lab, "a");
+    host.welcome("ada", &[]);
+    let _master = host.keep_connected("ada");
+    host.ssh("ada", "info").ok();
+    let _stopping = host.serving.take().unwrap().signal(Signal::TERM);
+    until("no request got through", || host.ssh("ada", "info").status == 255);
 }
 
 #[test]
@@ -66,6 +86,10 @@ fn it_does_not_start_on_settings_that_lead_round_dago_or_that_are_broken() {
         ("sshd_config", "DisableForwarding", "#DisableForwarding", "`DisableForwarding yes`"),
         ("sshd_config", "ForceCommand", "#ForceCommand", "`ForceCommand`"),
         ("sshd_config", "AllowUsers", "AlowUsers", "AlowUsers"),
+        ("sshd_config", "MaxSessions", " match Address 10.0.0.0/8\nMaxSessions", "a `Match`"),
+        ("sshd_config", "MaxSessions", "Include=more\nMaxSessions", "an `Include`"),
+        ("sshd_config", "dago-run --home ", "dago-run --home /copy/of", "another home"),
+        ("sshd_config", "/bin/dago-run", "/moved/dago-run", "which is gone"),
         ("host.toml", "#memory", "memroy", "memroy"),
     ] {
         host.edit(file, old, new);

@@ -72,6 +72,17 @@ fn a_share_that_the_agent_cannot_read_gets_a_fix_that_works() {
 }
 
 #[test]
+fn a_share_behind_a_folder_that_is_closed_to_the_account_gets_a_fix() {
+    let lab = Lab::new();
+    lab.write("outer/data/file", "");
+    let host = lab.host("a", &format!("shares = ['{}']", lab.at("outer/data")));
+    lab.bash("chmod 0 outer").ok();
+    let found = doctor(&lab, &host);
+    lab.bash("chmod 755 outer").ok();
+    found.only_failure("tier", "unreadable_share", &format!("chmod o+x {}`", lab.at("outer")));
+}
+
+#[test]
 fn an_sshd_that_forwards_is_told_from_one_that_does_not() {
     let (lab, echo) = (Lab::new(), dago_tests::echo_server("127.0.0.1"));
     let through = |host: &Host| {
@@ -103,7 +114,16 @@ fn the_homes_own_sshd_settings_are_found_and_judged() {
     judge("ForceCommand none").only_failure("sshd", "sshd_settings", "dago-run`");
     let misspelled = judge("Forcecomand x");
     assert!(misspelled.get("sshd", "failed")["detail"].as_str().unwrap().contains("line 1"));
-    let other = judge("ForceCommand exec dago-run --home '/else where'");
+    judge("DenyUsers dago*").only_failure("sshd", "sshd_settings", "`DenyUsers`");
+    judge("AllowGroups wheel").only_failure("sshd", "sshd_settings", "`AllowGroups`");
+    judge("Include /dev/null").only_failure("sshd", "sshd_settings", "remove line 1");
+    let moved = format!("ForceCommand /moved/dago-run --home {}", lab.at("a"));
+    judge(&moved).only_failure("sshd", "sshd_settings", "make `ForceCommand` run");
+    judge("ForceCommand exec dago-run").only_failure("sshd", "sshd_settings", "init` again");
+
+    let elsewhere = "ForceCommand exec dago-run --home '/else where'";
+    lab.write("other.sshd", format!("{elsewhere}\n{}", lab.read("hosts/a.sshd")));
+    let other = host.dago(&["doctor", "--json", "--sshd-config", "other.sshd"]).findings();
     assert!(other.get("sshd", "warning")["fix"].as_str().unwrap().contains("--home '/else where'"));
 }
 

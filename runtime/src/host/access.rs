@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use toml_edit::{Array, value};
 
-use super::keys::key_in;
+use super::keys::{OF_SEVERAL, key_in};
 use super::settings::Edit;
 use super::{PublicKeys, account_name, files, link};
 use crate::agent::Key;
@@ -115,11 +115,12 @@ fn name_for(edit: &Edit, grant: &Grant) -> Result<String> {
         // One authority may have an entry for each of several principals.
         Some(_) => Vec::new(),
     };
+    ensure!(grant.name.is_some() || [0, keys.len()].contains(&listed.len()), OF_SEVERAL);
     listed.extend(grant.name);
     listed.dedup();
     let name = match listed[..] {
         [] => {
-            let name = grant.keys.holder().context("the key's comment has no name; give --name")?;
+            let name = grant.keys.holder()?;
             let is_taken = config.keys.get(&name).is_some_and(|party| !party.key.is_empty())
                 || config.authority.contains_key(&name);
             ensure!(
@@ -142,7 +143,10 @@ fn name_for(edit: &Edit, grant: &Grant) -> Result<String> {
 
 pub struct Revoked {
     pub keys: Vec<Key>,
-    pub was_linked: bool,
+    /// The links that are gone: one of that name, and those that pinned one of the keys.
+    pub links: Vec<String>,
+    /// Whether any of the host's files had the name or one of the keys.
+    pub was_known: bool,
 }
 
 /// `who` is the name of a sender, a host or an authority; or a key, in any form.
@@ -165,6 +169,11 @@ pub fn revoke(home: &Home, who: &str) -> Result<Revoked> {
     };
     let is_gone = |line: &str| key_in(line).is_some_and(|key| keys.contains(&key));
     let is_stale = |line: &str| is_gone(line) || is_authority_called(line, who);
+    let mut links = link::pinning(home, &keys)?;
+    links.extend(was_linked.then(|| who.to_owned()));
+    let was_known = !links.is_empty()
+        || files::read(&home.authorized_keys())?.lines().any(is_stale)
+        || keys.iter().all(|&key| config.party(key).is_some());
     files::edit_lines(&home.authorized_keys(), is_stale, &[])?;
 
     let parties = config.keys.iter().map(|(name, party)| (PARTIES, name, &party.key));
@@ -189,8 +198,6 @@ pub fn revoke(home: &Home, who: &str) -> Result<Revoked> {
         edit.list(&[], "revoked")?.push(key.to_string());
     }
     edit.save()?;
-    if was_linked {
-        link::remove(&mut edit, who)?;
-    }
-    Ok(Revoked { keys, was_linked })
+    links.iter().try_for_each(|name| link::remove(&mut edit, name))?;
+    Ok(Revoked { keys, links: Vec::from_iter(links), was_known })
 }

@@ -30,7 +30,7 @@ pub fn word(path: &Path) -> Result<String> {
 /// Empty if there is no such file.
 pub fn read(path: &Path) -> Result<String> {
     let text = fs::read_to_string(path).or_else(disk::ignore_absence);
-    let text = text.with_context(|| format!("can't read {}", path.display()))?;
+    let text = text.with_context(|| format!("can't read {} as UTF-8 text", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

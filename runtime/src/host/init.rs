@@ -5,7 +5,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use ssh_key::PrivateKey;
 
@@ -42,6 +42,8 @@ pub struct Setup<'a> {
 pub struct Done {
     /// Each file, and whether it is new.
     pub files: Vec<(PathBuf, bool)>,
+    /// The files for systemd or the system's sshd that were kept, and say something else.
+    pub differing: Vec<PathBuf>,
     /// The commands that open the host.
     pub steps: Vec<String>,
 }
@@ -60,6 +62,11 @@ pub fn init(home: &Home, setup: &Setup) -> Result<Done> {
         _ => place.for_own_sshd(setup, &mut wanted)?,
     };
 
+    let differs = |(path, text): &&(PathBuf, String)| {
+        path.extension().is_some_and(|end| end == "service" || end == "conf")
+            && fs::read_to_string(path).is_ok_and(|kept| kept != *text)
+    };
+    let differing = wanted.iter().filter(differs).map(|(path, _)| path.clone()).collect();
     let login_key = HostKey::of(home)?.line("")?;
     wanted.push((home.keys().join("host.pub"), login_key + "\n"));
     let mut done = Vec::new();
@@ -74,7 +81,7 @@ pub fn init(home: &Home, setup: &Setup) -> Result<Done> {
         let path = path.with_extension("pub");
         done.push((path.clone(), create(&path, &(key.public_key().to_openssh()? + "\n"))?));
     }
-    Ok(Done { files: done, steps })
+    Ok(Done { files: done, differing, steps })
 }
 
 fn create(path: &Path, text: &str) -> Result<bool> {
@@ -203,6 +210,15 @@ impl<'a> Place<'a> {
             "this host has an sshd of its own; to change over, disable its unit and remove {}",
             self.home.sshd_config().display()
         );
+        let own_keys = crate::lookup::account().map(|one| one.dir.join(".ssh/authorized_keys"));
+        if let Some(file) = own_keys.filter(|file| file.exists()) {
+            bail!(
+                "that would end the SSH logins of {}; {AS_THE_ACCOUNT}, or use --user. If you mean \
+                 it, remove {} first",
+                self.account,
+                file.display()
+            );
+        }
         let body: String =
             self.confinement()?.lines().map(|line| format!("    {line}\n")).collect();
         let block = format!(

@@ -5,11 +5,13 @@ use std::io::{self, Read};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
-use ssh_key::{Certificate, PublicKey};
+use ssh_key::{Algorithm, Certificate, PublicKey};
 
 use crate::agent::Key;
 
 const MAX_BYTES: u64 = 64 << 10;
+pub(super) const OF_SEVERAL: &str = "these keys may be several people's; allow each by itself, or \
+                                     give --name if they are one's";
 
 /// One or more.
 #[derive(Debug, Clone)]
@@ -48,9 +50,13 @@ impl PublicKeys {
         self.0.iter().map(bare).collect()
     }
 
-    /// `ada`, of a key whose comment is `ada@laptop`.
-    pub fn holder(&self) -> Option<String> {
-        super::plain_name(self.0[0].comment().as_str_lossy().split('@').next()?).ok()
+    /// `ada`, of keys whose comments are `ada@laptop` and `ada@desk`.
+    pub fn holder(&self) -> Result<String> {
+        let holder = |key: &PublicKey| {
+            super::plain_name(key.comment().as_str_lossy().split('@').next()?).ok()
+        };
+        ensure!(self.0.iter().all(|key| holder(key) == holder(&self.0[0])), OF_SEVERAL);
+        holder(&self.0[0]).context("the key's comment has no name; give --name")
     }
 }
 
@@ -79,6 +85,10 @@ impl FromStr for PublicKeys {
             let key = PublicKey::from_openssh(&line).ok().with_context(|| {
                 format!("line {number} is not a public key, which is like `ssh-ed25519 AAAA…`")
             })?;
+            ensure!(
+                key.algorithm() != Algorithm::Dsa,
+                "line {number} is a DSA key, which sshd refuses; make one with `ssh-keygen -t ed25519`"
+            );
             if keys.iter().all(|earlier| earlier.key_data() != key.key_data()) {
                 keys.push(key);
             }

@@ -1,12 +1,15 @@
 //! The way to another host: its block in `ssh_config`, its pinned key, and leave to go there.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 
 use super::access::{self, Grant};
+use super::keys::key_in;
 use super::settings::Edit;
 use super::{PublicKeys, account_name, files, plain_name};
+use crate::agent::Key;
 use crate::policy::Home;
 use crate::services::keys::HostKey;
 
@@ -84,6 +87,13 @@ pub fn add(home: &Home, link: &Link) -> Result<()> {
 pub(super) fn exists(home: &Home, name: &str) -> Result<bool> {
     let begin = format!("{BEGIN}{name}");
     Ok(files::read(&home.ssh_config())?.lines().any(|line| line.trim() == begin))
+}
+
+/// The names of the links that pin one of `keys`.
+pub(super) fn pinning(home: &Home, keys: &[Key]) -> Result<BTreeSet<String>> {
+    let pins = files::read(&home.known_hosts())?;
+    let pins = pins.lines().filter(|line| key_in(line).is_some_and(|key| keys.contains(&key)));
+    Ok(pins.filter_map(|line| Some(line.trim_end().rsplit_once(" link:")?.1.to_owned())).collect())
 }
 
 pub(super) fn remove(edit: &mut Edit, name: &str) -> Result<()> {

@@ -2,17 +2,21 @@
 
 use std::env;
 use std::fs;
+use std::io;
+use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::sshd::{self, Effective};
 use super::{AS_THE_ACCOUNT, files, settings};
+use crate::jail::live;
 use crate::journey::{Site, dispatch, removal};
 use crate::policy::{Home, Host};
 use crate::sys::{self, signals};
@@ -35,7 +39,7 @@ pub fn serve(home: &Home) -> Result<()> {
     let (host, config) = (settings::load(home)?, home.sshd_config());
     ensure!(!nix::unistd::geteuid().is_root(), "a host does not run as root; {AS_THE_ACCOUNT}");
     ensure!(config.exists(), "there is no {}; `dago host init` writes it", config.display());
-    check(&config)?;
+    check(home)?;
     // This moves us to a leaf of the delegated cgroup, where sshd and its sessions then start.
     for missing in host.unattended_machine()?.missing {
         say(format_args!("{} is waived: {}", missing.protection, missing.protection.loss()));
@@ -43,18 +47,46 @@ pub fn serve(home: &Home) -> Result<()> {
     signals::catch_interrupts();
     let mut sshd = start(home)?;
     let ended = watch(home, &mut sshd);
-    let _ = sshd.kill();
-    sshd.wait()?;
+    stop(sshd)?;
     ended
 }
 
-fn check(config: &Path) -> Result<()> {
-    let (sshd, shown) = (Effective::of(config)?, config.display());
+fn check(home: &Home) -> Result<()> {
+    let config = home.sshd_config();
+    let (sshd, shown) = (Effective::of(&config)?, config.display());
+    sshd.check_as_own(home).context("sshd's settings are not safe")?;
     for (keyword, value) in REQUIRED {
         ensure!(sshd.get(keyword) == Some(value), "{shown} must have `{keyword} {value}`");
     }
     ensure!(sshd.forces_dago(), "{shown} must have a `ForceCommand` that runs dago-run");
+    if let Some(program) = sshd.lost_program() {
+        bail!("sshd would run {}, which is gone; {}", program.display(), sshd::renew(home));
+    }
+    // sshd is content with any one of its addresses.
+    for address in sshd.all("ListenAddress") {
+        let is_taken = |error: io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        ensure!(
+            !TcpListener::bind(address).is_err_and(is_taken),
+            "{address} is taken; stop what listens there, or change Port in {shown}"
+        );
+    }
     Ok(())
+}
+
+/// Ends sshd and its connections, since one that is open would go on bringing agents.
+fn stop(mut sshd: Child) -> Result<()> {
+    // The number of one that has been waited for may be another's by now.
+    let mut all = Vec::from_iter(sshd.try_wait()?.is_none().then(|| sshd.id()));
+    while let Some(pid) = all.pop() {
+        let children = live::read(pid, &format!("task/{pid}/children"));
+        let children = children.split_whitespace().filter_map(|child| child.parse().ok());
+        all.extend(children.filter(|&child| live::read(child, "comm").starts_with("sshd")));
+        if pid != sshd.id() {
+            let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
+        }
+    }
+    let _ = sshd.kill();
+    Ok(sshd.wait().map(drop)?)
 }
 
 /// Returns once sshd listens, which is when it writes its PID file.
@@ -73,8 +105,7 @@ fn start(home: &Home) -> Result<Child> {
     let mut sshd = command.spawn().context("can't run sshd")?;
     while !fs::read_to_string(&pid_file).is_ok_and(|pid| pid.trim() == sshd.id().to_string()) {
         if sshd.try_wait()?.is_some() {
-            let config = home.sshd_config();
-            bail!("sshd did not start; if its port is taken, change Port in {}", config.display());
+            bail!("sshd did not start; mend what it says in {}", home.sshd_config().display());
         }
         wait::sleep(Duration::from_millis(20), &mut wait::until_interrupted)?;
     }

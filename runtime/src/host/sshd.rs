@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{PublicKeys, account_name, settings};
 use crate::policy::Home;
@@ -26,6 +26,11 @@ pub fn program() -> Result<PathBuf> {
 /// The private half of the key by which the account's own sshd is known.
 pub(super) fn key_file(home: &Home) -> PathBuf {
     home.keys().join("sshd")
+}
+
+/// The fix for an `sshd_config` that has been copied or moved.
+pub(super) fn renew(home: &Home) -> String {
+    format!("remove {}, and run `dago host init` again", home.sshd_config().display())
 }
 
 /// What sshd makes of a file.
@@ -67,8 +72,54 @@ impl Effective {
         self.all(keyword).next()
     }
 
+    fn forced_words(&self) -> impl Iterator<Item = String> {
+        self.get("ForceCommand").and_then(shlex::split).into_iter().flatten()
+    }
+
     pub fn forces_dago(&self) -> bool {
         self.get("ForceCommand").is_some_and(|command| command.contains("dago-run"))
+    }
+
+    /// The forced `dago-run`, if it is not there.
+    pub fn lost_program(&self) -> Option<PathBuf> {
+        let program = self.forced_words().map(PathBuf::from).find(|one| one.ends_with("dago-run"));
+        program.filter(|program| program.is_absolute() && !program.exists())
+    }
+
+    /// The folder of the settings that logins get, if that is not `home`'s.
+    pub fn other_home(&self, home: &Home) -> Option<PathBuf> {
+        let set = |name: &str| self.all("SetEnv").find_map(|one| one.strip_prefix(name));
+        let usual = || Some(crate::lookup::account()?.dir.join(".config/dago"));
+        let mut words = self.forced_words().skip_while(|word| !word.starts_with("--home"));
+        let given = words.next().and_then(|word| match word.strip_prefix("--home=") {
+            Some(folder) => Some(folder.into()),
+            None => words.next(),
+        });
+        let served = (given.as_deref().or(set("DAGO_HOME=")).map(PathBuf::from))
+            .or_else(|| Some(Path::new(set("XDG_CONFIG_HOME=")?).join("dago")))
+            .or_else(usual)?;
+        let is_other = served.canonicalize().ok() != home.config.canonicalize().ok();
+        (is_other && self.forces_dago()).then_some(served)
+    }
+
+    /// What is wrong with the settings of `home`'s own sshd in particular.
+    pub fn check_as_own(&self, home: &Home) -> Result<()> {
+        let path = home.sshd_config();
+        // `sshd -T` tells of one login only, and these could give another a shell.
+        for (number, line) in (1..).zip(String::from_utf8_lossy(&fs::read(&path)?).lines()) {
+            let mut words = line.split([' ', '\t', '=', '"']).filter(|word| !word.is_empty());
+            let keyword = words.next().unwrap_or_default().to_ascii_lowercase();
+            ensure!(
+                keyword != "match" && keyword != "include",
+                "a `Match` or an `Include` could lead senders past the jail; remove line {number} \
+                 of {}, and limit a key with `from=` in authorized_keys",
+                path.display()
+            );
+        }
+        if let Some(other) = self.other_home(home) {
+            bail!("it leads to another home, {}; {}", other.display(), renew(home));
+        }
+        Ok(())
     }
 }
 

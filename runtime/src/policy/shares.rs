@@ -5,10 +5,12 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Home;
-use crate::jail::{Share, account};
+use crate::jail::Share;
+use crate::jail::diagnosis::{Cause, Diagnosis, quoted};
+use crate::lookup::account;
 
 /// Those asked for, or all that are granted if none is; each with a canonical source and a place.
 pub(super) fn resolve(home: &Home, granted: &[Share], asked: &[Share]) -> Result<Vec<Share>> {
@@ -32,6 +34,9 @@ pub(super) fn resolve(home: &Home, granted: &[Share], asked: &[Share]) -> Result
     for share in chosen {
         let source = match share.source.canonicalize() {
             Err(error) if share.optional && error.kind() == ErrorKind::NotFound => continue,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!(closed(&share.source))
+            }
             found => found.with_context(|| format!("can't share {}", share.source.display()))?,
         };
         let place =
@@ -57,6 +62,15 @@ pub(super) fn resolve(home: &Home, granted: &[Share], asked: &[Share]) -> Result
         "every jail sees /usr, so DAGO's home can't be in it; move it, to /var/lib say"
     );
     Ok(resolved)
+}
+
+/// The account itself can't get to `source`.
+fn closed(source: &Path) -> Diagnosis {
+    let folder = source.ancestors().find(|folder| folder.exists()).unwrap_or(source);
+    Cause::UnreadableShare.told(
+        format!("can't share {}: the account may not enter {}", source.display(), folder.display()),
+        format!("run `chmod o+x {}`, or move the data", quoted(folder)),
+    )
 }
 
 fn guard_secrets(home: &Home, source: &Path) -> Result<()> {

@@ -11,6 +11,7 @@ use crate::text::{printable, say};
 #[derive(clap::Args)]
 pub struct Allow {
     /// A .pub file, the line that is in it, or - for standard input
+    #[arg(allow_hyphen_values = true)]
     key: String,
     /// The tier of host.toml that its agents get [default: default]
     #[arg(long)]
@@ -32,6 +33,7 @@ pub struct Allow {
 #[derive(clap::Args)]
 pub struct Revoke {
     /// A name that `allow` or `link` listed; or a key as for `allow`, or its SHA256:… fingerprint
+    #[arg(allow_hyphen_values = true)]
     who: String,
 }
 
@@ -57,27 +59,42 @@ pub fn allow(arguments: &Allow, home: &Home) -> Result<String> {
     Ok(words)
 }
 
-/// The `Match` leaves the sender's other logins on that machine as they are.
+/// They leave the sender's other logins on that machine as they are.
 fn directions(door: &Door) -> String {
-    let Door { user, address, port, .. } = door;
+    let Door { name, user, address, port, .. } = door;
+    let login = format!("{user}@{address}");
+    let (target, block) = match (*port, *user) {
+        (22, _) => (login, None),
+        (_, "dago") => (login, Some(format!("Match host {address} user {user}"))),
+        // Any other account may have a shell on port 22 as well.
+        _ => {
+            let alias = format!("{}-dago", plain_name(name).unwrap_or(address.clone()));
+            let block = format!("Host {alias}\\n  HostName {address}\\n  User {user}");
+            (alias, Some(block))
+        }
+    };
     let mut words = format!(
-        "\nA sender runs this once, and can then `dago send {user}@{address} AGENT`:\n\n  \
+        "\nA sender runs this once, and can then `dago send {target} AGENT`:\n\n  \
          echo '{}' >> ~/.ssh/known_hosts\n",
         door.pin()
     );
-    if *port != 22 {
-        let block = format!("Match host {address} user {user}\\n  Port {port}");
-        words += &format!("  printf '\\n{block}\\n' >> ~/.ssh/config\n");
+    if let Some(block) = block {
+        words += &format!("  printf '\\n{block}\\n  Port {port}\\n' >> ~/.ssh/config\n");
     }
     words
 }
 
 pub fn revoke(Revoke { who }: &Revoke, home: &Home) -> Result<String> {
-    let Revoked { keys, was_linked } = access::revoke(home, who)?;
+    let Revoked { keys, links, was_known } = access::revoke(home, who)?;
     let mut words: String = keys.iter().map(|key| format!("revoked {key}\n")).collect();
-    if was_linked || keys.is_empty() {
-        let verb = if was_linked { "unlinked" } else { "removed" };
-        words += &format!("{verb} {}\n", printable(who.trim()));
+    words.extend(links.iter().map(|name| format!("unlinked {}\n", printable(name))));
+    if words.is_empty() {
+        words = format!("removed {}\n", printable(who.trim()));
+    }
+    if !was_known {
+        say(
+            "that key was not listed here; unless it has a certificate, look whether it is the right one",
+        );
     }
     Ok(words)
 }

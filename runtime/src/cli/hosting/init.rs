@@ -1,6 +1,7 @@
 //! `dago host init`.
 
 use std::net::IpAddr;
+use std::path::Path;
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -52,7 +53,10 @@ pub fn init(arguments: &Init, home: &Home) -> Result<String> {
         port: port.unwrap_or(DEFAULT_PORT),
         waive,
     };
-    let Done { files, steps } = init::init(home, &setup)?;
+    let Done { files, differing, steps } = init::init(home, &setup)?;
+    for file in differing {
+        say(format_args!("{} may be another host's; to get this one's, remove it", file.display()));
+    }
     for (option, is_given, file) in [
         ("--name", name.is_some(), home.host_toml()),
         ("--waive", !waive.is_empty(), home.host_toml()),
@@ -80,5 +84,10 @@ pub fn init(arguments: &Init, home: &Home) -> Result<String> {
     );
     words += "\nThen open the host:\n\n";
     words.extend(steps.iter().map(|step| format!("  {step}\n")));
+    if route == Route::SystemSshd {
+        words += "\nFrom then on, SSH gives this account no shell.\n";
+    } else if !Path::new("/run/systemd/system").exists() {
+        words += &format!("\nNo systemd runs here. Without it, run `dago{option} host serve`.\n");
+    }
     Ok(words + &format!("\n`dago{option} doctor` shows whether each protection is in force.\n"))
 }

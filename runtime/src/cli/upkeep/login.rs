@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use nix::unistd::geteuid;
+use wildmatch::WildMatch;
 
 use super::findings::Findings;
 use crate::host::sshd::{self, Effective};
@@ -119,12 +120,29 @@ impl<'a> Sshd<'a> {
         Some(Cause::SshdForwards.told(what, self.to_set(line)))
     }
 
-    /// The `--home` of the forced command, if that is not `host`'s.
-    fn other_home(&self, host: &Host) -> Option<String> {
-        let words = shlex::split(self.get("ForceCommand"))?;
-        let home = words.into_iter().skip_while(|word| word != "--home").nth(1)?;
-        (Path::new(&home).canonicalize().ok() != host.home.config.canonicalize().ok())
-            .then_some(home)
+    /// The setting that keeps the account from logging in, if one does.
+    fn shuts_out(&self) -> Option<Diagnosis> {
+        let groups = Command::new("id").arg("-Gn").output().ok()?.stdout;
+        let groups = String::from_utf8_lossy(&groups);
+        let groups: Vec<_> = groups.split_whitespace().collect();
+        for (kind, names) in [("Users", &[self.account][..]), ("Groups", &groups)] {
+            let (allow, deny) = (format!("Allow{kind}"), format!("Deny{kind}"));
+            let fits =
+                |pattern: &str| names.iter().any(|name| WildMatch::new(pattern).matches(name));
+            // `user@address` lets some senders in, and shuts only some out.
+            let lets_in = |pattern: &str| fits(pattern.split('@').next().unwrap_or_default());
+            let fix = if self.settings.all(&deny).any(fits) {
+                format!("take it out of `{deny}`")
+            } else if self.settings.get(&allow).is_some() && !self.settings.all(&allow).any(lets_in)
+            {
+                format!("add {} to `{allow}`", names.first()?)
+            } else {
+                continue;
+            };
+            let what = format!("it does not let {} log in", self.account);
+            return Some(Cause::SshdSettings.told(what, fix + ", and restart sshd"));
+        }
+        None
     }
 
     fn examine(&self, host: &Host, findings: &mut Findings) {
@@ -132,12 +150,22 @@ impl<'a> Sshd<'a> {
             (!is_set).then(|| Cause::SshdSettings.told(what, self.to_set(&format!("`{line}`"))))
         };
         let program = std::env::current_exe().unwrap_or_default().with_file_name("dago-run");
+        let is_own = self.file == host.home.sshd_config();
+        if is_own && let Err(why) = self.settings.check_as_own(&host.home) {
+            let why = Cause::SshdSettings.unless_known(why);
+            return findings.on("sshd").of(self.file.display()).fail(why);
+        }
         let failures = [
             self.forwarding(),
+            self.shuts_out(),
+            self.settings.lost_program().map(|lost| {
+                let fix = format!("make `ForceCommand` run {}, and restart sshd", quoted(&program));
+                Cause::SshdSettings.told(format!("it runs {}, which is gone", lost.display()), fix)
+            }),
             lacks(
                 self.settings.forces_dago(),
                 "it gives senders a shell, and not DAGO",
-                &format!("ForceCommand exec {}", quoted(program)),
+                &format!("ForceCommand exec {}", quoted(&program)),
             ),
             lacks(
                 self.get("ExposeAuthInfo") == "yes",
@@ -152,9 +180,9 @@ impl<'a> Sshd<'a> {
                 let fix = "put `Subsystem sftp dago-sftp` before any `Match`, and restart sshd";
                 Cause::SshdSettings.told("scp and SFTP can't reach DAGO", fix)
             }),
-            self.other_home(host).map(|home| {
+            self.settings.other_home(&host.home).map(|home| {
                 let fix = format!("to examine that, run `dago doctor --home {}`", quoted(&home));
-                Cause::NotChecked.told(format!("it serves another home, {home}"), fix)
+                Cause::NotChecked.told(format!("it serves another home, {}", home.display()), fix)
             }),
         ];
         let file = self.file.display();
