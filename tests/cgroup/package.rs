@@ -35,7 +35,8 @@ impl Drop for Penne {
         }
         root(
             "set +e; ! test -e /usr/bin/dago || dpkg --purge dago
-             systemctl mask --now --no-reload ssh; hostname guest; sed -i /penne/d /etc/hosts
+             systemctl mask --now --no-reload ssh; mkdir -p /run/sshd
+             hostname guest; sed -i /penne/d /etc/hosts
              rm -f /etc/sudoers.d/page /etc/ssh/sshd_config.d/dago.conf /etc/systemd/system/dago*
              for who in dago you; do loginctl disable-linger $who && systemctl stop user@$(id -u $who); done
              for who in dago penne ada you; do pkill -KILL -u $who; userdel --force --remove $who; done",
@@ -134,6 +135,7 @@ fn the_page_makes_a_host_in_each_of_its_ways() {
     let forget = "rm -r ~ada/.ssh/known_hosts; rm -rf ~dago/.config ~dago/.local";
     agents_outlive_the_login_at_the_systems_sshd();
     root("systemctl disable --now --no-reload dago-recover.timer; systemctl stop ssh").ok();
+    root("rm /etc/ssh/sshd_config.d/dago.conf").ok();
     root("loginctl disable-linger dago; systemctl stop user@$(id -u dago)").ok();
     root(forget).ok();
     ones_own_account_is_a_host();
