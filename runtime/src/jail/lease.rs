@@ -11,8 +11,9 @@ use nix::unistd::geteuid;
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::ids::{UidRange, account};
+use super::ids::UidRange;
 use crate::disk::make_private_folder;
+use crate::lookup::account;
 
 /// Every UID of the range is leased.
 #[derive(Debug)]
