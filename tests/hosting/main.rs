@@ -78,6 +78,7 @@ impl<'a> Made<'a> {
 
     /// Runs the lines for a sender that `allow` has printed, on the files that all senders read.
     fn follow(&self, allowed: Ran) {
+        self.lab.write(&format!("hosts/{}.ssh", self.name), "");
         let words = allowed.ok().stdout.replace("~/.ssh/known_hosts", "known");
         let words =
             words.replace(&format!("Host {}-dago", self.name), &format!("Host {}", self.name));
