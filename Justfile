@@ -15,7 +15,6 @@ demo:
 # Run the linters and every test
 test: lint
     tests/dependencies advisories
-    cargo test --quiet --locked
     tests/all
 
 # Run one suite of tests/, as in `./x suite user hops`

@@ -1,9 +1,10 @@
 #!/bin/bash
 # ./x demo | test | package | bench | soak | ...: install what the task needs, then run it from the Justfile.
 set -euo pipefail
+shopt -s extglob
 cd "$(dirname "$0")"
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/dago-tools
-export PATH=$tools/bin:$PATH:$HOME/.cargo/bin DAGO_PYTHON_TOOLS=$tools/python/bin
+export PATH=$PATH:$HOME/.cargo/bin DAGO_PYTHON_TOOLS=$tools/python/bin
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -24,7 +25,7 @@ command -v cargo >/dev/null || {
   exit 1
 }
 case ${1:-} in
-  test | lint | suite) lists=(tests/packages/*.txt) ;;
+  test | lint | suite) lists=(tests/packages/!(bench).txt) ;;
   bench | soak) lists=(tests/packages/{base,"$1"}.txt) ;;
   *) lists=(tests/packages/base.txt) ;;
 esac
@@ -39,8 +40,5 @@ if [[ ${1:-} =~ ^(test|lint)$ && ! -x $tools/python/bin/mypy ]]; then
   /usr/bin/python3 -m venv "$tools/python"
   "$tools/python/bin/pip" install --quiet ruff==0.17.8 mypy==2.5.0
 fi
-if ! command -v just >/dev/null; then
-  echo "./x: building just into $tools" >&2
-  CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --locked --debug --root "$tools" just@1.40.0
-fi
-exec just "$@"
+just=$(command -v just || tests/tool just 1.48.1)
+exec "$just" "$@"
