@@ -52,5 +52,6 @@ mod wait;
 
 mod sys;
 
+mod sha256;
 mod text;
 mod units;

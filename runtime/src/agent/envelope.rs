@@ -8,9 +8,10 @@ use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::inventory::{Baseline, Inventory};
-use super::signed::{Signed, digest};
+use super::signed::Signed;
 use super::trail::Extent;
 use super::{Header, Key, Settings, Stop};
+use crate::sha256;
 use crate::units::Time;
 
 const DIGITS: usize = 20;
@@ -28,7 +29,7 @@ impl Id {
     }
 
     fn derive(from: String) -> Self {
-        Self(digest(from)[..DIGITS].to_owned())
+        Self(sha256::of(from)[..DIGITS].to_owned())
     }
 
     pub fn is_child(&self) -> bool {
@@ -140,7 +141,7 @@ impl Envelope {
     pub fn link_before(&self, hop: usize) -> String {
         match hop.checked_sub(1) {
             Some(before) => self.trail[before].digest().to_owned(),
-            None => digest(format!("{}\0{}", self.first_id(), self.owner)),
+            None => sha256::of(format!("{}\0{}", self.first_id(), self.owner)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -10,11 +10,11 @@ use anyhow::{Result, bail, ensure};
 use dago_wire::data::{Data, MAX_BYTES, Value};
 use dago_wire::{DATA, RESULT};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use wildmatch::WildMatch;
 
 use super::archive::Kind;
-use super::{returned, scan, signed};
+use super::{returned, scan};
+use crate::sha256;
 use crate::units::Size;
 
 /// Names and endings that an interpreter or a loader may pick up without being told to.
@@ -34,11 +34,7 @@ impl Inventory {
         scan::entries(archive, Size::ANY, |entry, body| {
             let digest = match &entry.kind {
                 Kind::Folder => return Ok(()),
-                Kind::File { .. } => {
-                    let mut hasher = Sha256::new();
-                    io::copy(body, &mut hasher)?;
-                    hex::encode(hasher.finalize())
-                }
+                Kind::File { .. } => sha256::of_all(body)?,
                 Kind::Symlink(target) => format!("-> {}", name(target)),
                 Kind::HardLink(target) => files.get(&name(target)).cloned().unwrap_or_default(),
             };
@@ -54,7 +50,7 @@ impl Inventory {
     }
 
     pub fn digest(&self) -> String {
-        signed::digest(serde_json::json!(self.0).to_string())
+        sha256::of(serde_json::json!(self.0).to_string())
     }
 }
 

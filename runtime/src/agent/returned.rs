@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
-use sha2::{Digest, Sha256};
 
 use super::archive::{self, Entry, Writer};
 use super::scan;
+use crate::sha256;
 use crate::units::Size;
 
 /// Where a file's bytes lie in its archive.
@@ -29,10 +29,8 @@ impl Stored {
         Ok(archive.take(self.size))
     }
 
-    fn digest(self, archive: &File) -> io::Result<[u8; 32]> {
-        let mut hasher = Sha256::new();
-        io::copy(&mut self.open(archive)?, &mut hasher)?;
-        Ok(hasher.finalize().into())
+    fn digest(self, archive: &File) -> io::Result<String> {
+        sha256::of_all(self.open(archive)?)
     }
 }
 

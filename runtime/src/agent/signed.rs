@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned, de::Error};
-use sha2::{Digest, Sha256};
-use ssh_key::{PublicKey, SshSig};
+use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
 
 use super::Key;
+use crate::sha256;
 
 const VERSION: u32 = 1;
 
@@ -25,6 +25,17 @@ pub trait Signer {
 
     /// Returns the signature as PEM.
     fn sign(&self, namespace: &str, text: &str) -> Result<String>;
+}
+
+impl Signer for PrivateKey {
+    fn key(&self) -> Key {
+        self.public_key().key_data().into()
+    }
+
+    fn sign(&self, namespace: &str, text: &str) -> Result<String> {
+        let signature = PrivateKey::sign(self, namespace, HashAlg::Sha512, text.as_bytes())?;
+        Ok(signature.to_pem(LineEnding::LF)?)
+    }
 }
 
 /// It travels as the very text that was signed. Only [`Self::verify`] checks the signature.
@@ -67,7 +78,7 @@ impl<T: Statement> Signed<T> {
     pub fn parse(text: String, signature: String) -> Result<Self> {
         let Version { version } = serde_json::from_str(&text)?;
         ensure!(version == VERSION, "it is signed in format {version}; upgrade the older DAGO");
-        let (body, digest) = (serde_json::from_str(&text)?, digest(&text));
+        let (body, digest) = (serde_json::from_str(&text)?, sha256::of(&text));
         Ok(Self(Arc::new(Parsed { parts: Parts { text, signature }, body, digest })))
     }
 
@@ -111,9 +122,4 @@ impl<'de, T: Statement> Deserialize<'de> for Signed<T> {
         let Parts { text, signature } = Parts::deserialize(input)?;
         Self::parse(text, signature).map_err(D::Error::custom)
     }
-}
-
-/// SHA-256, in hexadecimal.
-pub fn digest(bytes: impl AsRef<[u8]>) -> String {
-    hex::encode(Sha256::digest(bytes))
 }

@@ -5,11 +5,11 @@ use std::io::{self, Read};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::inventory::Baseline;
 use super::signed::Statement;
 use super::{Id, Key, Report, returned};
+use crate::sha256;
 use crate::units::Time;
 
 /// One finished visit.
@@ -76,20 +76,21 @@ impl Extent {
     }
 
     pub fn of_result(mut result: impl Read) -> Result<Self> {
-        let mut hasher = Sha256::new();
+        let mut hasher = sha256::Hasher::default();
         let bytes = io::copy(&mut result, &mut hasher)?;
-        Ok(Self { bytes, digest: hex::encode(hasher.finalize()) })
+        Ok(Self { bytes, digest: hasher.so_far() })
     }
 
     /// For each of `extents`, whether the result in `archive` still starts with it.
     pub fn kept_in(archive: &File, extents: &[&Self]) -> Result<Vec<bool>> {
         let mut order: Vec<usize> = (0..extents.len()).collect();
         order.sort_by_key(|&index| extents[index].bytes);
-        let (mut result, mut hasher, mut read) = (returned::result(archive)?, Sha256::new(), 0);
+        let (mut result, mut hasher, mut read) =
+            (returned::result(archive)?, sha256::Hasher::default(), 0);
         let mut kept = vec![false; extents.len()];
         for index in order {
             read += io::copy(&mut result.by_ref().take(extents[index].bytes - read), &mut hasher)?;
-            kept[index] = hex::encode(hasher.clone().finalize()) == extents[index].digest;
+            kept[index] = hasher.so_far() == extents[index].digest;
         }
         Ok(kept)
     }

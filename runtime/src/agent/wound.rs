@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Key;
 use super::sealed::{self, Identity, Recipient};
-use super::signed::{self, Signed, Signer, Statement};
+use super::signed::{Signed, Signer, Statement};
+use crate::sha256;
 use crate::units::Size;
 
 /// The largest archive whose armour fits in a request.
@@ -35,7 +36,7 @@ pub fn wind(archive: &[u8], host: &Recipient, owner: Key, signer: &dyn Signer) -
         signer: signer.key(),
         owner,
         recipient: host.to_string(),
-        archive: signed::digest(archive),
+        archive: sha256::of(archive),
     };
     let label = serde_json::to_vec(&Signed::new(&label, signer)?)?;
     sealed::seal(host, &[&label, &b"\n"[..], archive].concat())
@@ -51,7 +52,7 @@ pub fn unwind(armour: &[u8], host: &Identity, owner: Key, signer: Key) -> Result
     ensure!(label.owner == owner, "it was wound for another owner than {owner}");
     label.verify().context("its signature is bad")?;
     ensure!(label.signer == signer, "it is signed by {}, not by {signer}", label.signer);
-    ensure!(label.archive == signed::digest(archive), "it was changed after it was signed");
+    ensure!(label.archive == sha256::of(archive), "it was changed after it was signed");
     ensure!(label.recipient == host.to_public().to_string(), "it was signed for another host");
     Ok(archive.to_vec())
 }

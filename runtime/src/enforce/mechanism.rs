@@ -5,11 +5,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::{Deserialize, Deserializer};
-use sha2::{Digest, Sha256};
 
 use super::condition::{Condition, Counter};
 use super::pattern::{Automaton, Pattern};
 use super::{Event, Term, names};
+use crate::sha256;
 
 const MAX_ACTIONS: usize = 16;
 
@@ -112,7 +112,7 @@ impl Mechanism {
         ))?;
         let rule = Rule {
             name: self.name.clone(),
-            fingerprint: hex::encode(&Sha256::digest(meaning)[..8]),
+            fingerprint: sha256::of(meaning)[..16].to_owned(),
             terms,
             automaton,
             on: self.expect.is_none().then_some(on),

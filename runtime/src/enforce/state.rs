@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::condition::Counter;
 use super::{Event, Rules};
+use crate::sha256;
 
 #[derive(Debug, Clone, Default)]
 pub struct State {
@@ -120,6 +120,6 @@ impl State {
 }
 
 fn digest(event: &Event) -> u64 {
-    let digest = Sha256::digest(format!("{}\0{}", event.name, event.arguments.join("\0")));
-    digest[..8].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+    let digest = sha256::of(format!("{}\0{}", event.name, event.arguments.join("\0")));
+    u64::from_str_radix(&digest[..16], 16).unwrap_or_default()
 }

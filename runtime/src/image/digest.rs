@@ -1,18 +1,19 @@
 //! SHA-256 digests, as OCI writes them.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 
 use anyhow::{Result, ensure};
-use sha2::{Digest, Sha256};
+
+use crate::sha256;
 
 const PREFIX: &str = "sha256:";
 
 pub(super) fn of(bytes: &[u8]) -> String {
-    written(Sha256::new_with_prefix(bytes))
+    written(sha256::of(bytes))
 }
 
-fn written(hash: Sha256) -> String {
-    format!("{PREFIX}{}", hex::encode(hash.finalize()))
+fn written(hash: String) -> String {
+    format!("{PREFIX}{hash}")
 }
 
 pub(super) fn verify(found: &str, stated: &str) -> Result<()> {
@@ -25,17 +26,17 @@ pub(super) fn verify(found: &str, stated: &str) -> Result<()> {
 }
 
 /// Hashes all that is read through it.
-pub(super) struct Hashing<R>(R, Sha256);
+pub(super) struct Hashing<R>(R, sha256::Hasher);
 
 impl<R: Read> Hashing<R> {
     pub fn new(input: R) -> Self {
-        Self(input, Sha256::new())
+        Self(input, sha256::Hasher::default())
     }
 
     /// Reads the rest, and gives the digest of the whole.
     pub fn finish(mut self) -> io::Result<String> {
         io::copy(&mut self, &mut io::sink())?;
-        Ok(written(self.1))
+        Ok(written(self.1.so_far()))
     }
 }
 
@@ -43,7 +44,7 @@ impl<R: Read> Read for Hashing<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         crate::wait::until_interrupted()?;
         let length = self.0.read(buffer)?;
-        self.1.update(&buffer[..length]);
+        self.1.write_all(&buffer[..length])?;
         Ok(length)
     }
 }

@@ -16,6 +16,8 @@ use crate::sys::TaskClock;
 const FASTEST_GROWTH: f64 = 4e9;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
+/// For a jail that has not run for some time.
+const INTERVAL_ASLEEP: Duration = Duration::from_secs(1);
 /// A program that its user may run and not read drops out of the task clock.
 const TRUST_IN_CLOCK: Duration = Duration::from_secs(1);
 
@@ -42,6 +44,8 @@ pub(super) struct Meter {
     taken: Option<Instant>,
     /// The kernel's count of CPU time at that moment. Zero if there is none.
     clock: Duration,
+    /// When the jail was last seen to have run.
+    awake: Instant,
 }
 
 impl Meter {
@@ -58,6 +62,7 @@ impl Meter {
             cost,
             taken: None,
             clock,
+            awake: Instant::now(),
         }
     }
 
@@ -69,7 +74,9 @@ impl Meter {
         };
         // A jail that has not run has not changed, and a host may have a thousand that sleep.
         let is_recent = self.taken.is_some_and(|taken| start - taken < TRUST_IN_CLOCK);
-        if is_recent && clock == self.clock && !clock.is_zero() {
+        if clock != self.clock || clock.is_zero() {
+            self.awake = start;
+        } else if is_recent {
             return Ok(&self.usage);
         }
         (self.taken, self.clock) = (Some(start), clock);
@@ -120,12 +127,13 @@ impl Meter {
 
     /// Without a cgroup, the nearer memory is to its limit, the sooner we look again.
     pub fn interval(&self, has_cgroup: bool) -> Duration {
+        let longest = (self.awake.elapsed() / 4).clamp(LONGEST_INTERVAL, INTERVAL_ASLEEP);
         if has_cgroup {
-            return LONGEST_INTERVAL;
+            return longest;
         }
         let headroom = self.memory_limit.saturating_sub(self.memory) as f64;
         let interval = Duration::from_secs_f64(headroom / FASTEST_GROWTH);
-        interval.max(self.cost * 4).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+        interval.max(self.cost * 4).clamp(SHORTEST_INTERVAL, longest)
     }
 
     /// The last word, once PID 1 has been `reaped`.

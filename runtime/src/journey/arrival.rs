@@ -13,10 +13,10 @@ use crate::agent::output::{Log, MAX_LOG};
 use crate::agent::signed::Signed;
 use crate::agent::{Envelope, Id, Key, scan};
 use crate::audit::Kind;
-use crate::disk;
 use crate::policy::Plan;
 use crate::spool::{Acquaintances, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
 use crate::units::{Size, Time};
+use crate::{disk, sys};
 
 /// What must stay free on the disk, so that accepted agents can finish.
 const DISK_RESERVE: u64 = 16 << 20;
@@ -142,6 +142,7 @@ impl<'a> Arrival<'a> {
             }
         });
         let contents = contents.map_err(explain_full_disk)?;
+        sys::start_writing_out(&file);
         if is_new && self.envelope.header.is_none() {
             self.take_header(&file)?;
         }

@@ -5,11 +5,12 @@ use anyhow::{Context, Result, ensure};
 
 use super::desk::{Desk, leading};
 use super::stay::Stay;
-use crate::agent::{Envelope, signed};
+use crate::agent::Envelope;
 use crate::enforce::Event;
 use crate::policy::{Home, Service};
 use crate::services::credits::Ledger;
 use crate::services::granted::{self, Call, Reply};
+use crate::sha256;
 use crate::spool::{Journey, Record};
 use crate::visit::Visit;
 
@@ -44,9 +45,9 @@ pub(super) fn call(
     }
 
     // The same call has the same name in every attempt, whatever else the agent does meanwhile.
-    let (envelope, what) = (&stay.record.envelope, signed::digest(request));
+    let (envelope, what) = (&stay.record.envelope, sha256::of(request));
     let earlier = desk.calls.get(&what).copied().unwrap_or(0);
-    let id = &(stem(envelope) + &signed::digest(format!("{what} {earlier}"))[..16]);
+    let id = &(stem(envelope) + &sha256::of(format!("{what} {earlier}"))[..16]);
     let close =
         |has_failed| stay.standing.owner.map_or(Ok(()), |key| ledger.close(key, id, has_failed));
     let kept = stay.journey.as_ref().map(|journey| journey.reply(envelope.hop, id)).transpose()?;
@@ -85,7 +86,7 @@ pub(super) fn call(
 
 /// What the names of a visit's calls start with.
 fn stem(envelope: &Envelope) -> String {
-    signed::digest(format!("{} {}", envelope.id(), envelope.hop))[..16].to_owned()
+    sha256::of(format!("{} {}", envelope.id(), envelope.hop))[..16].to_owned()
 }
 
 /// Lets the charges stand whose replies the agent has had, though they could not be kept.

@@ -9,12 +9,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 use ssh_key::Certificate;
 
 use super::Config;
 use crate::agent::Key;
 use crate::disk;
+use crate::sha256;
 
 /// `[authority.NAME]`: the holders of some certificates.
 #[derive(Debug, Clone, Deserialize)]
@@ -92,7 +92,7 @@ impl Config {
     }
 
     fn certificate_file(&self, key: Key) -> PathBuf {
-        self.certificates.join(hex::encode(Sha256::digest(key.to_string())))
+        self.certificates.join(sha256::of(key.to_string()))
     }
 
     fn last_certificate(&self, key: Key) -> Option<Certificate> {

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::{Key, signed};
+use crate::agent::Key;
 use crate::disk;
 use crate::policy::Home;
+use crate::sha256;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -26,7 +27,7 @@ impl Ledger {
     }
 
     fn path(&self, key: Key) -> PathBuf {
-        self.0.join(format!("{}.json", signed::digest(key.to_string())))
+        self.0.join(format!("{}.json", sha256::of(key.to_string())))
     }
 
     fn account(&self, key: Key) -> Result<Account> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use age::secrecy::ExposeSecret;
 use anyhow::{Context, Result};
 use ssh_key::private::Ed25519Keypair;
-use ssh_key::{HashAlg, LineEnding, PrivateKey};
+use ssh_key::{LineEnding, PrivateKey};
 
 use crate::agent::sealed::{self, Identity};
 use crate::agent::signed::Signer;
@@ -33,11 +33,11 @@ impl HostKey {
 
 impl Signer for HostKey {
     fn key(&self) -> Key {
-        self.0.public_key().key_data().into()
+        self.0.key()
     }
 
     fn sign(&self, namespace: &str, text: &str) -> Result<String> {
-        Ok(self.0.sign(namespace, HashAlg::Sha512, text.as_bytes())?.to_pem(LineEnding::LF)?)
+        Signer::sign(&self.0, namespace, text)
     }
 }
 

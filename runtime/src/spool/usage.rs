@@ -7,11 +7,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::{Lock, Spool};
 use crate::agent::Id;
 use crate::disk::{load, remove, replace};
+use crate::sha256;
 use crate::units::Size;
 
 /// A journey's owner, in a form that fits in a file name.
@@ -20,7 +20,7 @@ pub struct Sender(pub(super) String);
 
 impl Sender {
     pub fn of(owner: &str) -> Self {
-        Self(hex::encode(&Sha256::digest(owner)[..10]))
+        Self(sha256::of(owner)[..20].to_owned())
     }
 }
 

@@ -8,13 +8,12 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
-
 use super::link::Carrier;
 use super::master::Session;
 use super::{Destination, Fault, Link, Trouble};
 use crate::disk::make_private_folder;
 use crate::policy::Home;
+use crate::sha256;
 use crate::wait::{self, Watch};
 
 /// ssh adds a suffix of its own, and the whole must fit a socket's address.
@@ -138,9 +137,8 @@ impl Client {
         if settings.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"controlpath ")) {
             return None;
         }
-        let digest =
-            Sha256::new_with_prefix(settings).chain_update(format!("{to} {}", self.for_person));
-        let path = self.connections.join(hex::encode(&digest.finalize()[..8]));
+        let digest = sha256::of([settings, format!("{to} {}", self.for_person).into()].concat());
+        let path = self.connections.join(&digest[..16]);
         let usable =
             |path: &&str| path.len() <= MAX_CONTROL_PATH && !path.contains(['%', '"', '$', '\\']);
         let path = path.to_str().filter(usable)?;

@@ -1,8 +1,9 @@
-//! Signs with a person's own SSH key, through ssh-keygen, so that ssh-agent and security keys work.
+//! Signs with a person's own SSH key. Through ssh-keygen, ssh-agent and security keys work too.
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::{Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -18,6 +19,8 @@ use crate::agent::signed::Signer;
 pub struct SshKeygen {
     key: Key,
     file: PathBuf,
+    /// A key that needs no passphrase needs no ssh-keygen either, which is slow to start.
+    plain: Option<PrivateKey>,
     /// The socket of the ssh-agent that ssh's settings name.
     agent: Option<OsString>,
     /// Holds `file`, for a key that only the agent has.
@@ -28,15 +31,15 @@ impl SshKeygen {
     /// `file` is a private key, or the public half of one that ssh-agent has.
     pub fn with_file(file: &Path) -> Result<Self> {
         let public = |path: &Path| fs::read_to_string(path).ok()?.parse().ok();
-        let private = || {
-            Some(
-                PrivateKey::from_openssh(fs::read(file).ok()?).ok()?.public_key().key_data().into(),
-            )
-        };
+        let private = fs::read(file).ok().and_then(|pem| PrivateKey::from_openssh(pem).ok());
         let beside = || public([file.as_os_str(), ".pub".as_ref()].join("".as_ref()).as_ref());
-        let key = private().or_else(|| public(file)).or_else(beside);
+        let key = private.as_ref().map(|key| key.public_key().key_data().into());
+        let key = key.or_else(|| public(file)).or_else(beside);
         let key = key.with_context(|| format!("can't read an SSH key from {}", file.display()))?;
-        Ok(Self { key, file: file.to_owned(), agent: None, _public: None })
+        // ssh-keygen says why it won't use a key that others may read.
+        let is_secret = file.metadata().is_ok_and(|found| found.mode() & 0o077 == 0);
+        let plain = private.filter(|key| is_secret && key.key_data().is_ed25519());
+        Ok(Self { key, file: file.to_owned(), plain, agent: None, _public: None })
     }
 
     /// The `wanted` key, or else the first, of those that ssh has for `to`.
@@ -69,7 +72,7 @@ impl SshKeygen {
             .context("no SSH key was found to sign with; name one with --key")?;
         let mut public = NamedTempFile::new()?;
         writeln!(public, "{line}")?;
-        Ok(Self { key, file: public.path().to_owned(), agent, _public: Some(public) })
+        Ok(Self { key, file: public.path().to_owned(), plain: None, agent, _public: Some(public) })
     }
 }
 
@@ -85,6 +88,9 @@ impl Signer for SshKeygen {
     }
 
     fn sign(&self, namespace: &str, text: &str) -> Result<String> {
+        if let Some(key) = &self.plain {
+            return Signer::sign(key, namespace, text);
+        }
         let mut input = in_memory()?;
         input.write_all(text.as_bytes())?;
         input.rewind()?;

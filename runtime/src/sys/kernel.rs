@@ -14,6 +14,12 @@ pub(super) fn check(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Has the disk start on `file`, so that a later sync has less to wait for. It promises nothing.
+pub fn start_writing_out(file: &File) {
+    // SAFETY: it takes a descriptor and numbers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Replaces the session keyring with a new, empty one.
 pub fn join_new_keyring() -> io::Result<()> {
     // SAFETY: a null name asks for an anonymous keyring.

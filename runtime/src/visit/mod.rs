@@ -227,7 +227,8 @@ impl<'a> Visit<'a> {
         if self.kill_mark.as_ref().is_some_and(|mark| mark.exists()) {
             self.end(Ending::Killed);
         }
-        let cpu_left = self.plan.cpu_time.0.saturating_sub(self.usage.cpu) / 2;
+        let cpu_left = self.plan.cpu_time.0.saturating_sub(self.usage.cpu)
+            / (self.plan.jail.cpu.0.ceil() as u32).max(2);
         let interval = self.jail.next_measure().min(cpu_left.max(Duration::from_millis(5)));
         self.next_check = Instant::now() + interval.min(wall_left);
         Ok(())

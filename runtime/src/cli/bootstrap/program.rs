@@ -4,11 +4,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use sha2::{Digest, Sha256};
 
 use super::remote::{FLAG, MARK, READY};
 use crate::agent::Report;
 use crate::cli::screen::Screen;
+use crate::sha256;
 use crate::ssh::{Client, Destination, Link};
 use crate::units::Size;
 use crate::wait::until_interrupted;
@@ -66,7 +66,7 @@ impl Program {
             "--bootstrap copies {shown}, which is not a statically linked program and so may not \
              run elsewhere; put there the dago-run that was built with this dago"
         );
-        let (hash, size) = (hex::encode(Sha256::digest(&bytes)), bytes.len());
+        let (hash, size) = (sha256::of(&bytes), bytes.len());
         let script = SCRIPT.lines().map(str::trim).collect::<Vec<_>>().join(" ");
         let values = format!("mark={MARK} flag={FLAG} hash={hash} size={size};");
         Ok(Self { bytes, command: format!("exec sh -c '{values}{script}'") })
