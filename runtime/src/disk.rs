@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Serialize, de::DeserializeOwned};
 
 /// The format of every JSON file that is stored through here.
 const VERSION: u32 = 1;
@@ -20,16 +20,12 @@ struct Versioned<'a, T> {
 
 /// `None` if there is no such file.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    #[derive(Deserialize)]
-    struct Version {
-        version: u32,
-    }
     let read = || -> Result<Option<T>> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             bytes => bytes?,
         };
-        let Version { version } = serde_json::from_slice(&bytes)?;
+        let version = crate::text::version_of(&bytes)?;
         ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
         Ok(serde_json::from_slice(&bytes)?)
     };

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::Command;
 
-use dago_tests::{Lab, Run, account, eventually, processes};
+use dago_tests::{Lab, Process, Run, account, processes, until};
 use rustix::thread::move_into_link_name_space;
 use serde_json::json;
 
@@ -69,24 +69,22 @@ pub fn main(lab: &Lab) {
     table("The same with an allowed port", &[("dago-run", &with_port), ("crun", &crun)]);
 }
 
+/// The programs' own pages count in full for a lone agent, and are shared among several.
 pub fn idle(lab: &Lab) {
-    let show = |name: &str, supervisor: i32| {
+    println!("\nDAGO's memory for each idle agent on a host: PSS in MB");
+    let host = lab.build_host("a").settings("max_agents = 10").start();
+    let mut sent = 0;
+    for count in [1, 3, 10] {
+        (sent..count).for_each(|_| drop(host.submit("#!/bin/sh\nexec sleep 600")));
+        sent = count;
+        until("the visits began", || processes("dago-shim").len() == count);
         std::thread::sleep(std::time::Duration::from_secs(1));
-        let shim = processes("dago-shim").into_iter().find(|shim| shim.parent == supervisor);
-        let [outer, inner] =
-            [supervisor, shim.unwrap().pid].map(|pid| megabytes(pid, "smaps_rollup", "Pss:"));
-        println!("{name:34}{:.2} = supervisor {outer:.2} + shim {inner:.2}", outer + inner);
-    };
-    println!("\nDAGO's memory for the only agent, which is idle: PSS in MB");
-    let code = "#!/bin/sh\necho up; exec sleep 600";
-    lab.agent("idle", code);
-    let local = line(lab, "dago-run --quiet idle.tar").start().hear("up");
-    show("a local run", local.child.id() as i32);
-    drop(local);
-
-    let host = lab.host("a", "");
-    host.submit(code);
-    let is_worker = |one: &dago_tests::Process| one.command.contains("--internal-worker");
-    let worker = eventually("the visit began", || host.processes().into_iter().find(is_worker));
-    show("a visit on a host", worker.pid);
+        let shims = processes("dago-shim");
+        let mean = |pid: fn(&Process) -> i32| {
+            let each = shims.iter().map(|shim| megabytes(pid(shim), "smaps_rollup", "Pss:"));
+            each.sum::<f64>() / count as f64
+        };
+        let (outer, inner) = (mean(|shim| shim.parent), mean(|shim| shim.pid));
+        println!("with {count:<29}{:.2} = supervisor {outer:.2} + shim {inner:.2}", outer + inner);
+    }
 }

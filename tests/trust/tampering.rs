@@ -17,7 +17,7 @@ extent = lambda data: {'bytes': len(data), 'digest': sha(data)}
 
 def save(first, key='b/keys/host'):
     run(f'tar -cf {folder}/1.out.tar -C home .')
-    files = {name: sha(read(name)) for name in sorted(os.listdir('home'))}
+    files = {name: run(f'b3sum home/{name}').split()[0] for name in sorted(os.listdir('home'))}
     trail[-1].update(files=sha(json.dumps(files, separators=',:').encode()), result=extent(read('agent.result')))
     del envelope['trail'][first:]
     for entry in trail[first:]:

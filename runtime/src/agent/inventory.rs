@@ -23,7 +23,8 @@ const CODE_NAMES: [&str; 5] =
 const CODE_ENDINGS: &str =
     "py pyc pth pl pm pmc tcl tm sh bash rb js mjs cjs node lua php class jar so";
 
-/// Each file's and link's path, with the SHA-256 of what it holds. Modes and times don't count.
+/// Each file's and link's path, with the digest of what it holds. Modes and times don't count.
+/// It is BLAKE3, since both ends of every hop read all the files.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Inventory(BTreeMap<String, String>);
 
@@ -34,7 +35,9 @@ impl Inventory {
         scan::entries(archive, Size::ANY, |entry, body| {
             let digest = match &entry.kind {
                 Kind::Folder => return Ok(()),
-                Kind::File { .. } => sha256::of_all(body)?,
+                Kind::File { .. } => {
+                    blake3::Hasher::new().update_reader(body)?.finalize().to_string()
+                }
                 Kind::Symlink(target) => format!("-> {}", name(target)),
                 Kind::HardLink(target) => files.get(&name(target)).cloned().unwrap_or_default(),
             };

@@ -23,11 +23,13 @@ impl FromStr for Key {
 
     /// A fingerprint, or the line of a `.pub` file. A certificate stands for the key inside.
     fn from_str(text: &str) -> Result<Self> {
-        let mut words = text.trim_start_matches('\u{feff}').split_whitespace();
-        let line = words.clone().take(2).collect::<Vec<_>>().join(" ");
-        let fingerprint = words.next().and_then(|word| word.parse::<Fingerprint>().ok());
-        (fingerprint.filter(|found| found.is_sha256()).map(Self))
-            .or_else(|| Some(Certificate::from_openssh(&line).ok()?.public_key().into()))
+        let is_sha256 = |word: &str| word.parse::<Fingerprint>().ok().filter(|one| one.is_sha256());
+        let words = text.trim_start_matches('\u{feff}').split_whitespace();
+        if let Some(fingerprint) = words.clone().next().and_then(is_sha256) {
+            return Ok(Self(fingerprint));
+        }
+        let line = words.take(2).collect::<Vec<_>>().join(" ");
+        (Certificate::from_openssh(&line).ok().map(|certificate| certificate.public_key().into()))
             .or_else(|| Some(PublicKey::from_openssh(&line).ok()?.key_data().into()))
             .with_context(|| {
                 format!("{line:.30} is not a public key; give the line of a .pub file, or SHA256:…")

@@ -1,14 +1,15 @@
 //! JSON with a signature in OpenSSH's format, which `ssh-keygen -Y verify` can check too.
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned, de::Error};
+use serde_json::value::{RawValue, to_raw_value};
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
 
 use super::Key;
-use crate::sha256;
+use crate::{sha256, text};
 
 const VERSION: u32 = 1;
 
@@ -43,11 +44,19 @@ impl Signer for PrivateKey {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Signed<T>(Arc<Parsed<T>>);
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Parsed<T> {
     parts: Parts,
     body: T,
-    digest: String,
+    digest: OnceLock<String>,
+    /// `parts` as JSON.
+    written: OnceLock<Box<RawValue>>,
+}
+
+impl<T> PartialEq for Parsed<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts == other.parts
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -63,11 +72,6 @@ struct Versioned<T> {
     body: T,
 }
 
-#[derive(Deserialize)]
-struct Version {
-    version: u32,
-}
-
 impl<T: Statement> Signed<T> {
     pub fn new(body: &T, signer: &dyn Signer) -> Result<Self> {
         let text = serde_json::to_string(&Versioned { version: VERSION, body })?;
@@ -76,10 +80,10 @@ impl<T: Statement> Signed<T> {
     }
 
     pub fn parse(text: String, signature: String) -> Result<Self> {
-        let Version { version } = serde_json::from_str(&text)?;
+        let version = text::version_of(text.as_bytes())?;
         ensure!(version == VERSION, "it is signed in format {version}; upgrade the older DAGO");
-        let (body, digest) = (serde_json::from_str(&text)?, sha256::of(&text));
-        Ok(Self(Arc::new(Parsed { parts: Parts { text, signature }, body, digest })))
+        let (body, (digest, written)) = (serde_json::from_str(&text)?, Default::default());
+        Ok(Self(Arc::new(Parsed { parts: Parts { text, signature }, body, digest, written })))
     }
 
     pub fn verify(&self) -> Result<()> {
@@ -99,7 +103,7 @@ impl<T: Statement> Signed<T> {
 
     /// Of the text.
     pub fn digest(&self) -> &str {
-        &self.0.digest
+        self.0.digest.get_or_init(|| sha256::of(&self.0.parts.text))
     }
 }
 
@@ -113,7 +117,8 @@ impl<T> Deref for Signed<T> {
 
 impl<T> Serialize for Signed<T> {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        self.0.parts.serialize(output)
+        let write = || to_raw_value(&self.0.parts).expect("two strings are JSON");
+        self.0.written.get_or_init(write).serialize(output)
     }
 }
 

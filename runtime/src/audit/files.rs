@@ -7,7 +7,6 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
 use super::{Line, VERSION};
 use crate::disk::make_private_folder;
@@ -65,18 +64,13 @@ impl Reader {
     }
 
     fn read(&mut self) -> Result<Option<Line>> {
-        #[derive(Deserialize)]
-        struct Version {
-            version: u32,
-        }
         loop {
             if let Some(file) = self.files.front_mut() {
                 file.read_until(b'\n', &mut self.partial)?;
             }
             if self.partial.ends_with(b"\n") {
                 let bytes = std::mem::take(&mut self.partial);
-                let version =
-                    serde_json::from_slice(&bytes).map_or(0, |Version { version }| version);
+                let version = crate::text::version_of(&bytes).unwrap_or(0);
                 ensure!(
                     version <= VERSION,
                     "it has format {version}, from a later DAGO; upgrade this one"

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::output::Kind;
@@ -266,13 +266,8 @@ pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
 }
 
 pub fn read_request(input: impl Read) -> Result<Request> {
-    #[derive(Deserialize)]
-    struct Head {
-        #[serde(default)]
-        version: serde_json::Value,
-    }
     let bytes = stream::expect(input, Kind::Message)?;
-    let Head { version } = serde_json::from_slice(&bytes)?;
+    let version = crate::text::version_of(&bytes).context("the request has no version")?;
     ensure!(
         version == VERSION,
         "this host speaks protocol {VERSION}, not {version}; upgrade the older DAGO"
