@@ -14,6 +14,7 @@ const ALIVE: usize = 1000;
 const IN_A_ROW: usize = 10_000;
 
 pub fn archives(lab: &Lab) {
+    let _hosts = ["a", "b"].map(|name| lab.host(name, ""));
     let sizes = [(2000, 1000), (20_000, 1000), (1, 20_000_000), (1, 200_000_000)];
     let mut runs = sizes.map(|(files, bytes): (u64, u64)| {
         let name = format!("{files}x{bytes}");
@@ -22,11 +23,11 @@ pub fn archives(lab: &Lab) {
             "mkdir {name}; head -c {total} /dev/urandom | split -a 5 -b {bytes} - {name}/"
         ))
         .ok();
-        lab.agent(&name, "#!/bin/sh\n");
-        line(lab, &format!("dago-run --quiet --save /dev/null {name}.tar"))
+        lab.agent(&name, "[ $DAGO_HOP = 1 ] || go b");
+        line(lab, &format!("dago send --quiet --rm --save /dev/null a {name}.tar"))
     });
-    let [few, many, small, large] = in_turns((1, 9), |turn| time(&mut runs[turn]));
-    let title = "An archive into a jail and out again, in ms";
+    let [few, many, small, large] = in_turns((1, 5), |turn| time(&mut runs[turn]));
+    let title = "An archive signed, sent, moved on and fetched, in ms";
     table(title, &[("20,000 files", &many), ("2,000 files", &few)]);
     table("The same for one file", &[("200 MB", &large), ("20 MB", &small)]);
 }

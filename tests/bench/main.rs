@@ -31,15 +31,16 @@ const PARTS: [(&str, Part); 12] = [
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    if let [role, port] = &words[..]
+    if let [role, address] = &words[..]
         && role == tcp::CLIENT
     {
-        return tcp::client(port.parse().unwrap());
+        return tcp::client(address);
     }
     let names = PARTS.map(|(name, _)| name);
     assert!(words.iter().all(|word| names.contains(&&**word)), "the parts are {names:?}");
     let missing = &Lab::new().dago_run(&["--", "true"]).ok().report["missing"];
     println!("Protections that this machine lacks: {missing}");
+    println!("The hosts' spools are on {}", Lab::new().bash("findmnt -no FSTYPE -T .").line());
     for (name, part) in PARTS {
         if words.is_empty() || words.iter().any(|word| word == name) {
             part(&Lab::new());

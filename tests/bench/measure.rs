@@ -74,15 +74,18 @@ pub fn percentile(figures: &[f64], rank: usize) -> f64 {
     sorted[sorted.len() * rank / 100]
 }
 
-/// Takes a figure of each contender in turn, `runs` times after `warm_ups`.
+/// Takes a figure of each contender in turn, in random order, `runs` times after `warm_ups`.
 pub fn in_turns<const N: usize>(
     (warm_ups, runs): (usize, usize),
     mut measure: impl FnMut(usize) -> f64,
 ) -> [Vec<f64>; N] {
     let mut figures = [const { Vec::new() }; N];
     for run in 0..warm_ups + runs {
-        for (contender, figures) in figures.iter_mut().enumerate() {
-            figures.extend(Some(measure(contender)).filter(|_| run >= warm_ups));
+        // The kernel finishes a teardown later, at the cost of whoever comes next.
+        let mut order: [usize; N] = std::array::from_fn(|contender| contender);
+        fastrand::shuffle(&mut order);
+        for contender in order {
+            figures[contender].extend(Some(measure(contender)).filter(|_| run >= warm_ups));
         }
     }
     figures

@@ -1,14 +1,14 @@
 //! TCP from inside to a server on the host's loopback.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Instant;
 
 use dago_tests::{Lab, Run, project};
 
 use crate::measure::{line, table};
 
-/// With this and a port as its arguments, the benchmark is the client.
+/// With this and an address as its arguments, the benchmark is the client.
 pub const CLIENT: &str = "tcp-client";
 const PIECE: usize = 128 << 10;
 const PIECES: usize = 16_000;
@@ -31,8 +31,9 @@ fn serve(listener: TcpListener) {
 }
 
 /// Prints megabytes a second, microseconds for a round trip, and connections a second.
-pub fn client(port: u16) {
-    let connect = || TcpStream::connect(("127.0.0.1", port)).unwrap();
+pub fn client(address: &str) {
+    let address = address.to_socket_addrs().unwrap().next().unwrap();
+    let connect = || TcpStream::connect(address).unwrap();
     let ask = |mut stream: &TcpStream| {
         stream.write_all(&[ECHO]).and_then(|()| stream.read_exact(&mut [0])).unwrap()
     };
@@ -61,16 +62,20 @@ pub fn main(lab: &Lab) {
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(|| serve(listener));
     let program = project("suite");
-    let (program, asked) = (program.display(), format!("{CLIENT} {port}"));
+    let (program, asked) = (program.display(), format!("{CLIENT} 127.0.0.1:{port}"));
     let jail = format!("dago-run --quiet --allow-port {port} --share {program}:/suite -- /suite");
     let pasta = format!("pasta --quiet -t none -u none -U none -T {port} -- {program}");
-    let mut contenders =
-        vec![("dago-run", jail), ("pasta", pasta), ("direct", program.to_string())];
-    let run = |words: &str| line(lab, &format!("{words} {asked}")).run();
-    let trial = run(&contenders[1].1);
+    let mut contenders = vec![
+        ("dago-run, to host: by the veth", format!("{jail} {CLIENT} host:{port}")),
+        ("dago-run, to localhost", format!("{jail} {asked}")),
+        ("pasta", format!("{pasta} {asked}")),
+        ("direct", format!("{program} {asked}")),
+    ];
+    let run = |words: &str| line(lab, words).run();
+    let trial = run(&contenders[2].1);
     if trial.status != 0 || trial.stdout.is_empty() {
         println!("\npasta does not run here: {}", trial.stderr.trim());
-        contenders.remove(1);
+        contenders.remove(2);
     }
     let mut figures = vec![[const { Vec::<f64>::new() }; 3]; contenders.len()];
     for _ in 0..9 {

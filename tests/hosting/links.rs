@@ -104,4 +104,6 @@ fn no_agent_goes_to_a_host_whose_pinned_key_is_revoked() {
     a.run("ada", code).ok().prints("b\n");
     a.verb(&["revoke", "b/keys/sshd.pub"]).ok().says("unlinked b");
     a.run("ada", code).ok().prints("a\n");
+    assert!(!a.read("host.toml").contains("[keys.b]"));
+    a.link(&b, as_printed).refuses("is revoked");
 }

@@ -153,7 +153,7 @@ pub struct Revoked {
 pub fn revoke(home: &Home, who: &str) -> Result<Revoked> {
     let (mut edit, who) = (Edit::open(home)?, who.trim());
     let (config, was_linked) = (edit.config.clone(), link::exists(home, who)?);
-    let keys = match (config.keys.get(who), config.authority.get(who)) {
+    let mut keys = match (config.keys.get(who), config.authority.get(who)) {
         (Some(party), _) => party.key.clone(),
         (_, Some(authority)) => {
             // Its other entries go on, for their own principals.
@@ -167,9 +167,11 @@ pub fn revoke(home: &Home, who: &str) -> Result<Revoked> {
             .with_context(|| format!("host.toml has nobody called {:?}", format!("{who:.40}")))?
             .fingerprints(),
     };
+    let mut links = link::pinning(home, &keys)?;
+    let others = links.iter().filter(|name| *name != who).filter_map(|name| config.keys.get(name));
+    keys.extend(others.flat_map(|party| &party.key));
     let is_gone = |line: &str| key_in(line).is_some_and(|key| keys.contains(&key));
     let is_stale = |line: &str| is_gone(line) || is_authority_called(line, who);
-    let mut links = link::pinning(home, &keys)?;
     links.extend(was_linked.then(|| who.to_owned()));
     let was_known = !links.is_empty()
         || files::read(&home.authorized_keys())?.lines().any(is_stale)

@@ -54,6 +54,12 @@ pub fn add(home: &Home, link: &Link) -> Result<()> {
             || link.by_authority && link.address.is_none() && link.login_keys.is_none(),
         "a pattern stands for many hosts, so it takes --host-ca, and neither --address nor --key"
     );
+    let is_revoked =
+        link.host_keys.fingerprints().iter().any(|key| edit.config.revoked.contains(key));
+    ensure!(
+        !is_revoked,
+        "that host key is revoked; if it is sound, take it out of `revoked` in host.toml"
+    );
     let block = block(home, link)?;
     for tier in link.tiers {
         if !edit.config.tier(tier)?.go.iter().any(|listed| listed == name) {

@@ -7,6 +7,7 @@ use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -77,15 +78,16 @@ fn check(home: &Home) -> Result<()> {
 fn stop(mut sshd: Child) -> Result<()> {
     // The number of one that has been waited for may be another's by now.
     let mut all = Vec::from_iter(sshd.try_wait()?.is_none().then(|| sshd.id()));
+    let mut found = Vec::new();
     while let Some(pid) = all.pop() {
+        // Stopped, it starts no other.
+        found.push(Pid::from_raw(pid as i32));
+        let _ = kill(Pid::from_raw(pid as i32), Signal::SIGSTOP);
         let children = live::read(pid, &format!("task/{pid}/children"));
         let children = children.split_whitespace().filter_map(|child| child.parse().ok());
         all.extend(children.filter(|&child| live::read(child, "comm").starts_with("sshd")));
-        if pid != sshd.id() {
-            let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
-        }
     }
-    let _ = sshd.kill();
+    found.into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
     Ok(sshd.wait().map(drop)?)
 }
 
@@ -99,6 +101,8 @@ fn start(home: &Home) -> Result<Child> {
     if certificate.exists() {
         command.arg("-c").arg(certificate);
     }
+    // Out of reach of Ctrl-C, after which its connections could not be found.
+    command.process_group(0);
     sys::end_with_us(command.env_remove("NOTIFY_SOCKET").current_dir("/").stdin(Stdio::null()));
     // After a restart of the machine, an old one could hold the very same number.
     disk::remove(&pid_file)?;

@@ -34,17 +34,19 @@ pub(super) fn resume_locked(site: &Site, lock: &Lock) -> Result<Resumed> {
 /// Queues a visit whose record is still to be written under `lock`, so that its worker gets ready
 /// meanwhile. Returns whether it has one. If not, any later pass would start it.
 pub(super) fn enqueue(site: &Site, lock: &Lock, mut ticket: Ticket) -> bool {
-    let (queued, stamp) = (ticket.restage(lock, Stage::Queued), ticket.label.stamp);
+    let (queued, label) = (ticket.restage(lock, Stage::Queued), ticket.label.clone());
     drop(ticket);
-    queued.is_ok() && pass(site, lock, Some(stamp)).is_ok_and(|pass| pass.has_newcomer)
+    queued.is_ok() && pass(site, lock, Some(&label)).is_ok_and(|pass| pass.has_newcomer)
 }
 
-/// `newcomer` is the stamp of a ticket that is being accepted.
-fn pass(site: &Site, lock: &Lock, newcomer: Option<u64>) -> Result<Resumed> {
+/// `newcomer` is a ticket that is being accepted.
+fn pass(site: &Site, lock: &Lock, newcomer: Option<&Label>) -> Result<Resumed> {
     let (mut resumed, mut queue, mut running) = (Resumed::default(), Vec::new(), 0);
     for label in site.spool.tickets(lock)? {
         if label.stage == Stage::Queued {
             queue.push(label);
+        } else if newcomer.is_some_and(|new| (&new.id, new.hop) == (&label.id, label.hop)) {
+            // An earlier offer's. With no record yet, withdrawing it would take the new one's files.
         } else if let Some(orphan) = site.spool.take(lock, &label)? {
             match take_up(site, lock, orphan, &mut resumed) {
                 Ok(requeued) => queue.extend(requeued),
@@ -61,7 +63,7 @@ fn pass(site: &Site, lock: &Lock, newcomer: Option<u64>) -> Result<Resumed> {
             && has_room(site, &usage, &label.sender)
             && let Some(ticket) = site.spool.take(lock, &label)?
         {
-            let is_new = newcomer == Some(label.stamp);
+            let is_new = newcomer.is_some_and(|new| new.stamp == label.stamp);
             start_worker(site, lock, ticket, Stage::Running, is_new)?;
             resumed.has_newcomer |= is_new;
             running += 1;

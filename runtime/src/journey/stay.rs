@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -149,6 +149,7 @@ impl Stay<'_> {
         // The next host starts its side while we pack.
         let client = Client::for_host(&self.host.home);
         let mut early = client.join(&to, protocol::COMMAND, &mut || visit.watch()).ok();
+        let joined = Instant::now();
         let (archive, output) = (
             journey.open_to_write(hop, Part::Departure)?,
             journey.open_to_write(hop, Part::Output)?,
@@ -174,6 +175,8 @@ impl Stay<'_> {
             output: Some(&output),
             committed: None,
         };
+        // A host does not wait for ever for the first word.
+        early.take_if(|_| joined.elapsed() > Duration::from_secs(60));
         let (sync, mut synced) = (|| archive.sync_all().and_then(|()| output.sync_all()), None);
         let offered = handover::briefly(&mut || visit.watch(), |watch| {
             let link =

@@ -48,7 +48,10 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         drop(site.spool.lock()?);
         match dispatch::record_of(&site, &ticket.label)? {
             Some(record) => Worker::new(&site, ticket, record).work(rest == [FIRST])?,
-            None => dispatch::withdraw(&site, &site.spool.lock()?, ticket)?,
+            None => {
+                dispatch::withdraw(&site, &site.spool.lock()?, ticket)?;
+                dispatch::resume(&site)?;
+            }
         }
         removal::sweep_if_due(&site, true)
     };

@@ -60,7 +60,7 @@ impl Visit<'_> {
         self.judge_calls();
         self.freeze()?;
         self.drain()?;
-        self.measure()?;
+        self.next_check = Instant::now();
         self.watch()?;
         self.streams.require_stored()
     }
