@@ -18,6 +18,18 @@ struct Versioned<'a, T> {
     body: &'a T,
 }
 
+/// The `version` of a JSON object. DAGO writes it first, so a long one need not be read for it.
+pub fn version_of(json: &[u8]) -> serde_json::Result<u32> {
+    #[derive(serde::Deserialize)]
+    struct Version {
+        version: u32,
+    }
+    match json.strip_prefix(b"{\"version\":") {
+        Some([digit @ b'1'..=b'9', b',', ..]) => Ok((digit - b'0').into()),
+        _ => serde_json::from_slice(json).map(|Version { version }| version),
+    }
+}
+
 /// `None` if there is no such file.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let read = || -> Result<Option<T>> {
@@ -25,7 +37,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             bytes => bytes?,
         };
-        let version = crate::text::version_of(&bytes)?;
+        let version = version_of(&bytes)?;
         ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
         Ok(serde_json::from_slice(&bytes)?)
     };

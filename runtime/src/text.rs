@@ -45,18 +45,6 @@ pub fn is_plain_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
-/// The `version` of a JSON object. DAGO writes it first, so a long one need not be read for it.
-pub fn version_of(json: &[u8]) -> serde_json::Result<u32> {
-    #[derive(serde::Deserialize)]
-    struct Version {
-        version: u32,
-    }
-    match json.strip_prefix(b"{\"version\":") {
-        Some([digit @ b'1'..=b'9', b',', ..]) => Ok((digit - b'0').into()),
-        _ => serde_json::from_slice(json).map(|Version { version }| version),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     #[test]

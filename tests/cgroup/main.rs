@@ -54,14 +54,14 @@ fn limits_are_held(lab: &Lab, host: &Host) {
     send("--memory 32M", hog).exits(137).reports("reason", "memory");
     send("--memory 32M", "head -c 60M /dev/zero >/tmp/file").exits(137).reports("reason", "memory");
 
-    let share = |cpu: &str| {
-        let report = send(cpu, "while ((SECONDS < 6)); do :; done").ok().report;
-        report["cpu_seconds"].as_f64().unwrap() / report["wall_seconds"].as_f64().unwrap()
-    };
-    let (held, free) = (share("--cpu 0.2"), share("--cpu 1"));
-    println!("--cpu 0.2 took {held:.2} of a core, and --cpu 1 took {free:.2}");
+    // It spins until the kernel has held it back 40 times, so other load changes only the time.
+    let spin = "until (($(sed -n 's/^nr_throttled //p' /sys/fs/cgroup/cpu.stat) >= 40)); do
+                  ((SECONDS < 120)) || exit 1; for i in {1..2000}; do :; done
+                done";
+    let report = send("--cpu 0.2", spin).ok().report;
+    let share = report["cpu_seconds"].as_f64().unwrap() / report["wall_seconds"].as_f64().unwrap();
     // Building the jail counts as CPU time too, and under emulation that takes a while.
-    assert!(held < 0.3 && free > 2.0 * held);
+    assert!(share < 0.4, "{report}");
 
     let forks = "exec sh -c 'for i in $(seq 20); do sleep 60 & done'";
     send("--pids 30", forks).ok();

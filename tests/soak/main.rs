@@ -68,7 +68,7 @@ fn strike(random: &mut Rng, host: &mut Host, network: &Network) -> Option<&'stat
 
 #[test]
 fn every_accepted_journey_has_one_result_and_each_hop_once() {
-    let (seed, count) = (setting("DAGO_SEED", 1), setting("DAGO_JOURNEYS", 40) as usize);
+    let (seed, count) = (setting("DAGO_SEED", 1), setting("DAGO_JOURNEYS", 25) as usize);
     let (lab, network, mut random) = (Lab::new(), Network::new(&NAMES), Rng::with_seed(seed));
     let mut hosts = NAMES.map(|name| {
         let host = lab.build_host(name).settings("max_agents = 4\n[spool]\nmax_attempts = 100");

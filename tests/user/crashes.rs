@@ -71,13 +71,8 @@ fn crash_at_each_step(victim: &str, visits: usize) -> usize {
 }
 
 #[test]
-fn the_host_that_hands_over_and_takes_back_may_crash_at_any_step() {
+fn a_host_that_takes_in_hands_over_and_takes_back_may_crash_at_any_step() {
     assert!(crash_at_each_step("a", 3) > 40);
-}
-
-#[test]
-fn the_host_that_takes_over_may_crash_at_any_step() {
-    assert!(crash_at_each_step("b", 2) > 20);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
 
 use super::Key;
-use crate::{sha256, text};
+use crate::{disk, sha256};
 
 const VERSION: u32 = 1;
 
@@ -80,7 +80,7 @@ impl<T: Statement> Signed<T> {
     }
 
     pub fn parse(text: String, signature: String) -> Result<Self> {
-        let version = text::version_of(text.as_bytes())?;
+        let version = disk::version_of(text.as_bytes())?;
         ensure!(version == VERSION, "it is signed in format {version}; upgrade the older DAGO");
         let (body, (digest, written)) = (serde_json::from_str(&text)?, Default::default());
         Ok(Self(Arc::new(Parsed { parts: Parts { text, signature }, body, digest, written })))

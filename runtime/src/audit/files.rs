@@ -70,7 +70,7 @@ impl Reader {
             }
             if self.partial.ends_with(b"\n") {
                 let bytes = std::mem::take(&mut self.partial);
-                let version = crate::text::version_of(&bytes).unwrap_or(0);
+                let version = crate::disk::version_of(&bytes).unwrap_or(0);
                 ensure!(
                     version <= VERSION,
                     "it has format {version}, from a later DAGO; upgrade this one"

@@ -267,7 +267,7 @@ pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
 
 pub fn read_request(input: impl Read) -> Result<Request> {
     let bytes = stream::expect(input, Kind::Message)?;
-    let version = crate::text::version_of(&bytes).context("the request has no version")?;
+    let version = crate::disk::version_of(&bytes).context("the request has no version")?;
     ensure!(
         version == VERSION,
         "this host speaks protocol {VERSION}, not {version}; upgrade the older DAGO"
