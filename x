@@ -35,7 +35,7 @@ if command -v apt-get >/dev/null; then
 else
   echo "./x: this is not Debian or Ubuntu; install your system's ${packages[*]}" >&2
 fi
-# This is mostly waiting, and the cgroup suite would do it only once all is compiled.
+# The cgroup suite is the last to end, so its guest is built while the code compiles.
 [[ ${1:-} != test ]] || ((EUID != 0)) || tests/guest/build &>/dev/null &
 if [[ ${1:-} =~ ^(test|lint)$ && ! -x $tools/python/bin/mypy ]]; then
   echo "./x: installing ruff and mypy into $tools" >&2
