@@ -6,8 +6,20 @@ const THERE_AND_BACK: &str = r#"
     result "$DAGO_HOST:$TIER"
     case $DAGO_HOP in 0) go b ;; 1) go a ;; esac"#;
 
+const TO_B: &str = "[ $DAGO_HOP = 1 ] || go b; result $DAGO_HOST";
+
 fn as_printed(command: String) -> String {
     command
+}
+
+/// Two hosts that are linked both ways, once an agent of Ada's has gone from `a` to `b`.
+fn linked(lab: &Lab) -> [Made<'_>; 2] {
+    let [a, b] = ["a", "b"].map(|name| Made::open(lab, name));
+    a.welcome("ada", &[]);
+    b.link(&a, as_printed).ok();
+    a.link(&b, as_printed).ok();
+    a.run("ada", TO_B).ok().prints("b\n");
+    [a, b]
 }
 
 #[test]
@@ -31,17 +43,12 @@ fn linked_hosts_pass_an_agent_both_ways_and_it_keeps_its_signers_tier() {
 #[test]
 fn a_host_with_another_key_than_the_pinned_one_gets_no_agent() {
     let lab = Lab::new();
-    let [a, b] = ["a", "b"].map(|name| Made::open(&lab, name));
-    a.welcome("ada", &[]);
-    b.link(&a, as_printed).ok();
-    a.link(&b, as_printed).ok();
-    let code = "[ $DAGO_HOP = 1 ] || go b; result $DAGO_HOST";
-    a.run("ada", code).ok().prints("b\n");
+    let [a, b] = linked(&lab);
 
     // The connection to b is still warm.
     let (real, other) = (b.read("keys/sshd.pub"), a.read("keys/sshd.pub"));
     a.link(&b, |command| command.replace(real.trim(), other.trim())).ok();
-    a.run("ada", code).ok().prints("a\n").says("Host key verification failed");
+    a.run("ada", TO_B).ok().prints("a\n").says("Host key verification failed");
 }
 
 #[test]
@@ -96,14 +103,9 @@ fn a_link_that_is_unsafe_or_incomplete_is_refused() {
 #[test]
 fn no_agent_goes_to_a_host_whose_pinned_key_is_revoked() {
     let lab = Lab::new();
-    let [a, b] = ["a", "b"].map(|name| Made::open(&lab, name));
-    a.welcome("ada", &[]);
-    b.link(&a, as_printed).ok();
-    a.link(&b, as_printed).ok();
-    let code = "[ $DAGO_HOP = 1 ] || go b; result $DAGO_HOST";
-    a.run("ada", code).ok().prints("b\n");
+    let [a, b] = linked(&lab);
     a.verb(&["revoke", "b/keys/sshd.pub"]).ok().says("unlinked b");
-    a.run("ada", code).ok().prints("a\n");
+    a.run("ada", TO_B).ok().prints("a\n");
     assert!(!a.read("host.toml").contains("[keys.b]"));
     a.link(&b, as_printed).refuses("is revoked");
 }
