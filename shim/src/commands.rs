@@ -1,9 +1,10 @@
 //! The agent's commands: each turns its arguments into a request to PID 1.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::{ffi::OsStrExt, net::UnixStream};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -40,9 +41,6 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<ExitCode> {
         ("agent_send", _) => return nested::send(&arguments),
         _ if granted::exists(name) => return granted::run(name, &arguments),
         ("dago-shim", [b"ask"]) => return relay(),
-        ("dago-shim", [b"explain", name]) => {
-            return Ok(crate::diagnose::explain(OsStr::from_bytes(name)));
-        }
         _ => bail!("in a jail, call this program as one of {}", dago_wire::COMMANDS.join(", ")),
     };
     Ok(ExitCode::SUCCESS)

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 
 use crate::program;
 
@@ -57,25 +57,28 @@ fn lacks(role: &str, name: &OsStr) -> String {
     format!("{} has no {role} {}; {fix}", image(), name.display())
 }
 
-/// Whether `name` may have ended with this `wait` status before its own code ran.
+/// Whether `name` is no program of the image's.
+pub fn is_brought(name: &OsStr) -> bool {
+    program::locate(name).is_some_and(|path| !path.starts_with("/"))
+        || Path::new(name).starts_with(dago_wire::HOME)
+}
+
+/// Whether a program may have ended with this `wait` status before its own code ran.
 ///
 /// A loader gives 127 for a library that is missing and 1 for one that is too old. The image's own
 /// programs fit its libraries, so their 1 is not looked into.
-pub fn is_suspect(name: &OsStr, status: i32) -> bool {
-    let is_brought = || program::locate(name).is_some_and(|path| !path.starts_with("/"));
-    status == 127 << 8
-        || status == 1 << 8 && (is_brought() || Path::new(name).starts_with(dago_wire::HOME))
+pub fn is_suspect(status: i32, is_brought: bool) -> bool {
+    status == 127 << 8 || status == 1 << 8 && is_brought
 }
 
-/// `dago-shim explain PROGRAM`: says what a program that has failed lacks, if anything.
-pub fn explain(name: &OsStr) -> ExitCode {
+/// Says what a program that has failed lacks, if anything.
+pub fn explain(name: &OsStr) {
     // A program that is gone has removed itself, and so it ran.
     if program::locate(name).is_some()
         && let Some(why) = missing_file(name, "program").or_else(|| missing_library(name))
     {
         eprintln!("dago: can't run {}: {why}", name.display());
     }
-    ExitCode::SUCCESS
 }
 
 /// Asks the loader, which alone knows where it looks. Those of glibc and musl both take `--list`.

@@ -9,6 +9,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use dago_wire::control::{Notice, Selection};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 use tar::{EntryType, Header};
 
 use crate::mend::{self, Originals};
@@ -28,6 +30,7 @@ impl Stamp {
     }
 }
 
+#[derive(Default)]
 pub struct Home {
     unpacked: HashMap<PathBuf, Stamp>,
     /// Noted while their bytes pass, so that no file is opened again to find them.
@@ -91,7 +94,9 @@ impl Home {
         };
         let result = Path::new(dago_wire::RESULT);
         with_access(Path::new(dago_wire::HOME), &root, 0o500, || match selection {
-            Selection::Result if !result.is_file() => Ok(()),
+            Selection::Result if !result.symlink_metadata().is_ok_and(|found| found.is_file()) => {
+                Ok(())
+            }
             Selection::Result => packer.add(result),
             Selection::All | Selection::Changed => packer.add_contents(Path::new("")),
         })
@@ -111,6 +116,19 @@ impl Home {
         });
         Ok(Notice::Done { warning, overflowed: packer.overflowed })
     }
+}
+
+/// Opens a regular file of the home. It follows no link on the way, and waits for no FIFO or lease.
+pub fn open_regular(path: impl AsRef<Path>, flags: OFlags) -> io::Result<File> {
+    let irregular = || io::Error::other("it is a link, or not a regular file; remove it");
+    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
+    let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = match rustix::fs::openat2(CWD, path.as_ref(), flags, mode, ResolveFlags::NO_SYMLINKS)
+    {
+        Err(Errno::LOOP | Errno::NXIO) => return Err(irregular()),
+        opened => File::from(opened?),
+    };
+    if file.metadata()?.is_file() { Ok(file) } else { Err(irregular()) }
 }
 
 /// `head` is what has been read of `entry`.
@@ -234,7 +252,11 @@ impl Packer<'_> {
         self.room -= file.len();
         header.set_size(file.len());
         with_access(path, file, 0o400, || {
-            Ok(self.tar.append_data(&mut header, path, File::open(path)?.take(file.len()))?)
+            Ok(self.tar.append_data(
+                &mut header,
+                path,
+                open_regular(path, OFlags::RDONLY)?.take(file.len()),
+            )?)
         })
     }
 }

@@ -1,27 +1,32 @@
-//! PID 1: starts the program, reaps, serves the agent's socket and obeys the supervisor.
+//! PID 1: starts programs, reaps, serves an agent's socket and obeys the supervisor.
+//!
+//! Everything in the jail can change the home under it, so it must not wait on a file there, nor
+//! follow a link.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use dago_wire::control::{Channel, Notice, Order};
+use dago_sys::signals;
+use dago_wire::control::{self, Agent, Channel, ExecId, Notice, Order};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, wait};
 
 use crate::home::Home;
 use crate::requests::Server;
-use crate::{diagnose, granted, launch, processes, sys};
+use crate::spawn::Program;
 
-/// Runs `command`, or the agent's code if it is empty.
-pub fn run(command: &[OsString]) -> Result<ExitCode> {
-    // The agent has the same UID. This keeps it out of our memory and descriptors.
+pub fn run() -> Result<ExitCode> {
+    // The programs have the same UID. This keeps them out of our memory and descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let channel = Channel::from(sys::control_socket()?);
-    if let Err(error) = Init::start(&channel, command).and_then(Init::serve) {
+    let channel = Channel::from(dago_sys::inherited(control::DESCRIPTOR)?);
+    let (home, programs) = Default::default();
+    let init =
+        Init { channel: &channel, home, agent: None, server: None, programs, is_stopped: false };
+    if let Err(error) = init.serve() {
         channel.send(&Notice::Failed(format!("{error:#}")), &[])?;
     }
     Ok(ExitCode::SUCCESS)
@@ -29,51 +34,21 @@ pub fn run(command: &[OsString]) -> Result<ExitCode> {
 
 struct Init<'a> {
     channel: &'a Channel,
-    children: File,
     home: Home,
+    agent: Option<Agent>,
     /// Only an agent has requests, and only while it runs.
     server: Option<Server>,
-    program: Option<Pid>,
-    name: OsString,
-    cgroup: Option<File>,
-    /// How the program ended, while `program` is the process that explains it.
-    held_status: Option<i32>,
+    programs: Vec<(ExecId, Program)>,
+    is_stopped: bool,
 }
 
-impl<'a> Init<'a> {
-    fn start(channel: &'a Channel, command: &[OsString]) -> Result<Self> {
-        let Some((Order::Start { interpreter, services, watched }, files)) = channel.receive()?
-        else {
-            bail!("the supervisor did not say start");
-        };
-        let mut files = files.into_iter().map(File::from);
-        let mut home = Home::unpack(files.next().context("no archive came")?)?;
-        let mailbox = files.next().context("no mailbox came")?;
-        let children = sys::child_signals()?;
-        let (mut program, server) = match command {
-            [] => {
-                home.mend()?;
-                let mut program = launch::agent(interpreter.as_deref())?;
-                granted::provide(&services, &mut program)
-                    .context("can't add the granted commands")?;
-                (program, Some(Server::bind(mailbox, watched)?))
-            }
-            [name, arguments @ ..] => (launch::command(name, arguments)?, None),
-        };
-        let (name, cgroup) = (program.get_program().to_owned(), files.next());
-        let role = if command.is_empty() { "interpreter" } else { "program" };
-        let program = match launch::spawn(&mut program, role, cgroup.as_ref())? {
-            Ok(pid) => Some(pid),
-            Err(status) => channel.send(&Notice::Exited(status << 8), &[]).map(|()| None)?,
-        };
-        Ok(Self { channel, children, home, server, program, name, cgroup, held_status: None })
-    }
-
+impl Init<'_> {
     fn serve(mut self) -> Result<()> {
+        let mut children = signals::of_children()?;
         loop {
             let mut interests = vec![
                 PollFd::new(self.channel, PollFlags::IN),
-                PollFd::new(&self.children, PollFlags::IN),
+                PollFd::new(&children, PollFlags::IN),
             ];
             interests.extend(self.server.iter().flat_map(Server::interests));
             retry_on_intr(|| poll(&mut interests, None))?;
@@ -81,60 +56,78 @@ impl<'a> Init<'a> {
                 let Some((order, files)) = self.channel.receive()? else { return Ok(()) };
                 self.obey(order, files)?;
             }
-            if self.children.read(&mut [0; 1024]).is_ok()
-                && let Some(status) = processes::reap(self.program)
-            {
-                self.ended(status)?;
+            if children.read(&mut [0; 1024]).is_ok() {
+                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                    self.reaped(pid, status.as_raw())?;
+                }
             }
-            if let Some(request) = self.server.as_mut().map(Server::serve).transpose()?.flatten() {
-                self.channel.send(&Notice::Request(request), &[])?;
+            if self.server.as_mut().map_or(Ok(false), Server::serve)? {
+                self.channel.send(&Notice::Request, &[])?;
             }
         }
     }
 
-    fn ended(&mut self, status: i32) -> Result<()> {
-        self.program = None;
+    fn reaped(&mut self, pid: Pid, status: i32) -> Result<()> {
+        let Some(index) = self.programs.iter().position(|(_, one)| one.pid == pid) else {
+            return Ok(());
+        };
+        let (id, program) = &mut self.programs[index];
+        let (id, exit) = (*id, program.ended(status));
         let may_be_frozen = self.server.as_ref().is_some_and(Server::is_waiting);
-        if self.held_status.is_none() && !may_be_frozen && diagnose::is_suspect(&self.name, status)
-        {
-            // What it left running must not act, or leave the host, after its end.
-            processes::stop();
-            self.server = None;
-            self.program = launch::explain(&self.name, self.cgroup.take());
+        if program.needs_explaining() && !may_be_frozen && !self.is_stopped {
+            if program.is_last() {
+                // What it left running must not act, or leave the host, after its end.
+                stop_all();
+                self.server = None;
+            }
+            if program.explain().is_ok() {
+                return Ok(());
+            }
         }
-        let status = *self.held_status.get_or_insert(status);
-        match self.program {
-            Some(_) => Ok(()),
-            None => self.channel.send(&Notice::Exited(status), &[]),
-        }
+        self.programs.swap_remove(index);
+        self.channel.send(&Notice::Exited(id, exit), &[])
     }
 
-    fn obey(&mut self, order: Order, mut files: Vec<OwnedFd>) -> Result<()> {
-        let done = Notice::Done { warning: None, overflowed: false };
+    fn obey(&mut self, order: Order, files: Vec<OwnedFd>) -> Result<()> {
+        let mut files = files.into_iter().map(File::from);
+        let mut file = || files.next().context("too few descriptors came");
         match order {
-            Order::Build | Order::Start { .. } => bail!("the supervisor said start twice"),
-            Order::Signal(signal) => {
-                self.program.inspect(|group| sys::kill(-group.as_raw_pid(), signal));
+            Order::Build => bail!("the supervisor said build twice"),
+            Order::Unpack => {
+                self.home = Home::unpack(file()?)?;
+                self.channel.send(&Notice::Done { warning: None, overflowed: false }, &[])?;
             }
-            Order::Freeze => {
-                processes::freeze();
-                self.channel.send(&done, &[])?;
+            Order::Serve(agent) => {
+                self.home.mend()?;
+                self.server = Some(Server::bind(file()?, agent.watched.clone())?);
+                self.agent = Some(agent);
             }
-            Order::Thaw => processes::thaw(),
+            Order::Spawn(id) => {
+                let (program, pipes) = Program::spawn(file()?, file().ok(), self.agent.as_ref())?;
+                self.programs.push((id, program));
+                self.channel.send(&Notice::Spawned(id), &pipes.each_ref().map(AsFd::as_fd))?;
+            }
+            Order::Signal(id, signal) => {
+                let found = self.programs.iter().find(|(known, _)| *known == id);
+                found.inspect(|(_, program)| signals::send(-program.pid.as_raw_pid(), signal));
+            }
             Order::Stop => {
-                processes::stop();
-                (self.program, self.server) = (None, None);
-                self.channel.send(&done, &[])?;
+                signals::send(-1, libc::SIGKILL);
+                (self.server, self.is_stopped) = (None, true);
             }
             Order::Pack(selection) => {
-                let pipe = files.pop().context("no pipe came")?;
-                let packed = self.home.pack(selection, pipe.into(), self.program.is_none());
+                let packed = self.home.pack(selection, file()?, self.is_stopped);
                 let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
                 self.channel.send(&notice, &[])?;
             }
             Order::Answer => self.server.iter_mut().try_for_each(Server::pass_answer)?,
-            Order::Deny(reason) => self.server.iter_mut().for_each(|server| server.deny(&reason)),
         }
         Ok(())
     }
+}
+
+/// Kills and reaps every other process, so that their places are free.
+fn stop_all() {
+    signals::send(-1, libc::SIGKILL);
+    while wait(WaitOptions::empty()).is_ok() {}
 }

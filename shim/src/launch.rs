@@ -2,21 +2,19 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use dago_wire::control::Agent;
 use dago_wire::data::{Data, Value};
 use dago_wire::{CODE, RUN, STDIN};
-use rustix::process::Pid;
 
-use crate::{bindings, diagnose, node, program, requests, sys};
+use crate::{bindings, diagnose, granted, node, program, state};
 
 const SHELLS: [&str; 4] = ["bash", "sh", "dash", "ash"];
 
-pub fn command(name: &OsStr, arguments: &[OsString]) -> Result<Command> {
+pub fn command(name: &str, arguments: &[String]) -> Result<Command> {
     let mut command = Command::new(name);
     command.args(arguments);
     if let Ok(input) = File::open(STDIN) {
@@ -26,9 +24,10 @@ pub fn command(name: &OsStr, arguments: &[OsString]) -> Result<Command> {
     Ok(command)
 }
 
-pub fn agent(interpreter: Option<&str>) -> Result<Command> {
-    let mut command = code(interpreter)?;
+pub fn agent(agent: &Agent) -> Result<Command> {
+    let mut command = code(agent.interpreter.as_deref())?;
     bindings::provide(&mut command)?;
+    granted::provide(&agent.services, &mut command).context("can't add the granted commands")?;
     Ok(command)
 }
 
@@ -63,7 +62,7 @@ pub fn code(interpreter: Option<&str>) -> Result<Command> {
         return Ok(command);
     };
     let variables = format!("{RUN}/variables.{}", std::process::id());
-    fs::write(&variables, assignments(&requests::load_data()?, shell == "bash"))
+    fs::write(&variables, assignments(&state::load_data()?, shell == "bash"))
         .context("can't write the agent's variables")?;
     command.arg("-c").arg(format!(". {variables}; . \"$0\"")).arg(script);
     Ok(command)
@@ -103,38 +102,4 @@ fn assignments(data: &Data, has_arrays: bool) -> Vec<u8> {
         script.extend([name.as_bytes(), b"=", &value, b"\n"].concat());
     }
     script
-}
-
-/// Starts `command` in a process group of its own. If the program is at fault, says why and gives
-/// the status that a shell would.
-pub fn spawn(command: &mut Command, role: &str, cgroup: Option<&File>) -> Result<Result<Pid, i32>> {
-    let name = command.get_program().to_owned();
-    let refuse = |status, why| {
-        eprintln!("dago: can't run {}: {why}", name.display());
-        Ok(Err(status))
-    };
-    if let Some(why) = diagnose::wrong_kind(&name) {
-        return refuse(126, why);
-    }
-    sys::start_as_agent(command.process_group(0), cgroup.map(File::try_clone).transpose()?);
-    match command.spawn() {
-        Ok(child) => Ok(Ok(Pid::from_child(&child))),
-        Err(error) => match error.kind() {
-            ErrorKind::NotFound => {
-                refuse(127, diagnose::missing_file(&name, role).unwrap_or(error.to_string()))
-            }
-            ErrorKind::OutOfMemory | ErrorKind::WouldBlock => {
-                Err(error).with_context(|| format!("can't start {}", name.display()))
-            }
-            _ => refuse(126, error.to_string()),
-        },
-    }
-}
-
-/// Starts a process that says what `program` lacked. It runs as the agent, since it asks a loader
-/// that the agent chose.
-pub fn explain(program: &OsStr, cgroup: Option<File>) -> Option<Pid> {
-    let mut command = Command::new(dago_wire::SHIM);
-    sys::start_as_agent(command.arg("explain").arg(program).process_group(0), cgroup);
-    command.spawn().ok().map(|child| Pid::from_child(&child))
 }

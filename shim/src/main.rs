@@ -15,10 +15,10 @@ mod mend;
 mod negotiation;
 mod nested;
 mod node;
-mod processes;
 mod program;
 mod requests;
-mod sys;
+mod spawn;
+mod state;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ fn main() -> ExitCode {
     let name = program.file_name().unwrap_or_default().to_string_lossy();
     let arguments: Vec<OsString> = arguments.collect();
     let outcome = match rustix::process::getpid().is_init() {
-        true => init::run(&arguments),
+        true => init::run(),
         false => commands::run(&name, &arguments),
     };
     outcome.unwrap_or_else(|error| {

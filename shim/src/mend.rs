@@ -5,13 +5,15 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use dago_wire::{CODE, unix_text};
+use rustix::fs::OFlags;
 
+use crate::home::open_regular;
 use crate::program;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -71,7 +73,13 @@ impl Originals {
     /// The bytes that travel in place of those at `path`, if any.
     pub fn text(&self, path: &Path, file: &Metadata) -> Option<&[u8]> {
         let text = self.texts.get(&file.ino()).filter(|text| file.len() <= text.len() as u64)?;
-        (fs::read(path).ok()? == unix_text(text)).then_some(text)
+        let mut now = Vec::new();
+        open_regular(path, OFlags::RDONLY)
+            .ok()?
+            .take(text.len() as u64 + 1)
+            .read_to_end(&mut now)
+            .ok()?;
+        (now == unix_text(text)).then_some(text)
     }
 }
 

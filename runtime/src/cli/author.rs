@@ -1,11 +1,17 @@
 //! `dago new`, `pack` and `inspect`.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use dago_agent::signed::Signed;
+use dago_agent::{Envelope, Header, Metadata};
+use dago_archive::source::Source;
+use dago_archive::{Kind, stored};
+use dago_common::text::say;
+use dago_common::units::Size;
 use dago_wire::data::Value;
 use serde_json::json;
 
@@ -14,12 +20,6 @@ use super::origin::MAX_ARCHIVE;
 use super::signing::Signing;
 use super::table::{row, table};
 use super::{json, options, print};
-use crate::agent::archive::{Contents, Kind};
-use crate::agent::signed::Signed;
-use crate::agent::source::Source;
-use crate::agent::{Envelope, Header, Manifest, returned, scan};
-use crate::text::say;
-use crate::units::Size;
 
 const CODE: &str = r#"#!/bin/bash
 # This runs from the top on every host, with the variables of agent.data already set.
@@ -56,7 +56,7 @@ pub fn new(folder: &Path) -> Result<u8> {
     );
     fs::create_dir_all(folder).with_context(|| format!("can't make {shown}"))?;
     for (file, text) in
-        [(dago_wire::CODE, CODE), (dago_wire::DATA, DATA), (Manifest::FILE, &manifest)]
+        [(dago_wire::CODE, CODE), (dago_wire::DATA, DATA), (dago_wire::MANIFEST, &manifest)]
     {
         fs::write(folder.join(file), text)?;
     }
@@ -68,10 +68,9 @@ pub fn new(folder: &Path) -> Result<u8> {
     Ok(0)
 }
 
-fn packed(source: &Source) -> Result<(File, Contents)> {
+fn packed(source: &Source) -> Result<File> {
     let archive = tempfile::tempfile().context("can't make a temporary file")?;
-    let contents = source.pack(&archive, MAX_ARCHIVE)?;
-    Ok((archive, contents))
+    source.pack(&archive, MAX_ARCHIVE).map(|_| archive)
 }
 
 pub fn pack(
@@ -79,8 +78,8 @@ pub fn pack(
     output: Option<PathBuf>,
     signing: Option<(&Signing, &Notebook)>,
 ) -> Result<u8> {
-    let (mut archive, contents) = packed(source)?;
-    let state = contents.papers()?.manifest.state;
+    let mut archive = packed(source)?;
+    let state = Metadata::of(&archive)?.manifest.state;
     signing
         .map(|(signing, notebook)| signing.sign_archive(notebook, &archive, &state))
         .transpose()?;
@@ -111,10 +110,9 @@ struct Item {
     target: Option<String>,
 }
 
-fn items(mut archive: &File) -> Result<Vec<Item>> {
+fn items(archive: &File) -> Result<Vec<Item>> {
     let mut items = Vec::new();
-    archive.rewind()?;
-    scan::entries(archive, MAX_ARCHIVE, |entry, _| {
+    stored::entries(archive, |entry, _| {
         let (kind, bytes, target) = match &entry.kind {
             Kind::File { size } => ("file", *size, None),
             Kind::Folder => ("folder", 0, None),
@@ -135,7 +133,7 @@ fn items(mut archive: &File) -> Result<Vec<Item>> {
 
 pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
     let source = Source { agent: Some(agent), ..Source::default() };
-    let (archive, contents) = packed(&source)?;
+    let archive = packed(&source)?;
     let header = Signed::<Header>::detach(&archive)?;
     if let Some(header) = header.clone() {
         let mut envelope = Envelope::new("", "");
@@ -143,21 +141,22 @@ pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
         envelope.check_header().and_then(|()| envelope.check_archive(&archive))?;
     }
     let (signer, expires) = header.map(|header| (header.signer, header.expires)).unzip();
-    let (papers, files) = (contents.papers()?, items(&archive)?);
-    let name = papers.manifest.name.unwrap_or_else(|| source.name());
+    let (metadata, files) = (Metadata::of(&archive)?, items(&archive)?);
+    let name = metadata.manifest.name.unwrap_or_else(|| source.name());
     let text = |bytes: &Vec<u8>| json!(String::from_utf8_lossy(bytes));
     let variable = |(name, value): (&String, &Value)| match value {
         Value::Text(bytes) => (name.clone(), text(bytes)),
         Value::Array(items) => (name.clone(), items.iter().map(text).collect()),
     };
-    let data: serde_json::Map<_, _> = contents.data()?.iter().map(variable).collect();
+    let data: serde_json::Map<_, _> =
+        stored::Index::of(&archive)?.data()?.iter().map(variable).collect();
     let mut result = Vec::new();
-    returned::result(&archive)?
+    stored::result(&archive)?
         .take(if as_json { u64::MAX } else { PREVIEW as u64 })
         .read_to_end(&mut result)?;
-    let (result, requests) = (String::from_utf8_lossy(&result), json!(papers.manifest.requests));
+    let (result, requests) = (String::from_utf8_lossy(&result), json!(metadata.manifest.requests));
     if as_json {
-        let contact = papers.contact;
+        let contact = metadata.contact;
         let all = json!({"name": name, "contact": contact, "signer": signer, "expires": expires, "requests": requests, "data": data, "result": result, "files": files});
         return Ok(print(json(&all)?).map(|()| 0)?);
     }
@@ -169,7 +168,7 @@ pub fn inspect(agent: &Path, as_json: bool) -> Result<u8> {
     rows.extend(
         signer.zip(expires).map(|(key, end)| row([&"signed by", &format!("{key}, until {end}")])),
     );
-    rows.extend(papers.contact.iter().map(|contact| row([&"contact", contact])));
+    rows.extend(metadata.contact.iter().map(|contact| row([&"contact", contact])));
     rows.extend(
         requests
             .as_object()

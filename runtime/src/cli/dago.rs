@@ -4,21 +4,20 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use dago_archive::source::Source;
+use dago_common::text::say;
+use dago_host::{Home, Host};
+use dago_sys::signals;
+use dago_transport::Destination;
 
 use super::notebook::Notebook;
 use super::options::{self, Format, Results};
-use super::origin::Origin;
-use super::screen::Screen;
+use super::origin::{self, Origin};
+use super::screen::{self, Screen};
 use super::{
-    author, hosting, image, log, manual, offers, origin, policy, review, screen, send, show,
-    signing, timeline, upkeep, verify,
+    author, hosting, image, log, manual, offers, policy, review, send, show, signing, timeline,
+    upkeep, verify,
 };
-use crate::agent::source::Source;
-use crate::journey::Site;
-use crate::policy::{Home, Host};
-use crate::ssh::{Client, Destination};
-use crate::sys::signals;
-use crate::text::say;
 
 /// Send a program over SSH to the machines that hold the data, and get its result back
 #[derive(clap::Parser)]
@@ -226,9 +225,9 @@ fn id_prefix(text: &str) -> Result<String> {
 pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
     let home = Home::find(home.as_deref())?;
     if verb.is_for_the_hosts_account() {
-        crate::host::refuse_root_in_others(&home)?;
+        dago_host::setup::refuse_root_in_others(&home)?;
     }
-    let (mut client, has_own_config) = (Client::for_person(&home), ssh_config.is_some());
+    let (mut client, has_own_config) = (home.client().for_person(), ssh_config.is_some());
     client.config = ssh_config.map(std::path::absolute).transpose()?.or(client.config);
     let notebook = Notebook { home, client, has_own_config };
     let find = |which: &Which| notebook.find(&which.id, which.host.as_ref());
@@ -285,9 +284,9 @@ pub fn main(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Credits(verb) => offers::credits(verb, &Host::load(notebook.home)?),
         Verb::Var(verb) => offers::var(verb, &Host::load(notebook.home)?),
         Verb::Policy(verb) => policy::main(verb),
-        Verb::Review(what) => review::review(what, &Site::open(Host::load(notebook.home)?)?),
-        Verb::Release(what) => review::release(what, &Site::open(Host::load(notebook.home)?)?),
-        Verb::Reject(what) => review::reject(what, &Site::open(Host::load(notebook.home)?)?),
+        Verb::Review(what) => review::review(what, &Host::open(notebook.home)?),
+        Verb::Release(what) => review::release(what, &Host::open(notebook.home)?),
+        Verb::Reject(what) => review::reject(what, &Host::open(notebook.home)?),
         Verb::Log(which) => log::log(which, &notebook.home),
         Verb::Usage(which) => log::usage(which, &notebook.home),
         Verb::Image(verb) => image::main(verb, &notebook.home),

@@ -8,18 +8,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use dago_agent::{Id, Report};
+use dago_common::text::say;
+use dago_common::wait::until_interrupted;
+use dago_sys::signals;
+use dago_transport::{Destination, Fault, FaultKind};
+use dago_wire::frames::Kind;
 
 use super::options::Results;
 use super::screen::Screen;
 use super::send::{Shipment, Unsettled};
 use super::table::{brief, row, table};
 use super::{json, print};
-use crate::agent::output::Kind;
-use crate::agent::{Id, Report};
-use crate::ssh::{Destination, Fault, Trouble};
-use crate::sys::signals;
-use crate::text::say;
-use crate::wait::until_interrupted;
 
 const MAX_HOSTS_FILE: u64 = 4 << 20;
 
@@ -147,10 +147,10 @@ fn attend(shipment: &Shipment, host: &Destination) -> Line {
     };
     if let Err(error) = journey(shipment, folder.as_deref(), &mut line) {
         line.id = line.id.or(error.downcast_ref().map(|Unsettled(id)| id.clone()));
-        let outcome = match Fault::trouble_of(&error) {
+        let outcome = match Fault::kind_of(&error) {
             _ if line.id.is_some() && line.report.is_none() => "unfinished",
             _ if signals::interrupt().is_some() => "interrupted",
-            Some(Trouble::Refused) => "refused",
+            Some(FaultKind::Refused) => "refused",
             Some(_) => "unreachable",
             None => "failed",
         };
@@ -208,7 +208,7 @@ fn journey(shipment: &Shipment, folder: Option<&Path>, line: &mut Line) -> Resul
         io::copy(&mut end.result()?, &mut file)?;
     }
     screen.copy = None;
-    crate::ssh::stream::in_pieces(end.result()?, |piece| screen.show(Kind::Stdout, piece))?;
+    dago_wire::stream::in_pieces(end.result()?, |piece| screen.show(Kind::Stdout, piece))?;
     screen.finish_lines()?;
     line.id.iter().try_for_each(|id| shipment.clean_up(&host, id))
 }

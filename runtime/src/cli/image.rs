@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use dago_common::grants::ImageName;
+use dago_common::text::say;
+use dago_common::units::Size;
+use dago_host::Home;
+use dago_image::{Draft, Limits, Origin, Recipe, Store};
+use dago_registry::Reference;
+use dago_sys::signals;
 use serde_json::json;
 
 use super::table::{row, table};
 use super::{json, print};
-use crate::image::{self, Draft, Limits, Name, Origin, Recipe, Reference, Store};
-use crate::policy::Home;
-use crate::sys::signals;
-use crate::text::say;
-use crate::units::Size;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -53,7 +55,7 @@ pub enum Verb {
     #[command(alias = "rm")]
     Remove {
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<Name>,
+        names: Vec<ImageName>,
     },
 }
 
@@ -61,9 +63,13 @@ pub enum Verb {
 pub struct New {
     /// What to call it; an image of that name is replaced [default: after its source]
     #[arg(long)]
-    name: Option<Name>,
-    #[command(flatten)]
-    limits: Limits,
+    name: Option<ImageName>,
+    /// Refuse an image whose files are larger than this together
+    #[arg(long, value_name = "SIZE", default_value = "16GiB")]
+    max_size: Size,
+    /// Refuse an image with more files, folders and links than this
+    #[arg(long, value_name = "COUNT", default_value_t = 1_000_000)]
+    max_entries: u64,
 }
 
 pub fn main(verb: Verb, home: &Home) -> Result<u8> {
@@ -75,7 +81,7 @@ pub fn main(verb: Verb, home: &Home) -> Result<u8> {
             new.add(&store, &name, |draft| recipe.build(draft))
         }
         Verb::Import { source, tag, new } => new.add(&store, &bare_name(&source), |draft| {
-            image::import(&source, tag.as_deref(), draft)
+            dago_image::import(&source, tag.as_deref(), draft)
         }),
         Verb::Pull { reference, plain_http, new } => {
             let last = reference.repository().rsplit('/').next().unwrap_or_default();
@@ -84,7 +90,7 @@ pub fn main(verb: Verb, home: &Home) -> Result<u8> {
             if new.name.is_none() {
                 check_same_source(&store, &name, &reference.whole())?;
             }
-            new.add(&store, &name, |draft| image::pull(&reference, plain_http, draft))
+            new.add(&store, &name, |draft| dago_registry::pull(&reference, plain_http, draft))
         }
         Verb::Remove { names } => names.iter().try_for_each(|name| store.remove(name)).map(|()| 0),
     }
@@ -118,7 +124,8 @@ impl New {
         let name = self.name.or(default_name.parse().ok());
         let name = name.context("the image needs a name; give it one with --name")?;
         signals::catch_interrupts();
-        let mut draft = store.draft(&name, self.limits)?;
+        let mut draft = store
+            .draft(&name, Limits { max_size: self.max_size, max_entries: self.max_entries })?;
         let origin = fill(&mut draft)?;
         let size = Size(draft.publish(origin)?.size_bytes).rounded();
         say(format_args!("stored {name} ({size}); use it with --image {name}"));
@@ -130,8 +137,8 @@ impl New {
 fn list(store: &Store, as_json: bool) -> Result<u8> {
     const HOST: &str = "this machine's /usr";
     let mut rows = vec![row([&"NAME", &"SIZE", &"ADDED", &"SOURCE"])];
-    rows.push(row([&Name::host(), &"-", &"-", &HOST]));
-    let mut objects = vec![json!({"name": Name::host(), "source": HOST})];
+    rows.push(row([&ImageName::host(), &"-", &"-", &HOST]));
+    let mut objects = vec![json!({"name": ImageName::host(), "source": HOST})];
     let mut status = 0;
     for name in store.names()? {
         match store.open(&name).map(|image| image.record) {

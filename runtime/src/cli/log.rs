@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use dago_agent::Key;
+use dago_common::text::{printable, say};
+use dago_common::units::{Size, Span, Time};
+use dago_host::Home;
+use dago_host::audit::{Kind, Line, Period, Reader, Sums};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::{row, table};
 use super::{json, print};
-use crate::agent::Key;
-use crate::audit::{Kind, Line, Period, Reader, Sums};
-use crate::policy::Home;
-use crate::text::{printable, say};
-use crate::units::{Size, Span, Time};
 
 #[derive(clap::Args)]
 pub struct Filter {
@@ -43,7 +45,7 @@ pub struct Log {
     #[command(flatten)]
     filter: Filter,
     /// Only lines of these kinds
-    #[arg(long, value_delimiter = ',', value_name = "KIND")]
+    #[arg(long, value_delimiter = ',', value_name = "KIND", value_parser = one_of::<Kind>(&Kind::NAMES))]
     event: Vec<Kind>,
     /// Go on to show lines as they are written
     #[arg(long, short)]
@@ -55,8 +57,15 @@ pub struct Usage {
     #[command(flatten)]
     filter: Filter,
     /// What each row covers, in UTC
-    #[arg(long, default_value = "day")]
+    #[arg(long, default_value = "day", value_parser = one_of::<Period>(&Period::NAMES))]
     period: Period,
+}
+
+/// For an enum that serde knows by `names`.
+fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    names: &'static [&str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
 }
 
 fn moment(text: &str) -> Result<Time> {
@@ -117,7 +126,9 @@ fn in_words(Line { time, event, subject, detail, .. }: &Line) -> String {
     let mut words = format!("{time} {journey:20} {event:10} uid={uid} signer={signer}");
     for (key, value) in detail {
         words += &match value {
-            Value::String(text) if crate::text::is_plain_name(text) => format!(" {key}={text}"),
+            Value::String(text) if dago_common::text::is_plain_name(text) => {
+                format!(" {key}={text}")
+            }
             value => format!(" {key}={value}"),
         };
     }

@@ -4,6 +4,7 @@ mod author;
 mod bootstrap;
 mod dago;
 mod fanout;
+mod flags;
 mod hosting;
 mod image;
 mod log;
@@ -26,16 +27,17 @@ mod timeline;
 mod upkeep;
 mod verify;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-
-use crate::agent::Report;
-use crate::journey::worker;
-use crate::sys::signals;
-use crate::text::say;
+use dago_agent::{ManifestReader, Report};
+use dago_archive::scanner::Scanner;
+use dago_common::confined::{self, Job};
+use dago_common::text::say;
+use dago_host::journey::worker;
+use dago_sys::signals;
 
 /// The program `dago`. Under the name `dago-run` it is that program, for tools that need a
 /// dynamically linked one.
@@ -50,12 +52,21 @@ pub fn dago_run() -> ExitCode {
 }
 
 fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
+    // As a release does, so that the tests see what users would.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort()
+    }));
     signals::keep_children();
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let outcome = match &arguments[..] {
         [_, flag, rest @ ..] if flag == worker::FLAG => worker::main(rest).map(|()| 0),
         [_, flag, rest @ ..] if flag == bootstrap::remote::FLAG => {
             bootstrap::remote::main(rest).map(|()| 0)
+        }
+        [_, flag, job, options] if flag == confined::FLAG => {
+            read_confined(job, options).map(|()| 0)
         }
         _ => A::try_parse_from(arguments).map_or_else(|error| Ok(explain_usage(&error)), run),
     };
@@ -69,6 +80,15 @@ fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
         say(&error);
         signals::interrupt().map_or(Report::REFUSED, |signal| 128 + signal as u8)
     }))
+}
+
+fn read_confined(job: &OsStr, options: &OsStr) -> Result<()> {
+    let options = &options.to_string_lossy();
+    match job.to_str() {
+        Some(Scanner::NAME) => confined::serve::<Scanner>(options),
+        Some(ManifestReader::NAME) => confined::serve::<ManifestReader>(options),
+        _ => anyhow::bail!("{} is for DAGO's own use", confined::FLAG),
+    }
 }
 
 /// A mistake in the options must not look like an exit status of the agent's.
@@ -85,5 +105,5 @@ fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
 }
 
 fn json(value: &impl serde::Serialize) -> Result<String> {
-    Ok(crate::text::printable_json(&serde_json::to_string_pretty(value)?) + "\n")
+    Ok(dago_common::text::printable_json(&serde_json::to_string_pretty(value)?) + "\n")
 }

@@ -5,17 +5,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use dago_agent::Id;
+use dago_agent::trail::Extent;
+use dago_common::disk;
+use dago_common::units::Time;
+use dago_host::journey::Caller;
+use dago_host::journey::protocol::{self, Phase, Status};
+use dago_host::{Home, Host};
+use dago_transport::{Client, Destination};
 use serde::{Deserialize, Serialize};
 
 use super::origin::{End, Origin};
-use crate::agent::Id;
-use crate::agent::trail::Extent;
-use crate::disk;
-use crate::journey::protocol::{self, Phase, Status};
-use crate::journey::{Caller, Site};
-use crate::policy::{Home, Host};
-use crate::ssh::{Client, Destination};
-use crate::units::Time;
 
 /// A note that its host knows nothing of is kept this long, since its upload may still be going on.
 const UNCONFIRMED: Duration = Duration::from_secs(3600);
@@ -106,8 +106,8 @@ impl Notebook {
     }
 
     /// This account's own spool, if it has one.
-    fn own_site(&self) -> Result<Option<Site>> {
-        self.home.spool().exists().then(|| Site::open(Host::load(self.home.clone())?)).transpose()
+    fn own_site(&self) -> Result<Option<Host>> {
+        self.home.spool().exists().then(|| Host::open(self.home.clone())).transpose()
     }
 
     /// Where to ask about the journey whose ID starts with `prefix`, and as much of its ID as is known.
@@ -128,10 +128,10 @@ impl Notebook {
             many => bail!("{} journeys start with {prefix:?}; give more of the ID", many.len()),
         }
         match self.own_site()? {
-            Some(site)
-                if child.is_some() || !site.matching(&Caller::Account, prefix)?.is_empty() =>
+            Some(host)
+                if child.is_some() || !host.matching(&Caller::Account, prefix)?.is_empty() =>
             {
-                Ok((Origin::Here(site.into(), Caller::Account), prefix.to_owned()))
+                Ok((Origin::Here(host.into(), Caller::Account), prefix.to_owned()))
             }
             _ => bail!(
                 "no journey {prefix} was sent from here; if it was sent another way, add --host HOST"
@@ -155,8 +155,8 @@ impl Notebook {
                 client.may_ask &= by_host.len() == 1;
                 self.reconcile(Origin::There(client, host.clone()).list(prefix, all), notes)
             });
-        if let Some(site) = self.own_site()? {
-            listings.push(Origin::Here(site.into(), Caller::Account).list(prefix, all)?);
+        if let Some(host) = self.own_site()? {
+            listings.push(Origin::Here(host.into(), Caller::Account).list(prefix, all)?);
         }
         let more = listings.iter().map(|(_, more)| more).sum();
         let mut journeys: Vec<Status> =

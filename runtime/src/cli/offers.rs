@@ -1,13 +1,14 @@
 //! `dago credits` and `dago var`: for a host's administrator, and for its granted commands.
 
 use anyhow::{Context, Result, ensure};
+use dago_host::Host;
+use dago_host::services::credits::Ledger;
+use dago_host::services::variables::Variables;
+use dago_rules::Scope;
 
 use super::signing::key_argument;
 use super::table::{row, table};
 use super::{json, print};
-use crate::policy::{Host, Scope};
-use crate::services::credits::Ledger;
-use crate::services::variables::Variables;
 
 #[derive(clap::Subcommand)]
 pub enum Credits {
@@ -49,7 +50,7 @@ pub enum Var {
     },
 }
 
-pub fn credits(verb: Credits, Host { home, config }: &Host) -> Result<u8> {
+pub fn credits(verb: Credits, Host { home, config, .. }: &Host) -> Result<u8> {
     let ledger = Ledger::of(home);
     match verb {
         Credits::List { json: as_json } => {
@@ -89,7 +90,7 @@ pub fn credits(verb: Credits, Host { home, config }: &Host) -> Result<u8> {
     Ok(0)
 }
 
-pub fn var(verb: Var, Host { home, config }: &Host) -> Result<u8> {
+pub fn var(verb: Var, Host { home, config, .. }: &Host) -> Result<u8> {
     let mut values = Variables::of(home);
     let declared = |name: &str| {
         config

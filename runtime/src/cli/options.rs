@@ -6,9 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use dago_agent::{Envelope, Report};
+use dago_archive::source::Source;
+use dago_archive::stored;
 
-use crate::agent::source::Source;
-use crate::agent::{Envelope, Report, Settings, returned};
+use super::flags::Flags;
 
 #[derive(clap::Args)]
 pub struct Work {
@@ -36,7 +38,7 @@ pub struct Work {
     pub quiet: bool,
 
     #[command(flatten)]
-    pub settings: Settings,
+    pub flags: Flags,
 }
 
 pub fn assignment(text: &str) -> Result<(String, String)> {
@@ -104,7 +106,7 @@ impl Results {
     /// `original` is the archive as it was sent, to tell what has changed.
     pub fn write_files(&self, archive: &File, original: Option<&File>) -> Result<()> {
         if let Some(folder) = &self.out {
-            returned::extract_changes(archive, original, folder)?;
+            stored::extract_changes(archive, original, folder)?;
         }
         self.save.iter().try_for_each(|path| save(archive, path))
     }

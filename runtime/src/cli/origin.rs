@@ -5,22 +5,23 @@ use std::io::{self, Read, Seek, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use dago_agent::{Envelope, Report, sealed};
+use dago_archive::{scan, stored};
+use dago_common::text::say;
+use dago_common::units::{Size, Time};
+use dago_common::wait::{self, until_interrupted};
+use dago_host::journey::follow::{self, Discard, Sink};
+use dago_host::journey::handover::Backoff;
+use dago_host::journey::protocol::{self, Payload, Phase, Query, Removal, Reply, Request, Status};
+use dago_host::journey::{Caller, removal};
+use dago_host::services::keys;
+use dago_host::{Home, Host};
+use dago_transport::{Client, Destination, Fault, FaultKind};
+use dago_wire::frames::{Kind, MAX_FRAME};
 use rustix::event::PollFlags;
 
 use super::options::Results;
 use super::screen::{self, Screen};
-use crate::agent::output::{Kind, MAX_FRAME};
-use crate::agent::{Envelope, Report, returned, scan, sealed};
-use crate::journey::follow::{self, Discard, Sink};
-use crate::journey::handover::Backoff;
-use crate::journey::protocol::{self, Payload, Phase, Query, Removal, Reply, Request, Status};
-use crate::journey::{Caller, Site, removal};
-use crate::policy::Home;
-use crate::services::keys;
-use crate::ssh::{Client, Destination, Fault, Trouble};
-use crate::text::say;
-use crate::units::{Size, Time};
-use crate::wait::{self, until_interrupted};
 
 /// The largest archive that a sender packs or takes back. Each host has its own, lower, limit.
 pub const MAX_ARCHIVE: Size = Size::mebibytes(64 << 10);
@@ -28,7 +29,7 @@ pub const MAX_ARCHIVE: Size = Size::mebibytes(64 << 10);
 const OUT_OF_TOUCH: Duration = Duration::from_secs(300);
 
 pub enum Origin {
-    Here(Box<Site>, Caller),
+    Here(Box<Host>, Caller),
     There(Client, Destination),
 }
 
@@ -90,7 +91,7 @@ impl End {
         (&self.payload).rewind()?;
         match self.archive() {
             _ if self.status.is_command => Ok((&self.payload).take(0)),
-            Some(archive) => returned::result(archive),
+            Some(archive) => stored::result(archive),
             None => Ok((&self.payload).take(u64::MAX)),
         }
     }
@@ -173,7 +174,7 @@ impl Sink for Collector<'_> {
 impl Origin {
     fn ask(&self, query: &mut Query, sink: &mut dyn Sink) -> Result<Status> {
         let reply = match self {
-            Self::Here(site, caller) => follow::here(site, caller, query, sink)?,
+            Self::Here(host, caller) => follow::here(host, caller, query, sink)?,
             Self::There(client, to) => follow::there(client, to, query, sink)?,
         };
         let Reply::Status(status) = reply else { bail!("the way to the agent runs in a circle") };
@@ -200,8 +201,8 @@ impl Origin {
             let why = match self.collect(&mut query, screen) {
                 Ok(Ok(end)) => return Ok(end),
                 Ok(Err(status)) => status.detail.unwrap_or_default(),
-                Err(error) => match Fault::trouble_of(&error) {
-                    None | Some(Trouble::Refused | Trouble::Unknown) => return Err(error),
+                Err(error) => match Fault::kind_of(&error) {
+                    None | Some(FaultKind::Refused | FaultKind::Unknown) => return Err(error),
                     Some(_) => error.to_string(),
                 },
             };
@@ -253,7 +254,7 @@ impl Origin {
     /// The caller's journeys whose ID starts with `prefix`, and how many more there are.
     pub fn list(&self, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
         let (client, to) = match self {
-            Self::Here(site, caller) => return follow::list(site, caller, prefix, all),
+            Self::Here(host, caller) => return follow::list(host, caller, prefix, all),
             Self::There(client, to) => (client, to),
         };
         match protocol::ask(client, to, &Request::List { prefix: prefix.to_owned(), all })? {
@@ -277,7 +278,7 @@ impl Origin {
     pub fn remove(&self, id: &str) -> Result<()> {
         let request = Removal { id: id.to_owned(), pass: None, visited: Vec::new() };
         match self {
-            Self::Here(site, caller) => removal::remove(site, caller, request)?,
+            Self::Here(host, caller) => removal::remove(host, caller, request)?,
             Self::There(client, to) => removal::remove_there(client, to, request)?,
         };
         Ok(())

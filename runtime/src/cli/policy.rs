@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use dago_common::text::{printable, say};
+use dago_common::units::Span;
+use dago_rules::mechanisms::{
+    Analysis, Dead, Event, Finding, Limits, Rules, State, Step, Stop, Unlimited, Verdict, World,
+    names,
+};
+use dago_rules::{Config, Tier};
 use serde::Serialize;
 
 use super::table::{row, table};
 use super::{json, options, print};
-use crate::agent::Settings;
-use crate::enforce::{
-    Analysis, Dead, Event, Finding, Limits, Rules, State, Step, Stop, Unlimited, Verdict, World,
-    names,
-};
-use crate::policy::Config;
-use crate::text::{printable, say};
-use crate::units::Span;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -63,12 +62,12 @@ impl Source {
                 policies.push(Policy {
                     tier: Some(name),
                     rules,
-                    limits: Box::new(config.limits(tier)?),
+                    limits: Box::new(config.limits(tier, dago_jail::filter_of)?),
                 });
             }
         }
         if policies.is_empty() {
-            let is_hosts = config.tiers().any(|(_, tier)| *tier != Settings::default());
+            let is_hosts = config.tiers().any(|(_, tier)| *tier != Tier::default());
             if config.mechanism.is_empty() {
                 say(format_args!("{} has no mechanism", self.file.display()));
             } else if is_hosts {
@@ -91,7 +90,7 @@ impl Source {
 pub fn main(verb: Verb) -> Result<u8> {
     let (Verb::Check(source) | Verb::Simulate { source, .. }) = &verb;
     ensure!(!source.file.is_dir(), "{} is a folder; name the file in it", source.file.display());
-    let config = Config::read(&source.file)?;
+    let config = dago_host::read_config(&source.file)?;
     ensure!(config.exists, "there is no file {}", source.file.display());
     let policies = source.policies(&config).with_context(|| source.file.display().to_string())?;
     match &verb {

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use crate::units::Size;
+use dago_common::units::Size;
 
 /// A smaller upload shows no progress.
 const LARGE: u64 = 8 << 20;

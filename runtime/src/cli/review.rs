@@ -4,16 +4,16 @@ use std::io::Read;
 use std::path::{Component, PathBuf};
 
 use anyhow::Result;
+use dago_archive::stored;
+use dago_common::text::{printable, say};
+use dago_common::units::Size;
+use dago_host::Host;
+use dago_host::journey::review::{self, Decision, Held};
+use dago_host::spool::Part;
 use serde_json::json;
 
 use super::table::{brief, row, table};
 use super::{json, print};
-use crate::agent::returned;
-use crate::journey::Site;
-use crate::journey::review::{self, Decision, Held};
-use crate::spool::Part;
-use crate::text::{printable, say};
-use crate::units::Size;
 
 /// How much of the result is shown. `--out` gives all of it.
 const SHOWN: u64 = 64 << 10;
@@ -52,15 +52,15 @@ pub struct Reject {
     reason: Option<String>,
 }
 
-pub fn release(Release { id, files, output, status }: Release, site: &Site) -> Result<u8> {
+pub fn release(Release { id, files, output, status }: Release, host: &Host) -> Result<u8> {
     let plain =
         |file: &PathBuf| file.components().filter(|part| *part != Component::CurDir).collect();
     let files = files.iter().map(plain).collect();
-    review::decide(site, &id, Decision::Release { files, output, status }).map(|()| 0)
+    review::decide(host, &id, Decision::Release { files, output, status }).map(|()| 0)
 }
 
-pub fn reject(Reject { id, reason }: Reject, site: &Site) -> Result<u8> {
-    review::decide(site, &id, Decision::Reject { reason }).map(|()| 0)
+pub fn reject(Reject { id, reason }: Reject, host: &Host) -> Result<u8> {
+    review::decide(host, &id, Decision::Reject { reason }).map(|()| 0)
 }
 
 fn summary(Held { record, report, .. }: &Held) -> serde_json::Value {
@@ -80,9 +80,9 @@ fn rows(all: &[Held]) -> String {
     )
 }
 
-pub fn review(Review { id, out, json: as_json }: Review, site: &Site) -> Result<u8> {
+pub fn review(Review { id, out, json: as_json }: Review, host: &Host) -> Result<u8> {
     let Some(id) = id else {
-        let all = Held::all(site)?;
+        let all = Held::all(host)?;
         print(if as_json {
             json(&all.iter().map(summary).collect::<Vec<_>>())?
         } else {
@@ -90,14 +90,14 @@ pub fn review(Review { id, out, json: as_json }: Review, site: &Site) -> Result<
         })?;
         return Ok(0);
     };
-    let held = Held::find(site, &id)?;
+    let held = Held::find(host, &id)?;
     let (archive, files) = (held.open(Part::Departure)?, held.files()?);
     if let Some(folder) = out {
         std::fs::create_dir_all(&folder)?;
-        returned::extract_changes(&archive, Some(&held.open(Part::Arrival)?), &folder)?;
+        stored::extract_changes(&archive, Some(&held.open(Part::Arrival)?), &folder)?;
     }
     let (mut result, [output, errors]) = (Vec::new(), held.output()?);
-    let whole = returned::result(&archive)?;
+    let whole = stored::result(&archive)?;
     if whole.limit() > SHOWN {
         say(format_args!("this shows the first {} of the result; --out gives all", Size(SHOWN)));
     }

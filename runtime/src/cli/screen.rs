@@ -3,9 +3,8 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Write};
 
 use anyhow::Result;
-
-use crate::agent::output::Kind;
-use crate::text::{printable, say};
+use dago_common::text::{printable, say};
+use dago_wire::frames::Kind;
 
 /// A longer line is broken, so that a label's turn always comes.
 const LONGEST_LINE: usize = 64 << 10;

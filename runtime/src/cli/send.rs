@@ -7,6 +7,18 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use dago_agent::inventory::Baseline;
+use dago_agent::signed::Signed;
+use dago_agent::{Header, Id, Metadata, Report, Requests};
+use dago_archive::source::Source;
+use dago_common::text::say;
+use dago_common::units::{Span, Time};
+use dago_common::wait::{Timed, Watch, until_interrupted};
+use dago_host::journey::arrival::Replayed;
+use dago_host::journey::handover::{self, Offered, Outgoing, Settled};
+use dago_host::journey::protocol::{self, Reply, Request};
+use dago_sys::signals;
+use dago_transport::{Client, Destination, SshKeygen};
 
 use super::bootstrap::{self, Program};
 use super::notebook::Notebook;
@@ -16,18 +28,6 @@ use super::progress::Progress;
 use super::screen::Screen;
 use super::signing::Signing;
 use super::{fanout, print, show};
-use crate::agent::inventory::Baseline;
-use crate::agent::signed::Signed;
-use crate::agent::source::Source;
-use crate::agent::{Header, Id, Report, Settings};
-use crate::journey::arrival::Replayed;
-use crate::journey::handover::{self, Offered, Parcel, Settled};
-use crate::journey::protocol::{self, Reply, Request};
-use crate::ssh::{Client, Destination, SshKeygen};
-use crate::sys::signals;
-use crate::text::say;
-use crate::units::{Span, Time};
-use crate::wait::{Timed, Watch, until_interrupted};
 
 #[derive(clap::Args)]
 #[command(override_usage = "dago send [OPTIONS] HOST AGENT\n       \
@@ -176,11 +176,10 @@ impl<'a> Shipment<'a> {
             .then(read_stdin)
             .transpose()?;
         let archive = tempfile::tempfile().context("can't make a temporary file")?;
-        let contents =
-            Source { stdin: stdin.as_ref(), ..work.source() }.pack(&archive, MAX_ARCHIVE)?;
-        let papers = work.command.is_empty().then(|| contents.papers()).transpose()?;
+        Source { stdin: stdin.as_ref(), ..work.source() }.pack(&archive, MAX_ARCHIVE)?;
+        let metadata = work.command.is_empty().then(|| Metadata::of(&archive)).transpose()?;
         // A local run needs no signature, and finds one that came with the archive by itself.
-        let signature = match papers
+        let signature = match metadata
             .as_ref()
             .filter(|_| !arguments.bootstrap)
             .map(|_| Signed::detach(&archive))
@@ -190,14 +189,15 @@ impl<'a> Shipment<'a> {
             _ if arguments.unsigned || arguments.bootstrap => Signature::None,
             Some(header) => {
                 ensure!(
-                    arguments.each.is_none() && work.settings == Settings::default(),
+                    arguments.each.is_none() && work.flags.requests() == Requests::default(),
                     "a signed archive is one journey, with its options as they were signed; send the agent as it was before `pack --sign`"
                 );
                 Signature::Made(header.into())
             }
-            None => {
-                Signature::Due(Baseline::new(&archive, &papers.unwrap_or_default().manifest.state)?)
-            }
+            None => Signature::Due(Baseline::new(
+                &archive,
+                &metadata.unwrap_or_default().manifest.state,
+            )?),
         };
         signals::catch_interrupts();
         Ok(Self { arguments, notebook, archive, signature, program })
@@ -221,7 +221,9 @@ impl<'a> Shipment<'a> {
                     .context("can't sign it; --unsigned sends it as it is")?
             }
         };
-        signing.header(self.notebook, &signer, baseline, (&work.command, &work.settings)).map(Some)
+        signing
+            .header(self.notebook, &signer, baseline, (&work.command, &work.flags.requests()))
+            .map(Some)
     }
 
     /// With a position of its own, for one thread.
@@ -249,19 +251,19 @@ impl<'a> Shipment<'a> {
     pub fn hand_in(&self, host: &Destination, progress: &mut dyn FnMut(u64, u64)) -> Result<Id> {
         let (client, archive) = (&self.notebook.client, self.archive()?);
         let mut envelope = self.arguments.work.envelope("");
-        envelope.requests = self.arguments.work.settings.clone();
+        envelope.requests = self.arguments.work.flags.requests();
         let header = self.header(host);
         until_interrupted().context("nothing was sent")?;
         header?.into_iter().for_each(|header| envelope.adopt(header));
-        let mut parcel =
-            Parcel { envelope: &envelope, archive: &archive, output: None, committed: None };
+        let mut outgoing =
+            Outgoing { envelope: &envelope, archive: &archive, output: None, committed: None };
         let size = archive.metadata()?.len();
         let watch = &mut || {
             progress((&archive).stream_position()?, size);
             until_interrupted()
         };
         let offered =
-            handover::briefly(watch, |watch| handover::offer(client, host, &parcel, watch));
+            handover::briefly(watch, |watch| handover::offer(client, host, &outgoing, watch));
         until_interrupted().context("nothing was sent")?;
         let (link, id, host_id) = match offered? {
             Offered::Ready { link, id, host_id } => (link, id, host_id),
@@ -273,9 +275,9 @@ impl<'a> Shipment<'a> {
             "{host} took the agent for another journey"
         );
         self.notebook.add(&id, host, &envelope.name)?;
-        parcel.committed = Some((&host_id, Time::now()));
+        outgoing.committed = Some((&host_id, Time::now()));
         let settled =
-            handover::commit(link, watch).or_else(|_| repeat(client, host, &parcel, watch));
+            handover::commit(link, watch).or_else(|_| repeat(client, host, &outgoing, watch));
         match settled.with_context(|| Unsettled(id.clone()))? {
             Settled::Have { .. } => Ok(id),
             Settled::Never(why) => {
@@ -310,10 +312,10 @@ impl<'a> Shipment<'a> {
 fn repeat(
     client: &Client,
     host: &Destination,
-    parcel: &Parcel,
+    outgoing: &Outgoing,
     watch: Watch,
-) -> Result<Settled, crate::ssh::Fault> {
-    handover::briefly(watch, |watch| handover::repeat(client, host, parcel, watch))
+) -> Result<Settled, dago_transport::Fault> {
+    handover::briefly(watch, |watch| handover::repeat(client, host, outgoing, watch))
 }
 
 /// All of it, since the command may wait in a queue, or run again after a crash.

@@ -7,18 +7,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
+use dago_agent::{Key, Report};
+use dago_archive::scan;
+use dago_common::text::say;
+use dago_common::wait::{self, Timed};
+use dago_host::Host;
+use dago_host::journey::{Caller, arrival, info, protocol, serve};
+use dago_transport::{scp, sftp};
 use rustix::event::PollFlags;
 
 use super::options::Results;
 use super::origin::Origin;
 use super::screen::Screen;
 use super::{print, show};
-use crate::agent::{Key, Report, scan};
-use crate::journey::{Caller, Site, arrival, info, protocol, serve};
-use crate::policy::Host;
-use crate::ssh::{self, scp, sftp};
-use crate::text::say;
-use crate::wait::{self, Timed};
 
 /// How long an upload may stall while it holds a place in the queue.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -77,11 +78,12 @@ struct Shown {
 }
 
 pub fn serve(host: Result<Host>) -> Result<u8> {
-    let opened = ssh::callers_key().and_then(|(key, certificate)| {
-        let site = Site::open(host?)?;
-        let noted = site.host.config.note_login(key, certificate.as_ref());
-        noted.inspect_err(|why| site.refused(key, None, why))?;
-        Ok((site, key))
+    let opened = dago_transport::callers_key().and_then(|(key, certificate)| {
+        let host = host?;
+        host.spool.host_id()?;
+        let noted = host.note_login(key, certificate.as_ref());
+        noted.inspect_err(|why| host.refused(key, None, why))?;
+        Ok((host, key))
     });
     let command =
         std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default().to_string_lossy().into_owned();
@@ -93,27 +95,27 @@ pub fn serve(host: Result<Host>) -> Result<u8> {
     if command == protocol::COMMAND {
         return serve::converse(opened, input, stdout).map(|()| 0);
     }
-    let (site, key) = opened?;
-    site.host.config.check_not_revoked(key).inspect_err(|why| site.refused(key, None, why))?;
+    let (host, key) = opened?;
+    host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
     if scp::is_upload(&command) {
-        let most = scan::most_bytes(site.storage_limit(key)?);
+        let most = scan::most_bytes(host.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&site, key, name, body)
+            arrival::submit(&host, key, name, body)
                 .map(|id| say(format_args!("{name} is journey {id}")))
         };
         return Ok(u8::from(!scp::serve(input, stdout, most, upload)?));
     }
     if is_sftp(&command) {
         let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&site, key, name, body).map(drop)
+            arrival::submit(&host, key, name, body).map(drop)
         };
         return sftp::serve(input, stdout, upload).map(|()| 0);
     }
     let words: Vec<&str> = command.split_whitespace().collect();
     match Verb::try_parse_from(if words.is_empty() { vec!["run"] } else { words }) {
-        Ok(verb) => answer(verb, &site, key, input),
+        Ok(verb) => answer(verb, &host, key, input),
         Err(error) if error.kind() == clap::error::ErrorKind::InvalidSubcommand => {
-            site.refused(key, None, &anyhow::anyhow!("no such verb: {command}"));
+            host.refused(key, None, &anyhow::anyhow!("no such verb: {command}"));
             eprint!("{}", Verb::command().render_help());
             Ok(Report::REFUSED)
         }
@@ -126,13 +128,13 @@ fn is_sftp(command: &str) -> bool {
     command.split_whitespace().next().is_some_and(|program| program.contains("sftp"))
 }
 
-fn answer(verb: Verb, site: &Site, key: Key, input: impl Read) -> Result<u8> {
-    let origin = Origin::Here(site.clone().into(), Caller::Key(key));
+fn answer(verb: Verb, host: &Host, key: Key, input: impl Read) -> Result<u8> {
+    let origin = Origin::Here(host.clone().into(), Caller::Key(key));
     let submit = || {
         if !wait::ready(io::stdin(), PollFlags::IN, Duration::from_secs(3))? {
             say("waiting for an agent's tar on standard input; `ssh HOST help` lists the verbs");
         }
-        arrival::submit(site, key, "agent", input)
+        arrival::submit(host, key, "agent", input)
     };
     match verb {
         Verb::Submit => Ok(print(format!("{}\n", submit()?)).map(|()| 0)?),
@@ -151,7 +153,7 @@ fn answer(verb: Verb, site: &Site, key: Key, input: impl Read) -> Result<u8> {
             let (journeys, more) = origin.list(&id, all)?;
             show::listing(&journeys, more, json)
         }
-        Verb::Info { json } => show::info(&info::info(site, key)?, json),
+        Verb::Info { json } => show::info(&info::info(host, key)?, json),
     }
 }
 

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use dago_agent::{Reason, TrailEntry};
+use dago_common::text::{printable, say};
+use dago_common::units::Size;
+use dago_host::journey::protocol::{Phase, Status};
 
 use super::origin::End;
 use super::table::{brief, row, table};
 use super::{json, print};
-use crate::agent::{Reason, Stop};
-use crate::journey::protocol::{Phase, Status};
-use crate::text::{printable, say};
-use crate::units::Size;
 
 pub fn state(status: &Status) -> String {
     match &status.report {
@@ -89,9 +89,7 @@ pub fn killed(status: &Status) -> Result<u8> {
 /// Says why a journey failed, and gives its exit status.
 pub fn ending(end: &End, quiet: bool) -> u8 {
     let report = &end.report;
-    if let Some(message) =
-        report.message.as_ref().filter(|_| !quiet || report.reason == Reason::Refused)
-    {
+    if let Some(message) = report.message_to_show(quiet) {
         say(format_args!("{}: {message}", report.host));
     }
     report.exit_status
@@ -100,7 +98,7 @@ pub fn ending(end: &End, quiet: bool) -> u8 {
 pub const TRAIL_HEADING: [&str; 9] =
     ["HOP", "HOST", "ARRIVED", "QUEUED", "RAN", "CPU", "MEMORY", "OUTCOME", "HOP TOOK"];
 
-pub fn trail_rows(trail: &[Stop]) -> impl Iterator<Item = Vec<String>> {
+pub fn trail_rows(trail: &[TrailEntry]) -> impl Iterator<Item = Vec<String>> {
     trail.iter().enumerate().map(|(hop, stop)| {
         let report = &stop.report;
         let seconds = |seconds| brief(Duration::try_from_secs_f64(seconds).unwrap_or_default());

@@ -5,17 +5,18 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use dago_agent::inventory::Baseline;
+use dago_agent::signed::{Signed, Signer};
+use dago_agent::{Header, Key, Metadata, Requests, sealed, wound};
+use dago_archive::source::Source;
+use dago_common::disk::in_memory;
+use dago_common::random::random_hex;
+use dago_common::units::{Span, Time};
+use dago_host::services::keys;
+use dago_transport::SshKeygen;
 
 use super::notebook::Notebook;
 use super::print;
-use crate::agent::archive::in_memory;
-use crate::agent::inventory::Baseline;
-use crate::agent::signed::{Signed, Signer};
-use crate::agent::source::Source;
-use crate::agent::{Header, Key, Settings, random_hex, sealed, wound};
-use crate::services::keys;
-use crate::ssh::SshKeygen;
-use crate::units::{Span, Time};
 
 #[derive(clap::Args)]
 pub struct KeyChoice {
@@ -49,7 +50,7 @@ impl Signing {
         notebook: &Notebook,
         signer: &dyn Signer,
         baseline: Baseline,
-        (command, requests): (&[String], &Settings),
+        (command, requests): (&[String], &Requests),
     ) -> Result<Signed<Header>> {
         let header = Header {
             signer: signer.key(),
@@ -72,7 +73,7 @@ impl Signing {
     ) -> Result<()> {
         Signed::detach(archive)?;
         let (signer, baseline) = (self.choice.signer(notebook)?, Baseline::new(archive, state)?);
-        self.header(notebook, &signer, baseline, (&[], &Settings::default()))?.attach(archive)
+        self.header(notebook, &signer, baseline, (&[], &Requests::default()))?.attach(archive)
     }
 }
 
@@ -107,9 +108,8 @@ pub struct Wind {
 
 pub fn wind(Wind { agent, host, owner, as_host, choice }: Wind, notebook: &Notebook) -> Result<u8> {
     let (mut file, mut archive) = (in_memory()?, Vec::new());
-    Source { agent: Some(&agent), ..Source::default() }
-        .pack(&file, wound::MAX_ARCHIVE)?
-        .papers()?;
+    Source { agent: Some(&agent), ..Source::default() }.pack(&file, wound::MAX_ARCHIVE)?;
+    Metadata::of(&file)?;
     file.read_to_end(&mut archive)?;
     let recipient = match host.starts_with("age1") {
         true => host,

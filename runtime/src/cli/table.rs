@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::text::printable;
+use dago_common::text::printable;
 
 /// Lines up `rows`. Whatever a cell holds, it stays text and on its line.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {

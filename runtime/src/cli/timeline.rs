@@ -3,12 +3,12 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use dago_common::text::printable;
+use dago_common::units::Time;
+use dago_host::journey::protocol::Status;
 
 use super::show::{self, TRAIL_HEADING};
 use super::table::brief;
-use crate::journey::protocol::Status;
-use crate::text::printable;
-use crate::units::Time;
 
 const HEAD: &str = concat!(
     "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n",

@@ -4,14 +4,14 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use dago_agent::trail::Extent;
+use dago_agent::verdict::{self, KnownHosts, Verdict};
+use dago_common::text::say;
 
 use super::notebook::Notebook;
 use super::origin::Origin;
 use super::table::{row, table};
 use super::{json, options, print};
-use crate::agent::trail::Extent;
-use crate::agent::verdict::{self, KnownHosts, Verdict};
-use crate::text::say;
 
 pub fn verify(
     (origin, id): (Origin, String),

@@ -10,11 +10,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use dago_common::disk::in_memory;
+use dago_common::grants::Share;
 
 pub use self::output::{Error, Output, Reason, Report};
-use crate::agent::archive::in_memory;
-use crate::jail::Share;
-use crate::sys;
 
 /// All output is kept in the caller's memory, so it has a limit where `dago-run` has none.
 const MAX_OUTPUT: u64 = 64 << 20;
@@ -163,7 +162,7 @@ impl Jail {
         let mut supervisor = Command::new(program);
         supervisor.args(["--quiet", &format!("--max-output={MAX_OUTPUT}")]).args(&self.options);
         supervisor.arg("--report").arg(report.path());
-        sys::end_with_us(supervisor.arg("--").args(command).stdin(stdin));
+        dago_sys::end_with_us(supervisor.arg("--").args(command).stdin(stdin));
         let ended = supervisor.output().with_context(|| {
             format!("can't start {}, which DAGO's installation brings", program.display())
         })?;

@@ -102,7 +102,7 @@ impl Output {
         let written: Written = serde_json::from_slice(report).ok().with_context(|| {
             let words = String::from_utf8_lossy(&stderr);
             let first = words.lines().next().unwrap_or_default();
-            format!("dago-run gave no report ({status}): {}", crate::text::printable(first))
+            format!("dago-run gave no report ({status}): {}", dago_common::text::printable(first))
         })?;
         let reason = match &*written.reason {
             "refused" => bail!(written.message.unwrap_or_default()),

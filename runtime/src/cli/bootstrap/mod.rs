@@ -11,24 +11,25 @@ use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 
 use anyhow::{Context, Result, bail};
+use dago_agent::{Report, Requests};
+use dago_common::wait::until_interrupted;
+use dago_transport::{Client, Destination, Fault, FaultKind};
+use dago_wire::frames::{Frame, Kind};
+use dago_wire::stream::{self, IncomingFile};
 use serde::{Deserialize, Serialize};
 
-pub use self::program::Program;
 use super::options::Work;
 use super::origin::{End, checked};
 use super::screen::Screen;
-use crate::agent::output::{Frame, Kind};
-use crate::agent::{Report, Settings};
-use crate::ssh::stream::{self, IncomingFile};
-use crate::ssh::{Client, Destination, Fault, Trouble};
-use crate::wait::until_interrupted;
+
+pub use self::program::Program;
 
 /// The sender's one message. The archive follows it.
 #[derive(Serialize, Deserialize)]
 struct Order {
     name: String,
     command: Vec<String>,
-    settings: Settings,
+    flags: Requests,
     quiet: bool,
     wants_files: bool,
 }
@@ -58,7 +59,7 @@ pub fn run(
     let order = Order {
         name: work.envelope("").name,
         command: work.command.clone(),
-        settings: work.settings.clone(),
+        flags: work.flags.requests(),
         quiet: work.quiet,
         wants_files: work.results.wants_files(),
     };
@@ -95,7 +96,7 @@ fn listen(mut input: impl Read, screen: &mut Screen) -> Result<io::Result<(Repor
         anyhow::ensure!(frame.kind == Kind::Message, "a frame is out of turn");
         match serde_json::from_slice(&frame.bytes).context("the host's answer is broken")? {
             Answer::Beat => {}
-            Answer::Refused(why) => bail!(Fault { trouble: Trouble::Refused, why }),
+            Answer::Refused(why) => bail!(Fault { kind: FaultKind::Refused, why }),
             Answer::Ended { report, has_archive } => {
                 let archive = has_archive.then(|| checked(IncomingFile::new(input))).transpose()?;
                 return Ok(Ok((report, archive)));

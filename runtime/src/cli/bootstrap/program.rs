@@ -4,14 +4,14 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use dago_agent::Report;
+use dago_common::sha256;
+use dago_common::units::Size;
+use dago_common::wait::until_interrupted;
+use dago_transport::{Client, Destination, Link};
 
 use super::remote::{FLAG, MARK, READY};
-use crate::agent::Report;
 use crate::cli::screen::Screen;
-use crate::sha256;
-use crate::ssh::{Client, Destination, Link};
-use crate::units::Size;
-use crate::wait::until_interrupted;
 
 /// For `sh`, on one line. It passes through the login shell in single quotes, which csh and fish
 /// keep intact too as long as it has no `'`, `!` or backslash. Only the hash and the size go into it.

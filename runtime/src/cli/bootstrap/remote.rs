@@ -12,18 +12,20 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use dago_agent::{Envelope, Report};
+use dago_archive::scan;
+use dago_common::disk::in_memory;
+use dago_common::wait;
+use dago_host::journey::local::{self, LocalRun};
+use dago_host::{Home, Host};
+use dago_rules::DEFAULT_TIER;
+use dago_wire::frames::{Kind, write_frame};
+use dago_wire::stream::{self, IncomingFile};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Answer, Order};
-use crate::agent::archive::in_memory;
-use crate::agent::output::{Kind, write_frame};
-use crate::agent::{Envelope, Report, scan};
-use crate::cli::run::{Terms, follow};
-use crate::journey::local::{self, Outcome};
-use crate::policy::{DEFAULT_TIER, Home, Host};
-use crate::ssh::stream::{self, IncomingFile};
-use crate::{sys, wait};
+use crate::cli::run::follow;
 
 /// The first argument of both processes. It is not for people.
 pub const FLAG: &str = "--internal-bootstrap";
@@ -50,7 +52,7 @@ fn relay() -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0("dago-run").arg(FLAG);
     command.arg(format!("/proc/{}/fd/{}", std::process::id(), answer.as_raw_fd()));
-    sys::end_with_us(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+    dago_sys::end_with_us(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
     let mut supervisor = command.spawn().context("can't start the supervisor")?;
     let passed = pass_output(&mut supervisor, &output);
     if passed.is_err() {
@@ -112,20 +114,17 @@ fn supervise(answer: &File) -> Result<()> {
 }
 
 fn carry_out(order: Order, input: File) -> Result<(Report, File)> {
-    let Order { name, command, settings, quiet, wants_files } = order;
+    let Order { name, command, flags, quiet, wants_files } = order;
     let home = std::env::var_os("DAGO_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
     let host = Host::load(Home::find(home.as_deref())?)?;
     let mut envelope = Envelope::new(local::OWNER, &name);
     envelope.command = command;
-    let terms = Terms { tier: DEFAULT_TIER, settings: &settings, quiet, wants_files };
-    let visited = terms.visit(&host, envelope, |archive, storage| {
-        scan::scan(IncomingFile::new(input), archive, storage)
-    })?;
-    match visited.outcome {
-        Outcome::Ended { report, archive } => Ok((report, archive)),
-        Outcome::Left(site) => {
-            let end = follow(site, &visited.id, quiet, true)?;
-            Ok((end.report.clone(), end.archive().context("no archive came")?.try_clone()?))
-        }
+    let run = LocalRun { host: &host, tier: DEFAULT_TIER, flags: &flags, quiet, wants_files };
+    let ran = run
+        .run(envelope, |archive, storage| scan::scan(IncomingFile::new(input), archive, storage))?;
+    if let Some(end) = ran.end {
+        return Ok(end);
     }
+    let end = follow(&host, &ran.id, quiet, true)?;
+    Ok((end.report.clone(), end.archive().context("no archive came")?.try_clone()?))
 }

@@ -1,12 +1,11 @@
 //! `dago host allow` and `dago host revoke`.
 
 use anyhow::Result;
-
-use crate::host::access::{self, Allowed, Grant, Revoked};
-use crate::host::sshd::Door;
-use crate::host::{PublicKeys, plain_name};
-use crate::policy::Home;
-use crate::text::{printable, say};
+use dago_common::text::{printable, say};
+use dago_host::Home;
+use dago_host::setup::access::{self, Allowed, Grant, Revoked};
+use dago_host::setup::sshd::Endpoint;
+use dago_host::setup::{PublicKeys, plain_name};
 
 #[derive(clap::Args)]
 pub struct Allow {
@@ -51,17 +50,17 @@ pub fn allow(arguments: &Allow, home: &Home) -> Result<String> {
     }
     let who = if arguments.ca { format!("holders of {name}'s certificates") } else { name };
     let mut words = printable(&format!("allowed {who}, in the tier {tier}")) + "\n";
-    match Door::of(home) {
+    match Endpoint::of(home) {
         Ok(_) if arguments.peer => {}
-        Ok(door) => words += &directions(&door),
+        Ok(endpoint) => words += &directions(&endpoint),
         Err(error) => say(error.context("can't say how a sender reaches this host")),
     }
     Ok(words)
 }
 
 /// They leave the sender's other logins on that machine as they are.
-fn directions(door: &Door) -> String {
-    let Door { name, user, address, port, .. } = door;
+fn directions(endpoint: &Endpoint) -> String {
+    let Endpoint { name, user, address, port, .. } = endpoint;
     let login = format!("{user}@{address}");
     let (target, block) = match (*port, *user) {
         (22, _) => (login, None),
@@ -76,7 +75,7 @@ fn directions(door: &Door) -> String {
     let mut words = format!(
         "\nA sender runs this once, and can then `dago send {target} AGENT`:\n\n  \
          echo '{}' >> ~/.ssh/known_hosts\n",
-        door.pin()
+        endpoint.pin()
     );
     if let Some(block) = block {
         words += &format!("  printf '\\n{block}\\n  Port {port}\\n' >> ~/.ssh/config\n");

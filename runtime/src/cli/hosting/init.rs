@@ -4,14 +4,13 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
+use dago_common::grants::Protection;
+use dago_common::text::say;
+use dago_host::Home;
+use dago_host::setup::init::{self, Done, Route, Setup};
+use dago_host::setup::{DEFAULT_PORT, plain_name};
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
-
-use crate::host::init::{self, Done, Route, Setup};
-use crate::host::{DEFAULT_PORT, plain_name};
-use crate::jail::Protection;
-use crate::policy::Home;
-use crate::text::say;
 
 #[derive(clap::Args)]
 pub struct Init {

@@ -1,10 +1,10 @@
 //! `dago host link`.
 
 use anyhow::{Context, Result};
-
-use crate::host::sshd::Door;
-use crate::host::{DEFAULT_PORT, PublicKeys, link, plain_name};
-use crate::policy::{DEFAULT_TIER, Home};
+use dago_host::Home;
+use dago_host::setup::sshd::Endpoint;
+use dago_host::setup::{DEFAULT_PORT, PublicKeys, link, plain_name};
+use dago_rules::DEFAULT_TIER;
 
 #[derive(clap::Args)]
 #[command(after_help = "A KEY is a .pub file, the line that is in it, or - for standard input.")]
@@ -38,7 +38,7 @@ pub struct Link {
 
 pub fn link(arguments: &Link, home: &Home) -> Result<String> {
     let Link { name: Some(name), host_key, host_ca, .. } = arguments else {
-        let Door { name, user, address, port, host_key, login_key } = Door::of(home)?;
+        let Endpoint { name, user, address, port, host_key, login_key } = Endpoint::of(home)?;
         return Ok(format!(
             "dago host link {name} --address {address} --port {port} --user {user} \
              --host-key '{host_key}' --key '{login_key}'\n"

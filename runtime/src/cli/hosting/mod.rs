@@ -5,11 +5,11 @@ mod init;
 mod link;
 
 use anyhow::Result;
+use dago_host::services::keys::HostKey;
+use dago_host::setup::serve;
+use dago_host::{Home, Host};
 
 use super::{print, upkeep};
-use crate::host::serve;
-use crate::policy::{Home, Host};
-use crate::services::keys::HostKey;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -37,7 +37,7 @@ pub fn main(verb: Verb, home: Home) -> Result<u8> {
         Verb::Revoke(arguments) => access::revoke(&arguments, &home)?,
         Verb::Link(arguments) => link::link(&arguments, &home)?,
         Verb::Key => {
-            let Host { home, config } = Host::load(home)?;
+            let Host { home, config, .. } = Host::load(home)?;
             HostKey::of(&home)?.line(&config.name)? + "\n"
         }
         Verb::Upkeep(verb) => return upkeep::host(verb, home),

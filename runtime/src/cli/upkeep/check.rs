@@ -5,18 +5,20 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use dago_agent::Key;
+use dago_host::admission::Admission;
+use dago_host::journey::protocol;
+use dago_host::{Home, Host};
+use dago_jail::Machine;
+use dago_jail::diagnosis::Cause;
+use dago_rules::Terms;
+use dago_transport::Destination;
 use rustix::fs::Access;
 use serde_json::Value;
 
 use super::findings::Findings;
-use crate::agent::{Key, Settings};
 use crate::cli::fanout::in_parallel;
 use crate::cli::options::Format;
-use crate::jail::Machine;
-use crate::jail::diagnosis::Cause;
-use crate::journey::protocol;
-use crate::policy::{Home, Host, Plan, Storage};
-use crate::ssh::{Client, Destination};
 
 /// How many peers are asked at once.
 const AT_ONCE: usize = 8;
@@ -39,7 +41,7 @@ pub fn main(Arguments { peers, format }: Arguments, home: Home) -> Result<u8> {
         Some(host) if host.config.exists => {
             let plans = settings(&host, &mut findings);
             let peers = if peers.is_empty() { known_peers(&host, &plans) } else { peers };
-            let client = Client::for_host(&home);
+            let client = home.client();
             let answers = in_parallel(&peers, AT_ONCE, |peer| protocol::ask_info(&client, peer));
             for (peer, answer) in peers.iter().zip(answers) {
                 judge(&host, &plans, peer, answer, &mut findings);
@@ -68,16 +70,16 @@ pub fn load(home: &Home, findings: &mut Findings) -> Option<Host> {
 }
 
 /// Looks for all that `host.toml` names. Returns the plans of the tiers that are sound.
-fn settings(host: &Host, findings: &mut Findings) -> Vec<Plan> {
+fn settings(host: &Host, findings: &mut Findings) -> Vec<Terms> {
     let config = &host.config;
     if let Some(Err(why)) = config.uids.map(Machine::check_uids) {
         findings.on("config").fail(why);
     }
     let mut plans = Vec::new();
     for (name, tier) in config.tiers() {
-        let plan = Plan::decide(host, tier, &Settings::default(), Storage::Spool);
+        let plan = Admission::of_tier(host, tier);
         findings.on("tier").of(name).judge(plan.map(|plan| {
-            plans.push(plan);
+            plans.push(plan.terms);
             "its limits, shares, image and rules are sound"
         }));
     }
@@ -85,7 +87,7 @@ fn settings(host: &Host, findings: &mut Findings) -> Vec<Plan> {
         let program = Path::new(&service.command[0]);
         findings.on("service").of(name).judge(runnable(program, "mend its `command`"));
     }
-    if plans.iter().any(Plan::may_mail) {
+    if plans.iter().any(Terms::may_mail) {
         let fix = "install a mail system, or set `sendmail`";
         findings.on("mail").judge(runnable(&config.sendmail, fix));
     }
@@ -103,9 +105,10 @@ fn runnable(program: &Path, fix: &str) -> Result<String> {
     Ok(format!("runs {shown}"))
 }
 
-fn known_peers(host: &Host, plans: &[Plan]) -> Vec<Destination> {
+fn known_peers(host: &Host, plans: &[Terms]) -> Vec<Destination> {
     let mut names = BTreeSet::new();
-    let own = crate::lookup::account().map(|account| account.dir.join(".ssh")).unwrap_or_default();
+    let own =
+        dago_common::lookup::account().map(|account| account.dir.join(".ssh")).unwrap_or_default();
     let config = Some(host.home.ssh_config()).filter(|file| file.exists());
     add_hosts(&config.unwrap_or(own.join("config")), &own, MAX_DEPTH, &mut names);
     names.retain(|name| plans.iter().any(|plan| plan.check_go(name).is_ok()));
@@ -138,7 +141,7 @@ fn add_hosts(file: &Path, own: &Path, depth: u32, names: &mut BTreeSet<String>) 
 
 fn judge(
     host: &Host,
-    plans: &[Plan],
+    plans: &[Terms],
     peer: &Destination,
     answer: Result<Value>,
     findings: &mut Findings,

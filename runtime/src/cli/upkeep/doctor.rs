@@ -5,16 +5,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use dago_common::grants::{Protection, Share};
+use dago_common::units::Span;
+use dago_host::admission::Admission;
+use dago_host::{Home, Host};
+use dago_jail::diagnosis::{Cause, Diagnosis};
+use dago_jail::{Machine, Route, live};
+use dago_rules::Tier;
 
 use super::findings::{Findings, State};
 use super::trial::{Trial, Trials};
 use super::{check, login};
-use crate::agent::Settings;
 use crate::cli::options::Format;
-use crate::jail::diagnosis::{Cause, Diagnosis};
-use crate::jail::{self, Entrance, Machine, Protection, Share, live};
-use crate::policy::{Config, Home, Host, Plan, Storage};
-use crate::units::Span;
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"];
 /// How long a share is searched for files that the agent can't read.
@@ -39,17 +41,17 @@ pub fn main(Arguments { sshd_config, format }: Arguments, home: Home) -> Result<
             format!("there is no {}; to examine a host, run this as its account", file.display());
         findings.on("config").pass(words);
     }
-    let host = host.unwrap_or_else(|| Host { home, config: Config::default() });
+    let host = host.unwrap_or_else(|| Host::unconfigured(home));
     let machine = Machine::probe(host.config.uids, true).or_else(|wrong| {
         findings.on("config").fail(wrong);
         Machine::probe(None, true)
     })?;
-    let entrances = login::examine(&host, sshd_config.as_deref(), &mut findings);
+    let routes = login::examine(&host, sshd_config.as_deref(), &mut findings);
     let trials = Trials::new(&host, &machine);
 
     let script =
         format!("cat /proc/self/status; cd /proc/self/ns; readlink {}", NAMESPACES.join(" "));
-    let trial = trials.run(&Settings::default(), &["sh", "-c", &script]).and_then(Trial::succeeded);
+    let trial = trials.run(&Tier::default(), &["sh", "-c", &script]).and_then(Trial::succeeded);
     let trial = trial.map_err(|why| findings.on("jail").fail(why)).ok();
     if let Some(trial) = &trial {
         findings.on("jail").pass("one was built, and a program ran in it");
@@ -58,7 +60,7 @@ pub fn main(Arguments { sshd_config, format }: Arguments, home: Home) -> Result<
     }
     let uid = trial.as_ref().and_then(|trial| trial.report.uid);
     for protection in [Protection::Subuid, Protection::Cgroup, Protection::Linger] {
-        waivable(protection, &host, &machine, &entrances, uid, &mut findings);
+        waivable(protection, &host, &machine, &routes, uid, &mut findings);
     }
     if trial.is_some() {
         tiers(&host, &trials, &mut findings);
@@ -71,7 +73,7 @@ fn walls(seen: &str, findings: &mut Findings) {
     findings.on("namespaces").judge(namespaces(seen));
     findings.on("privileges").judge(privileges(seen));
     findings.on("seccomp").judge(seccomp(seen));
-    match jail::has_landlock() {
+    match dago_jail::has_landlock() {
         true => findings.on("landlock").pass("writing is confined to the jail's own storage"),
         false => findings.on("landlock").warn(Cause::NoLandlock.told(
             "not in force, so the mounts have no second wall behind them",
@@ -111,7 +113,7 @@ fn seccomp(seen: &str) -> Result<&'static str> {
 /// A jail with no ports needs none of this, so the tiers say whether a lack is a failure.
 fn network(trials: &Trials, findings: &mut Findings) {
     let with_port = || {
-        let granted = Settings { ports: vec!["4444".parse()?], ..Settings::default() };
+        let granted = Tier { ports: vec!["4444".parse()?], ..Tier::default() };
         trials.run(&granted, &["true"])?.succeeded()
     };
     match with_port() {
@@ -128,13 +130,13 @@ fn waivable(
     protection: Protection,
     host: &Host,
     machine: &Machine,
-    entrances: &[Entrance],
+    routes: &[Route],
     uid: Option<u32>,
     findings: &mut Findings,
 ) {
-    let lack = match entrances {
+    let lack = match routes {
         [] => machine.lack(protection, None),
-        _ => entrances.iter().find_map(|&one| machine.lack(protection, Some(one))),
+        _ => routes.iter().find_map(|&one| machine.lack(protection, Some(one))),
     };
     let check = findings.on(protection);
     let Some(why) = lack else {
@@ -156,7 +158,7 @@ fn waivable(
             if protection == Protection::Linger { why } else { Diagnosis { what, ..why } },
         );
     } else if why.cause == Cause::NoDelegation
-        && entrances.is_empty()
+        && routes.is_empty()
         && host.home.sshd_config().exists()
     {
         let what = "a login has none, and the host's unit is not running to be looked at";
@@ -170,14 +172,15 @@ fn waivable(
 fn tiers(host: &Host, trials: &Trials, findings: &mut Findings) {
     let mut tried = BTreeSet::new();
     for (name, tier) in host.config.tiers().filter(|_| host.config.exists) {
-        let mut plan = match Plan::decide(host, tier, &Settings::default(), Storage::Spool) {
-            Ok(plan) => plan,
+        let mut admission = match Admission::of_tier(host, tier) {
+            Ok(admission) => admission,
             Err(why) => {
                 findings.on("tier").of(name).fail(why);
                 continue;
             }
         };
-        let mut shares = plan.jail.shares.iter().chain(&plan.jail.attachable);
+        let jail = &mut admission.plan.jail;
+        let mut shares = jail.shares.iter().chain(&jail.attachable).map(|one| &one.share);
         let mut are_readable = true;
         for one in
             shares.by_ref().filter(|one| tried.insert((one.source.clone(), tier.keep_groups)))
@@ -185,9 +188,9 @@ fn tiers(host: &Host, trials: &Trials, findings: &mut Findings) {
             are_readable &= share(one, tier.keep_groups, trials, findings);
         }
         if !are_readable {
-            (plan.jail.shares, plan.jail.attachable) = Default::default();
+            (jail.shares, jail.attachable) = Default::default();
         }
-        let built = trials.build(&plan).map(|()| match are_readable {
+        let built = trials.build(jail).map(|()| match are_readable {
             true => "its jail was built",
             false => "its jail was built, without its shares",
         });
@@ -198,11 +201,11 @@ fn tiers(host: &Host, trials: &Trials, findings: &mut Findings) {
 /// Returns whether a jail can have it.
 fn share(share: &Share, keep_groups: bool, trials: &Trials, findings: &mut Findings) -> bool {
     let (source, place) = (&share.source, "/share");
-    let granted = Settings {
+    let granted = Tier {
         shares: vec![Share { place: Some(place.into()), ..share.clone() }],
         keep_groups,
         wall_time: Some(SEARCH_TIME),
-        ..Settings::default()
+        ..Tier::default()
     };
     let search = ["find", place, "!", "-type", "l", "!", "-readable", "-print", "-quit"];
     let check = findings.on("share").of(source.display());
@@ -218,7 +221,7 @@ fn share(share: &Share, keep_groups: bool, trials: &Trials, findings: &mut Findi
     match trial.stdout.trim_end().strip_prefix(place) {
         Some(closed) => check.warn(Cause::UnreadableShare.told(
             format!("the agent's UID may not read {}{closed}", source.display()),
-            format!("if it should, run `chmod -R o+rX {}`", jail::diagnosis::quoted(source)),
+            format!("if it should, run `chmod -R o+rX {}`", dago_jail::diagnosis::quoted(source)),
         )),
         None if trial.report.exit_status == 0 => check.pass("the agent can read all of it"),
         None => check.pass("the agent can read it, as far as it was searched"),

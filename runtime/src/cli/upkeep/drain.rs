@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use dago_common::text::say;
+use dago_host::journey::drain::Drain;
+use dago_host::spool::Stage;
+use dago_host::{Home, Host};
 
 use crate::cli::print;
-use crate::journey::Site;
-use crate::journey::drain::Drain;
-use crate::policy::{Home, Host};
-use crate::spool::Stage;
-use crate::text::say;
 
 const MAX_REASON: usize = 200;
 
@@ -31,14 +30,14 @@ pub fn drain(Arguments { reason, wait }: Arguments, home: Home) -> Result<u8> {
         "--reason may have {MAX_REASON} characters at most"
     );
     super::require_host(&home)?;
-    let site = Site::open(Host::load(home)?)?;
-    Drain::begin(&site, reason)?;
-    let (name, (mut left, mut is_busy)) = (site.name(), unfinished(&site)?);
+    let host = Host::open(home)?;
+    Drain::begin(&host, reason)?;
+    let (name, (mut left, mut is_busy)) = (host.name(), unfinished(&host)?);
     print(format!("{name} takes no agents until `dago host undrain`; {left} running or queued\n"))?;
     while wait && is_busy {
         std::thread::sleep(Duration::from_millis(250));
         let earlier = left;
-        (left, is_busy) = unfinished(&site)?;
+        (left, is_busy) = unfinished(&host)?;
         if left != earlier {
             say(format_args!("{left} running or queued"));
         }
@@ -53,8 +52,8 @@ pub fn drain(Arguments { reason, wait }: Arguments, home: Home) -> Result<u8> {
 
 /// How many agents still need a jail, and whether any process is at work on one. Those that wait
 /// for their next host don't count, since they may do so for days.
-fn unfinished(site: &Site) -> Result<(usize, bool)> {
-    let mut tickets = super::tickets(site)?;
+fn unfinished(host: &Host) -> Result<(usize, bool)> {
+    let mut tickets = super::tickets(host)?;
     tickets.retain(|(label, is_held)| match label.stage {
         Stage::Incoming => *is_held,
         stage => stage != Stage::Sending,

@@ -1,11 +1,11 @@
 //! What `dago doctor` and `dago host check` have found, and how it is shown.
 
 use anyhow::Result;
+use dago_jail::diagnosis::{Cause, Diagnosis};
 use serde::Serialize;
 
 use crate::cli::table::{row, table};
 use crate::cli::{json, print};
-use crate::jail::diagnosis::{Cause, Diagnosis};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -4,26 +4,26 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
+use dago_host::Host;
+use dago_host::setup::sshd::{self, Effective};
+use dago_jail::diagnosis::{Cause, Diagnosis, quoted};
+use dago_jail::{Route, live};
 use nix::unistd::geteuid;
 use wildmatch::WildMatch;
 
 use super::findings::Findings;
-use crate::host::sshd::{self, Effective};
-use crate::jail::diagnosis::{Cause, Diagnosis, quoted};
-use crate::jail::{Entrance, live};
-use crate::policy::Host;
 
 const SYSTEMS: &str = "/etc/ssh/sshd_config";
 
 /// Checks each sshd that leads to DAGO, and returns those that agents can come through now.
-pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Entrance> {
-    let Some(account) = crate::lookup::account() else { return Vec::new() };
+pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Vec<Route> {
+    let Some(account) = dago_common::lookup::account() else { return Vec::new() };
     let own = host.home.sshd_config();
     let files = match given {
         Some(file) => vec![std::path::absolute(file).unwrap_or(file.into())],
         None => [own.clone(), SYSTEMS.into()].into_iter().filter(|file| file.exists()).collect(),
     };
-    let mut entrances = Vec::new();
+    let mut routes = Vec::new();
     for file in files {
         // The account may well have an ordinary login there.
         let is_optional = given.is_none() && file != own;
@@ -31,17 +31,17 @@ pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Ve
             Ok(sshd) if is_optional && !sshd.settings.forces_dago() => {}
             Ok(sshd) => {
                 sshd.examine(host, findings);
-                let by_root = (file != own).then_some(Entrance::Login);
-                entrances.extend(listener(&file).map(Entrance::Listener).or(by_root));
+                let by_root = (file != own).then_some(Route::Login);
+                routes.extend(listener(&file).map(Route::Listener).or(by_root));
             }
-            Err(_) if is_optional && !(host.config.exists && entrances.is_empty()) => {}
+            Err(_) if is_optional && !(host.config.exists && routes.is_empty()) => {}
             Err(why) if is_optional => findings.on("sshd").of(SYSTEMS).warn(
                 Cause::NotChecked.told(format!("{why:#}"), "let the account read those settings"),
             ),
             Err(why) => findings.on("sshd").of(file.display()).fail(why),
         }
     }
-    if entrances.is_empty() && host.config.exists {
+    if routes.is_empty() && host.config.exists {
         findings.on("sshd").warn(Cause::NoSshd.told(
             "none is running that leads to DAGO",
             match own.exists() {
@@ -50,10 +50,10 @@ pub fn examine(host: &Host, given: Option<&Path>, findings: &mut Findings) -> Ve
             },
         ));
     }
-    if host.config.exists || !entrances.is_empty() {
+    if host.config.exists || !routes.is_empty() {
         findings.on("shell").judge(shell(&account.shell, &account.name, &account.dir));
     }
-    entrances
+    routes
 }
 
 /// The account's own sshd that was started with `file`.

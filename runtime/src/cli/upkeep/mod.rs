@@ -9,14 +9,14 @@ mod ps;
 mod trial;
 
 use anyhow::{Context, Result, ensure};
+use dago_common::text::say;
+use dago_host::journey::{dispatch, removal};
+use dago_host::setup::AS_THE_ACCOUNT;
+use dago_host::spool::{Label, Stage};
+use dago_host::{Home, Host};
 
 use super::options::Format;
 use super::{json, print};
-use crate::host::AS_THE_ACCOUNT;
-use crate::journey::{Site, dispatch, removal};
-use crate::policy::{Home, Host};
-use crate::spool::{Label, Stage};
-use crate::text::say;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -65,28 +65,28 @@ fn require_host(home: &Home) -> Result<()> {
 }
 
 /// The spool's tickets in the order of the queue, each with whether a process has it in hand.
-fn tickets(site: &Site) -> Result<Vec<(Label, bool)>> {
-    let lock = site.spool.lock()?;
+fn tickets(host: &Host) -> Result<Vec<(Label, bool)>> {
+    let lock = host.spool.lock()?;
     let look = |label: Label| {
-        let is_held = label.stage != Stage::Queued && site.spool.take(&lock, &label)?.is_none();
+        let is_held = label.stage != Stage::Queued && host.spool.take(&lock, &label)?.is_none();
         Ok((label, is_held))
     };
-    site.spool.tickets(&lock)?.into_iter().map(look).collect()
+    host.spool.tickets(&lock)?.into_iter().map(look).collect()
 }
 
 fn recover(home: Home, as_json: bool) -> Result<u8> {
-    let site = Site::open(Host::load(home)?)?;
+    let host = Host::open(home)?;
     let awaits_a_jail = |(label, is_held): &(Label, bool)| {
         !is_held && matches!(label.stage, Stage::Queued | Stage::Running)
     };
     // Workers start where we stand, and would refuse their agents for what is missing only here.
-    if tickets(&site)?.iter().any(awaits_a_jail) {
-        site.host.unattended_machine().context("no agent can resume from here")?;
+    if tickets(&host)?.iter().any(awaits_a_jail) {
+        host.unattended_machine().context("no agent can resume from here")?;
     }
-    let (found, expired) = (dispatch::resume(&site)?, removal::sweep(&site, true)?);
+    let (found, expired) = (dispatch::resume(&host)?, removal::sweep(&host, true)?);
     let dispatch::Resumed { started, queued, busy, mut problems, .. } = found;
     let unreadable =
-        site.spool.ids()?.into_iter().filter_map(|id| site.spool.journey(&id).latest().err());
+        host.spool.ids()?.into_iter().filter_map(|id| host.spool.journey(&id).latest().err());
     problems.extend(unreadable.map(|error| format!("{error:#}")));
     print(match as_json {
         true => json(

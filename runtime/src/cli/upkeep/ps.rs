@@ -5,19 +5,19 @@ use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use dago_agent::Id;
+use dago_common::text::{printable, say};
+use dago_common::units::{Size, Time};
+use dago_host::spool::{Label, Record, Stage, State};
+use dago_host::{Home, Host, admission};
+use dago_jail::live::{self, Live, Snapshot};
+use dago_rules::Tier;
 use serde::Serialize;
 
 use super::drain;
-use crate::agent::{Id, Settings};
 use crate::cli::options::Format;
 use crate::cli::table::{brief, row, table};
 use crate::cli::{json, print};
-use crate::jail::live::{self, Live, Snapshot};
-use crate::journey::{Site, admission};
-use crate::policy::{Home, Host, Plan};
-use crate::spool::{Label, Record, Stage, State};
-use crate::text::{printable, say};
-use crate::units::{Size, Time};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The time over which the first share of the CPU is taken.
@@ -65,13 +65,13 @@ struct Look {
 
 pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
     super::require_host(&home)?;
-    let site = Site::open(Host::load(home)?)?;
-    let mut earlier = Look::take(&site)?;
+    let host = Host::open(home)?;
+    let mut earlier = Look::take(&host)?;
     let mut pause = if earlier.jails.is_empty() { Duration::ZERO } else { FIRST_INTERVAL };
     loop {
         std::thread::sleep(pause);
-        let look = Look::take(&site)?;
-        let (agents, notice) = (look.agents(&site, &earlier), drain::notice(&site.host.home));
+        let look = Look::take(&host)?;
+        let (agents, notice) = (look.agents(&host, &earlier), drain::notice(&host.home));
         match (format.json, watch) {
             (true, false) => print(json(&agents)?)?,
             // JSON has no line ends but those of its layout.
@@ -79,7 +79,7 @@ pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
                 print(json(&agents)?.lines().map(str::trim).collect::<String>() + "\n")?
             }
             (false, false) => print(listing(&agents))?,
-            (false, true) => print(frame(&site, &agents, notice.as_deref()))?,
+            (false, true) => print(frame(&host, &agents, notice.as_deref()))?,
         }
         if !watch {
             notice.iter().for_each(say);
@@ -90,8 +90,8 @@ pub fn main(Arguments { watch, format }: Arguments, home: Home) -> Result<u8> {
 }
 
 impl Look {
-    fn take(site: &Site) -> Result<Self> {
-        let (tickets, mut jails) = (super::tickets(site)?, BTreeMap::new());
+    fn take(host: &Host) -> Result<Self> {
+        let (tickets, mut jails) = (super::tickets(host)?, BTreeMap::new());
         if tickets.iter().any(|(label, _)| label.stage == Stage::Running) {
             let snapshot = Snapshot::take();
             let jailed = live::pids().filter_map(|pid| Some((pid, snapshot.jail_of(pid)?)));
@@ -100,11 +100,11 @@ impl Look {
         Ok(Self { at: Instant::now(), tickets, jails })
     }
 
-    fn agents(&self, site: &Site, earlier: &Self) -> Vec<Agent> {
+    fn agents(&self, host: &Host, earlier: &Self) -> Vec<Agent> {
         let agent = |(label, is_held): &(Label, bool)| {
             // A record that can't be read is for `dago host recover` to report.
-            let record = site.spool.journey(&label.id).load(label.hop).ok()??;
-            let mut agent = Agent::of(site, label, *is_held, &record)?;
+            let record = host.spool.journey(&label.id).load(label.hop).ok()??;
+            let mut agent = Agent::of(host, label, *is_held, &record)?;
             if let Some(now) = self.jails.get(&label.stamp) {
                 let busy = |before: &Live| {
                     let cores =
@@ -132,8 +132,8 @@ fn ticket_of(pid: u32) -> Option<Label> {
 
 impl Agent {
     /// `None` if the visit is as good as over, or was never accepted.
-    fn of(site: &Site, label: &Label, is_held: bool, record: &Record) -> Option<Self> {
-        let left = record.stop().map_or(record.started, |stop| stop.ended);
+    fn of(host: &Host, label: &Label, is_held: bool, record: &Record) -> Option<Self> {
+        let left = record.trail_entry().map_or(record.started, |stop| stop.ended);
         let (state, since, detail) = match &record.state {
             _ if record.ticket != label.stamp => return None,
             State::Moved(_) | State::Held { .. } | State::Ended { mail_due: None, .. } => {
@@ -150,12 +150,11 @@ impl Agent {
             State::Departing { to, since, .. } => ("departing", *since, Some(format!("to {to}"))),
             State::Ended { mail_due: Some(to), .. } => ("mailing", left, Some(format!("to {to}"))),
         };
-        let (config, envelope) = (&site.host.config, &record.envelope);
-        let standing =
-            record.sender.and_then(|key| admission::standing(&site.host, envelope, key).ok());
-        let tier = standing.map(|standing| standing.tier);
-        let asked = record.papers.manifest.requests.overlaid(&envelope.requests).memory;
-        let granted = |tier: &Settings| asked.unwrap_or(Plan::memory_limit(tier)).0;
+        let (config, envelope) = (&host.config, &record.envelope);
+        let trust = record.sender.and_then(|key| admission::trust(&host, envelope, key).ok());
+        let tier = trust.map(|trust| trust.tier);
+        let asked = record.metadata.manifest.requests.overlaid(&envelope.requests).memory;
+        let granted = |tier: &Tier| asked.unwrap_or(tier.memory()).0;
         Some(Self {
             id: label.id.clone(),
             name: record.name().to_owned(),
@@ -206,14 +205,14 @@ fn listing(agents: &[Agent]) -> String {
 }
 
 /// On a terminal it replaces the last, and is cut to fit.
-fn frame(site: &Site, agents: &[Agent], notice: Option<&str>) -> String {
+fn frame(host: &Host, agents: &[Agent], notice: Option<&str>) -> String {
     let count = |state| agents.iter().filter(|one| one.state == state).count();
     let text = format!(
         "{} at {}: {} of {} running, {} queued\n{}\n{}",
-        site.name(),
+        host.name(),
         Time::now(),
         count("running"),
-        site.host.config.max_agents,
+        host.config.max_agents,
         count("queued"),
         printable(notice.unwrap_or_default()),
         listing(agents)

@@ -1,15 +1,17 @@
 //! The doctor's own jails. They are built as an agent's is, and leave nothing in the spool or the log.
 
 use anyhow::{Result, bail};
-
-use crate::agent::archive::{Papers, in_memory};
-use crate::agent::output::{Kind, Log};
-use crate::agent::source::Source;
-use crate::agent::{Envelope, Report, Settings};
-use crate::jail::{Jail, Machine, Program};
-use crate::journey::local;
-use crate::policy::{Config, DEFAULT_TIER, Host, Plan, Standing, Storage};
-use crate::visit::{Job, Output, Visit};
+use dago_agent::{Envelope, Metadata, Report};
+use dago_archive::source::Source;
+use dago_common::disk::in_memory;
+use dago_host::Host;
+use dago_host::admission::Admission;
+use dago_host::journey::local;
+use dago_host::spool::Record;
+use dago_host::visit::{Job, Output, Visit};
+use dago_jail::{Jail, Machine, Spec};
+use dago_rules::Tier;
+use dago_wire::frames::{Kind, Log};
 
 pub struct Trials<'a> {
     /// The host without its `host.toml`, and so with no mechanisms and no audit.
@@ -25,30 +27,21 @@ pub struct Trial {
 
 impl<'a> Trials<'a> {
     pub fn new(host: &Host, machine: &'a Machine) -> Self {
-        Self { bare: Host { home: host.home.clone(), config: Config::default() }, machine }
+        Self { bare: Host::unconfigured(host.home.clone()), machine }
     }
 
     /// Runs `command` in a jail that has `granted`.
-    pub fn run(&self, granted: &Settings, command: &[&str]) -> Result<Trial> {
-        let plan = Plan::decide(&self.bare, granted, &Settings::default(), Storage::Spool)?;
+    pub fn run(&self, granted: &Tier, command: &[&str]) -> Result<Trial> {
+        let admission = Admission::of_tier(&self.bare, granted)?;
         let mut envelope = Envelope::new(local::OWNER, "doctor");
         envelope.command = command.iter().map(|&word| word.to_owned()).collect();
         let (archive, output) = (in_memory()?, in_memory()?);
-        Source { agent: None, inputs: &[], set: &[], stdin: None }
-            .pack(&archive, plan.jail.storage)?;
-        let job = Job {
-            host: &self.bare,
-            standing: &Standing::local(DEFAULT_TIER, &envelope),
-            sender: None,
-            envelope: &envelope,
-            papers: &Papers::default(),
-            archive: &archive,
-            attempt: 1,
-            kill_mark: None,
-        };
+        Source::default().pack(&archive, admission.terms.storage)?;
+        let record = &Record::new(envelope, Metadata::default(), 0);
         let log = Output::Log(Log::for_appending(output.try_clone()?)?);
-        let mut visit = Visit::start(&plan, self.machine, job, log)?;
-        visit.run();
+        let job = Job { record, archive: &archive, output: log, kill_mark: None };
+        let mut visit = Visit::start(&self.bare, &admission, self.machine, job)?;
+        visit.next_request();
         visit.stop();
         let (report, mut log) = (visit.finish(), Log::from(output, 0)?);
         let frames: Vec<_> = std::iter::from_fn(|| log.next_frame()).collect();
@@ -59,10 +52,9 @@ impl<'a> Trials<'a> {
         Ok(Trial { report, stdout, stderr })
     }
 
-    /// Only builds the jail of `plan`, whose image may have no program that we know.
-    pub fn build(&self, plan: &Plan) -> Result<()> {
-        let program = Program { command: &[], environment: Vec::new(), one_output: false };
-        Jail::build(&plan.jail, self.machine, &program).map(drop)
+    /// Only builds a jail, whose image may have no program that we know.
+    pub fn build(&self, spec: &Spec) -> Result<()> {
+        Jail::build(spec, self.machine).map(drop)
     }
 }
 

@@ -1,0 +1,116 @@
+//! How a visit ended: the JSON of `--report`.
+
+use std::fmt;
+
+use dago_common::grants::Protection;
+use serde::{Deserialize, Serialize};
+
+use crate::Id;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Exit,
+    Signal,
+    Moved,
+    Memory,
+    CpuTime,
+    WallTime,
+    Output,
+    Killed,
+    Policy,
+    /// DAGO refused the agent, or failed.
+    Refused,
+}
+
+/// A limit that a visit met, whether or not that ended it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Memory,
+    CpuTime,
+    WallTime,
+    Output,
+    Pids,
+    Storage,
+    MaxHops,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: Option<Id>,
+    pub host: String,
+    /// As the host sees it. `None` if no jail was built.
+    pub uid: Option<u32>,
+    pub reason: Reason,
+    /// What `dago-run` exits with.
+    pub exit_status: u8,
+    pub signal: Option<i32>,
+    /// The cause in words, where the program's own status doesn't tell it.
+    pub message: Option<String>,
+    /// Whether its jail was built, but the program could not be started there.
+    #[serde(default)]
+    pub never_started: bool,
+    pub limits_hit: Vec<Limit>,
+    pub cpu_seconds: f64,
+    pub peak_memory_bytes: u64,
+    pub wall_seconds: f64,
+    pub missing: Vec<Protection>,
+}
+
+impl Report {
+    /// The exit status when DAGO refuses or fails.
+    pub const REFUSED: u8 = 125;
+
+    pub fn refusal(id: Option<&Id>, host: &str, why: impl fmt::Display) -> Self {
+        Self {
+            id: id.cloned(),
+            host: host.to_owned(),
+            uid: None,
+            reason: Reason::Refused,
+            exit_status: Self::REFUSED,
+            signal: None,
+            message: Some(format!("{why:#}")),
+            never_started: false,
+            limits_hit: Vec::new(),
+            cpu_seconds: 0.0,
+            peak_memory_bytes: 0,
+            wall_seconds: 0.0,
+            missing: Vec::new(),
+        }
+    }
+
+    /// The same use of resources, with DAGO's failure as the end.
+    pub fn failed(self, why: impl fmt::Display) -> Self {
+        let (reason, exit_status) = (Reason::Refused, Self::REFUSED);
+        Self { reason, exit_status, signal: None, message: Some(format!("{why:#}")), ..self }
+    }
+
+    /// The same use of resources, with a `kill` as the end.
+    pub fn killed(self) -> Self {
+        let (signal, message) = (Some(libc::SIGKILL), Some("killed on request".to_owned()));
+        Self { reason: Reason::Killed, exit_status: 137, signal, message, ..self }
+    }
+
+    /// Says nothing that the agent had a hand in.
+    pub fn withheld(&self, why: impl fmt::Display) -> Self {
+        let blank = Self::refusal(self.id.as_ref(), &self.host, why);
+        Self { reason: Reason::Policy, uid: self.uid, missing: self.missing.clone(), ..blank }
+    }
+
+    /// The message, unless the program's standard error has it already, or is to be all that shows.
+    pub fn message_to_show(&self, quiet: bool) -> Option<&str> {
+        let is_shown = self.reason == Reason::Exit && self.never_started;
+        self.message.as_deref().filter(|_| self.reason == Reason::Refused || !quiet && !is_shown)
+    }
+
+    /// A word or two for a table.
+    pub fn outcome(&self) -> String {
+        match (self.reason, self.exit_status, self.signal) {
+            (Reason::Exit, 0, _) => "ok".to_owned(),
+            (Reason::Exit, status, _) => format!("exit {status}"),
+            (Reason::Signal, _, Some(signal)) => format!("signal {signal}"),
+            (reason, ..) => serde_json::json!(reason).as_str().unwrap_or_default().to_owned(),
+        }
+    }
+}

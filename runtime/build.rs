@@ -1,0 +1,20 @@
+//! Links `dago-run` statically, so that it starts sooner and `--bootstrap` can copy it to any Linux.
+//! Cargo has no setting for one program of a package, so the linker is given stand-ins for the
+//! shared libraries.
+
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=build.rs");
+    let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it")).join("static");
+    fs::create_dir_all(&folder)?;
+    let system = "-l:libc.a -l:libm.a -l:libgcc_eh.a -l:libgcc.a";
+    for name in ["c", "m", "gcc_s"] {
+        fs::write(folder.join(format!("lib{name}.so")), format!("GROUP({system})"))?;
+    }
+    fs::write(folder.join("libseccomp.so"), "INPUT(-l:libseccomp.a)")?;
+    println!("cargo::rustc-link-arg-bin=dago-run=-L{}", folder.display());
+    println!("cargo::rustc-link-arg-bin=dago-run=-static-pie");
+    Ok(())
+}

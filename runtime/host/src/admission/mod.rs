@@ -1,0 +1,183 @@
+//! The one admission, for agents that come over SSH and for local runs: whose it is, which terms it
+//! gets, and the plan for its jail. `dago_rules` decides; this looks at the disk for it.
+
+mod shares;
+
+use std::fs::File;
+use std::io::Seek;
+
+use anyhow::{Result, ensure};
+use dago_agent::signed::{Signed, Signer};
+use dago_agent::{Envelope, Key, Metadata, Requests};
+use dago_archive::Contents;
+use dago_common::grants::Profile;
+use dago_image::Image;
+use dago_jail::{OpenShare, Spec};
+use dago_rules::mechanisms::names;
+use dago_rules::{Storage, Terms, Tier, Trust};
+use dago_supervisor::Plan;
+
+use crate::Host;
+use crate::services::keys::HostKey;
+
+/// Who hands an agent in.
+#[derive(Clone, Copy)]
+pub enum Submitter<'a> {
+    /// The holder of a key, over SSH. `host.toml` picks the tier.
+    Key(Key),
+    /// The account itself, which picks the tier and puts its flags on top.
+    Account { tier: &'a str, flags: &'a Requests },
+}
+
+/// What one visit gets.
+pub struct Admission {
+    pub trust: Trust,
+    pub terms: Terms,
+    pub plan: Plan,
+    /// The names of the jail's attachable shares.
+    pub attachable: Vec<String>,
+    /// It stays in the store as long as this is kept.
+    pub image: Option<Image>,
+}
+
+/// An agent whose archive has been checked.
+pub struct Received {
+    pub admission: Admission,
+    pub metadata: Metadata,
+    /// As in [`TrailEntry`](dago_agent::TrailEntry).
+    pub came_whole: bool,
+}
+
+impl Submitter<'_> {
+    /// `envelope` has been checked.
+    pub fn tier(self, host: &Host, envelope: &Envelope) -> Result<(Trust, Tier)> {
+        match self {
+            Self::Key(key) => {
+                let trust = trust(host, envelope, key)?;
+                let tier = host.config.tier(&trust.tier)?.clone();
+                Ok((trust, tier))
+            }
+            Self::Account { tier, flags } => {
+                envelope.signer().iter().try_for_each(|&key| host.config.check_not_revoked(key))?;
+                Ok((Trust::local(tier, envelope), host.config.tier(tier)?.with(flags)))
+            }
+        }
+    }
+
+    /// Decided before an archive is read, once it has been, and again when a queued visit starts,
+    /// since `host.toml` may have changed.
+    pub fn admit(self, host: &Host, envelope: &Envelope, metadata: &Metadata) -> Result<Admission> {
+        let (trust, tier) = self.tier(host, envelope)?;
+        let requests = metadata.manifest.requests.overlaid(&envelope.requests);
+        let output = if matches!(self, Self::Key(_)) { Storage::Spool } else { Storage::None };
+        let doubt = demotion(host, envelope, &trust);
+        let admission = Terms::decide(&host.config, &tier, &requests, output)
+            .and_then(|terms| Admission::prepare(host, trust, terms))
+            .map_err(|error| doubt.into_iter().fold(error, anyhow::Error::context))?;
+        let (hop, most) = (envelope.hop, admission.terms.max_hops);
+        ensure!(hop <= most, "this would be hop {hop}, and max_hops is {most} here");
+        Ok(admission)
+    }
+
+    /// Checks an `archive` that has passed the scanner, and admits its agent. A packed agent has its
+    /// signed header inside: `envelope` takes that over, and with it another ID.
+    pub fn receive(
+        self,
+        host: &Host,
+        envelope: &mut Envelope,
+        mut archive: &File,
+        contents: &Contents,
+    ) -> Result<Received> {
+        let is_agent = envelope.command.is_empty();
+        if is_agent
+            && envelope.hop == 0
+            && envelope.header.is_none()
+            && let Some(header) = Signed::detach(archive)?
+        {
+            envelope.adopt(header);
+            if let (Self::Account { .. }, Some(signer)) = (self, envelope.signer()) {
+                envelope.owner = signer.to_string();
+            }
+            envelope.check_form().and_then(|()| envelope.check_signatures())?;
+        }
+        let came_whole = envelope.check_archive(archive)?;
+        let metadata =
+            if envelope.command.is_empty() { Metadata::of(archive)? } else { Metadata::default() };
+        let admission = self.admit(host, envelope, &metadata)?;
+        if let Self::Key(_) = self {
+            host.config.check_signed(envelope, &admission.trust)?;
+        }
+        let storage = admission.terms.storage;
+        ensure!(
+            contents.storage <= storage.0,
+            "the files don't fit in the {storage} of storage asked for"
+        );
+        archive.rewind()?;
+        Ok(Received { admission, metadata, came_whole })
+    }
+}
+
+impl Admission {
+    /// What an agent that asks for nothing would get in `tier`, and that its jail can be planned.
+    pub fn of_tier(host: &Host, tier: &Tier) -> Result<Self> {
+        let terms = Terms::decide(&host.config, tier, &Requests::default(), Storage::Spool)?;
+        Self::prepare(host, Trust::default(), terms)
+    }
+
+    /// Opens what the terms name.
+    fn prepare(host: &Host, trust: Trust, terms: Terms) -> Result<Self> {
+        let shown = shares::open_all(&host.home, &terms.shares)?;
+        ensure!(
+            terms.ports.is_empty() || !shown.iter().any(|one| one.share.place() == "/etc"),
+            "a share at /etc would hide the names of allowed ports; share it as /etc:/host/etc"
+        );
+        let (attachable, hidden) =
+            shares::open_attachable(&host.home, &terms.tier, &shown)?.into_iter().unzip();
+        let image =
+            (!terms.image.is_host()).then(|| host.home.images().open(&terms.image)).transpose()?;
+        let jail = Spec {
+            hostname: terms.host.clone(),
+            memory: terms.memory,
+            cpu: terms.cpu,
+            pids: terms.pids,
+            storage: terms.storage,
+            open_files: terms.open_files,
+            ports: terms.ports.clone(),
+            shares: shown,
+            attachable: hidden,
+            keep_groups: terms.tier.keep_groups,
+            root: image.as_ref().map(|image| image.root.clone()),
+            seccomp: terms.seccomp.last().cloned().unwrap_or(Profile::Default),
+            filters: terms.seccomp.iter().map(dago_jail::filter_of).collect::<Result<_>>()?,
+            watched: terms.watched_calls(),
+        };
+        let (cpu_time, wall_time, max_output) = (terms.cpu_time, terms.wall_time, terms.max_output);
+        let plan = Plan {
+            jail,
+            cpu_time,
+            wall_time,
+            max_output,
+            judges_output: terms.rules.watches(names::OUTPUT),
+        };
+        Ok(Self { trust, terms, plan, attachable, image })
+    }
+
+    /// The limits and grants in force, as a tier would state them.
+    pub fn as_tier(&self) -> Tier {
+        let shares = |all: &[OpenShare]| Vec::from_iter(all.iter().map(|one| one.share.clone()));
+        let attach =
+            self.attachable.iter().cloned().zip(shares(&self.plan.jail.attachable)).collect();
+        Tier { shares: shares(&self.plan.jail.shares), attach, ..self.terms.as_tier() }
+    }
+}
+
+pub fn trust(host: &Host, envelope: &Envelope, sender: Key) -> Result<Trust> {
+    host.config.trust(envelope, sender, HostKey::of(&host.home)?.key())
+}
+
+/// Why the agent does not have its signer's tier, if that would be another.
+pub(crate) fn demotion(host: &Host, envelope: &Envelope, trust: &Trust) -> Option<String> {
+    let (doubt, tier) = (trust.doubt.as_ref()?, &trust.tier);
+    (host.config.tier_of(envelope.signer()?) != tier)
+        .then(|| format!("the agent has the tier {tier} and not its signer's, since {doubt}"))
+}

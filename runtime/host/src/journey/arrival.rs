@@ -1,0 +1,286 @@
+//! Taking an agent in: room is kept for it, it is checked and stored, and then it is accepted.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+use dago_agent::{Envelope, Id, Key, Metadata};
+use dago_archive::scan;
+use dago_common::disk;
+use dago_common::units::{Size, Time};
+use dago_wire::frames::{Log, MAX_LOG};
+
+use super::protocol::Reply;
+use super::{dispatch, drain, removal};
+use crate::Host;
+use crate::admission::{Received, Submitter};
+use crate::audit::Kind;
+use crate::spool::{KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
+
+/// What must stay free on the disk, so that accepted agents can finish.
+const DISK_RESERVE: u64 = 16 << 20;
+
+/// A refusal for want of room, which may pass.
+#[derive(Debug)]
+pub struct NoRoom(pub(super) String);
+
+impl std::error::Error for NoRoom {}
+
+impl fmt::Display for NoRoom {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// A signed agent that is sent again.
+#[derive(Debug)]
+pub struct Replayed(pub Id);
+
+impl fmt::Display for Replayed {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "this signed agent has been here already, as journey {}; sign it anew to run it again",
+            self.0
+        )
+    }
+}
+
+/// An agent on its way in. Dropping it before [`Self::accept`] leaves nothing behind.
+pub struct Arrival<'a> {
+    host: &'a Host,
+    envelope: Envelope,
+    sender: Key,
+    metadata: Metadata,
+    came_whole: bool,
+    ticket: Option<Ticket>,
+}
+
+/// Takes an archive that came with no envelope, from stock ssh, scp or SFTP.
+pub fn submit(host: &Host, sender: Key, name: &str, archive: impl Read) -> Result<Id> {
+    let envelope = Envelope::new(&sender.to_string(), name);
+    let name = envelope.name.clone();
+    let accepted = Arrival::begin(host, envelope, sender, 0).and_then(|mut arrival| {
+        arrival.store_archive(archive)?;
+        arrival.store_output(io::empty())?;
+        let id = arrival.envelope.id();
+        let earlier = earlier_answer(host, &host.spool.lock()?, &arrival.envelope)?;
+        ensure!(earlier.is_none(), Replayed(id.clone()));
+        match arrival.accept()? {
+            Reply::Never { why } => bail!(why),
+            _ => Ok(id),
+        }
+    });
+    accepted.inspect_err(|why| {
+        host.refused(sender, None, why);
+        let refusal = Refusal { at: Time::now(), name, why: format!("{why:#}") };
+        let _ = host.spool.add_refusal(&Sender::of(&sender.to_string()), refusal);
+    })
+}
+
+/// The answer that this host has already given for a hop, if it has. No policy can change it.
+pub(super) fn earlier_answer(host: &Host, _: &Lock, envelope: &Envelope) -> Result<Option<Reply>> {
+    let (id, journey) = (envelope.id(), host.spool.journey(&envelope.id()));
+    if host.spool.is_spent(&id) {
+        return Ok(Some(Reply::Never { why: Replayed(id).to_string() }));
+    }
+    let answer = match journey.never(envelope.hop)? {
+        Some(why) => Reply::Never { why },
+        // A later visit could only have come of this one.
+        None if journey.hops()?.last() >= Some(&envelope.hop) => {
+            Reply::Have { id, host_id: host.spool.host_id()?.clone() }
+        }
+        None => return Ok(None),
+    };
+    journey.sync()?;
+    Ok(Some(answer))
+}
+
+impl<'a> Arrival<'a> {
+    /// Refuses what can be refused before the archive is read. `bytes` is its size, if known.
+    pub fn begin(host: &'a Host, envelope: Envelope, sender: Key, bytes: u64) -> Result<Self> {
+        host.unattended_machine()?;
+        Submitter::Key(sender).admit(host, &envelope, &Metadata::default())?;
+        let ticket = reserve(host, &envelope, bytes).or_else(|_| {
+            // Crashed uploads and expired journeys may be holding the room.
+            dispatch::resume(host)?;
+            removal::sweep_if_due(host, false)?;
+            reserve(host, &envelope, bytes)
+        })?;
+        let arrival = Self {
+            host,
+            envelope,
+            sender,
+            metadata: Metadata::default(),
+            came_whole: true,
+            ticket: Some(ticket),
+        };
+        // Only now that it has a ticket, so that a drain either refuses it or waits for it.
+        drain::require_open(&host).map(|()| arrival)
+    }
+
+    fn create(&self, part: Part) -> Result<File> {
+        let path = self.ticket.as_ref().context("no ticket")?.incoming(part);
+        Ok(File::options().read(true).write(true).create_new(true).open(path)?)
+    }
+
+    pub fn store_archive(&mut self, input: impl Read) -> Result<()> {
+        let (file, host, submitter) =
+            (self.create(Part::Arrival)?, self.host, Submitter::Key(self.sender));
+        let most = submitter.tier(host, &self.envelope)?.1.storage();
+        let is_new_agent = self.envelope.command.is_empty() && self.envelope.hop == 0;
+        let contents = scan::scan_with(input, &file, most, is_new_agent, &mut |bytes| {
+            let is_kept = self.ticket.as_ref().is_some_and(|ticket| bytes <= ticket.label.bytes);
+            if is_kept { Ok(()) } else { self.keep_room(bytes + bytes / 16 + 16_384) }
+        });
+        let contents = contents.map_err(explain_full_disk)?;
+        dago_sys::start_writing_out(&file);
+        Received { metadata: self.metadata, came_whole: self.came_whole, .. } =
+            submitter.receive(host, &mut self.envelope, &file, &contents)?;
+        let (id, ticket) = (self.envelope.id(), self.ticket.as_mut().context("no ticket")?);
+        if ticket.label.id != id {
+            ticket.rename(&host.spool.lock()?, Label { id, ..ticket.label.clone() })?;
+        }
+        Ok(file.sync_all()?)
+    }
+
+    pub fn id(&self) -> Id {
+        self.envelope.id()
+    }
+
+    /// The last step before "ready".
+    pub fn store_output(&mut self, input: impl Read) -> Result<()> {
+        let mut file = self.create(Part::Output)?;
+        let ticket = self.ticket.as_ref().context("no ticket")?;
+        let most = MAX_LOG.min(ticket.label.bytes);
+        let length = io::copy(&mut input.take(most + 1), &mut file)
+            .map_err(|error| explain_full_disk(error.into()))?;
+        ensure!(
+            length <= most,
+            "the journey's output is longer than announced, or over {}",
+            Size(MAX_LOG)
+        );
+        if length > 0 {
+            file.sync_all()?;
+        }
+        ensure!(
+            Log::from(file, u64::MAX)?.position() == length,
+            "the journey's output is malformed"
+        );
+
+        let bytes = length + fs::metadata(ticket.incoming(Part::Arrival))?.len();
+        self.keep_room(bytes)?;
+        Ok(self.ticket.as_ref().context("no ticket")?.sync()?)
+    }
+
+    /// Changes the room that is kept for it, if the bounds and the disk allow.
+    fn keep_room(&mut self, bytes: u64) -> Result<()> {
+        let (spool, ticket) = (&self.host.spool, self.ticket.as_mut().context("no ticket")?);
+        let lock = spool.lock()?;
+        let mut others = spool.tickets(&lock)?;
+        others.retain(|other| other.stamp != ticket.label.stamp);
+        check_size(self.host, &lock, &others, &ticket.label.sender, bytes)?;
+        let more = bytes.saturating_sub(ticket.label.bytes);
+        ensure!(more == 0 || spool.free_bytes()? >= more + DISK_RESERVE, full_disk());
+        Ok(ticket.relabel(&lock, Stage::Incoming, bytes)?)
+    }
+
+    /// The point of no return. Answers "have" or "never".
+    pub fn accept(mut self) -> Result<Reply> {
+        let (host, id, hop) = (self.host, self.envelope.id(), self.envelope.hop);
+        let lock = host.spool.lock()?;
+        // The same offer may have come twice at once.
+        if let Some(answer) = earlier_answer(host, &lock, &self.envelope)? {
+            return Ok(answer);
+        }
+        let journey = host.spool.journey(&id);
+        // From here on a failure leaves the ticket, for the dispatcher to hold against the record.
+        let ticket = self.ticket.take().context("no ticket")?;
+        let Label { stamp, bytes, .. } = ticket.label;
+        let mut record = Record::new(self.envelope.clone(), self.metadata.clone(), stamp);
+        if let Some(earlier) = journey.latest_as::<KnownPeers>()? {
+            (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
+            dispatch::uncharge(host, &lock, &ticket.label)?;
+        }
+        (record.sender, record.came_whole) = (Some(self.sender), self.came_whole);
+        record.peers.insert(self.sender.to_string());
+        journey.create()?;
+        for part in [Part::Arrival, Part::Output] {
+            fs::rename(ticket.incoming(part), journey.path(hop, part))?;
+        }
+        if dispatch::enqueue(host, &lock, ticket) {
+            record.begin_attempt();
+        }
+        journey.save(&record)?;
+        let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": bytes});
+        host.audit(&record.envelope, record.sender).record(Kind::Arrival, detail);
+        Ok(Reply::Have { id, host_id: host.spool.host_id()?.clone() })
+    }
+}
+
+impl Drop for Arrival<'_> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket.take()
+            && let Ok(lock) = self.host.spool.lock()
+        {
+            let _ = ticket.remove(&lock);
+        }
+    }
+}
+
+/// A ticket, if every bound leaves room for one more visit of `bytes`.
+pub(super) fn reserve(host: &Host, envelope: &Envelope, bytes: u64) -> Result<Ticket> {
+    let (config, sender) = (&host.config, Sender::of(&envelope.owner));
+    let lock = host.spool.lock()?;
+    let tickets = host.spool.tickets(&lock)?;
+    let (running, waiting): (Vec<_>, Vec<_>) =
+        tickets.iter().partition(|one| one.stage == Stage::Running);
+    let free_places = (config.max_agents as usize).saturating_sub(running.len());
+    let senders = waiting.iter().filter(|one| one.sender == sender).count();
+    for (count, most, key) in [
+        (waiting.len(), config.spool.max_queue, "max_queue"),
+        (senders, config.spool.max_queue_per_sender, "max_queue_per_sender"),
+    ] {
+        ensure!(
+            count < most as usize + free_places,
+            NoRoom(format!("the queue is full ({key} = {most}); try again later"))
+        );
+    }
+    check_size(host, &lock, &tickets, &sender, bytes)?;
+    ensure!(host.spool.free_bytes()? >= bytes.saturating_add(DISK_RESERVE), full_disk());
+    host.spool.issue(&lock, &tickets, envelope, bytes)
+}
+
+pub(super) fn check_size(
+    host: &Host,
+    lock: &Lock,
+    tickets: &[Label],
+    sender: &Sender,
+    bytes: u64,
+) -> Result<()> {
+    let (bounds, usage) = (&host.config.spool, host.spool.usage(lock)?);
+    let all: u64 = tickets.iter().map(|one| one.bytes).sum();
+    let senders: u64 =
+        tickets.iter().filter(|one| one.sender == *sender).map(|one| one.bytes).sum();
+    for (used, most, key) in [
+        (usage.total(bounds.max_size_per_sender) + all, bounds.max_size, "max_size"),
+        (usage.of(sender) + senders, bounds.max_size_per_sender, "max_size_per_sender"),
+    ] {
+        let why = || {
+            format!(
+                "the spool is full ({key} = {most}); remove finished journeys with `rm ID`, or try again later"
+            )
+        };
+        ensure!(used.saturating_add(bytes) < most.0, NoRoom(why()));
+    }
+    Ok(())
+}
+
+fn full_disk() -> NoRoom {
+    NoRoom("the host's disk is full; try again later".into())
+}
+
+fn explain_full_disk(error: anyhow::Error) -> anyhow::Error {
+    if disk::is_disk_full(&error) { full_disk().into() } else { error }
+}

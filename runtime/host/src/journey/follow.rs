@@ -1,0 +1,327 @@
+//! The way back. A query goes from the origin along each host's pointer to wherever the agent is,
+//! and the answer returns over the same connections.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use dago_agent::{Id, TrailEntry};
+use dago_archive::stored;
+use dago_transport::{Client, Destination, Fault, FaultKind};
+use dago_wire::frames::{Frame, Kind, Log};
+use dago_wire::stream;
+
+use super::protocol::{self, Payload, Phase, Query, Reply, Request, Status};
+use super::{Caller, dispatch, family, handover};
+use crate::Host;
+use crate::spool::{Journey, Part, Pointer, Record, Sender, State};
+
+/// How long `kill` stays to see the journey end.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// How many journeys a listing has, unless all are asked for.
+const LISTED: usize = 100;
+
+/// Where a query's output and payload go.
+pub trait Sink {
+    fn frame(&mut self, kind: Kind, bytes: &[u8]) -> io::Result<()>;
+
+    /// Called often during a wait. Fails once nobody is waiting any more.
+    fn beat(&mut self) -> io::Result<()>;
+}
+
+/// For a query that asks for neither.
+pub struct Discard;
+
+impl Sink for Discard {
+    fn frame(&mut self, _: Kind, _: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn beat(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Answers `query` from this host on, with `Status` or `Back`. Its offset follows the output.
+pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) -> Result<Reply> {
+    let id = match host.find(caller, &query.id) {
+        Ok(id) => id,
+        Err(unknown) => match through_family(host, caller, query, sink)? {
+            Some(Reply::Back { host_id }) if host_id == *host.spool.host_id()? => {
+                host.find(caller, &query.id)?
+            }
+            reply => return reply.ok_or(unknown),
+        },
+    };
+    query.id = id.to_string();
+    let journey = host.spool.journey(&id);
+    if query.kill {
+        journey.mark_killed()?;
+        dispatch::expedite(host, &id)?;
+    }
+    // A kill that could not be passed on at the time goes with any later query.
+    query.kill |= journey.kill_mark().exists();
+    let mut left_at = None;
+    loop {
+        let record = watch(host, &journey, query, sink)?;
+        let State::Moved(pointer) = &record.state else {
+            if let (State::Ended { kept, .. }, Some(payload)) = (&record.state, query.fetch) {
+                let archive = journey.open(record.envelope.hop, *kept)?;
+                let body: Box<dyn Read> = match payload {
+                    Payload::Result => Box::new(stored::result(&archive)?),
+                    Payload::Archive => Box::new(&archive),
+                    Payload::Envelope => {
+                        Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?))
+                    }
+                };
+                stream::in_pieces(body, |piece| sink.frame(Kind::Data, piece))?;
+            }
+            return Ok(Reply::Status(status(host, record).into()));
+        };
+        if query.via.contains(&pointer.host_id) {
+            return Ok(Reply::Back { host_id: pointer.host_id.clone() });
+        }
+        ensure!(
+            left_at.replace(record.envelope.hop) != Some(record.envelope.hop),
+            "the way to the agent runs in a circle"
+        );
+        match pass_on(host, pointer, query, sink) {
+            Ok(Reply::Back { host_id }) if host_id == *host.spool.host_id()? => {}
+            Ok(Reply::Status(status)) if status.state == Phase::Ended => {
+                journey.note_end(&Status { trail: Vec::new(), ..*status.clone() });
+                return Ok(Reply::Status(status));
+            }
+            Ok(reply) => return Ok(reply),
+            Err(fault) if fault.kind == FaultKind::Unknown => bail!(fault),
+            Err(fault) => {
+                let detail = Some(fault.why);
+                return Ok(Reply::Status(Status { detail, ..status(host, record) }.into()));
+            }
+        }
+    }
+}
+
+/// Passes on a query for a child that has not been here.
+fn through_family(
+    host: &Host,
+    caller: &Caller,
+    query: &mut Query,
+    sink: &mut dyn Sink,
+) -> Result<Option<Reply>> {
+    let Some(child) = query.id.parse().ok().filter(Id::is_child) else { return Ok(None) };
+    let Some(to) = family::next_host(host, caller, &child, &mut query.via.clone())? else {
+        return Ok(None);
+    };
+    Ok(Some(pass_on(host, &Pointer { to, host_id: String::new() }, query, sink)?))
+}
+
+fn pass_on(
+    host: &Host,
+    pointer: &Pointer,
+    query: &mut Query,
+    sink: &mut dyn Sink,
+) -> Result<Reply, Fault> {
+    let own = host.spool.host_id().cloned();
+    let own =
+        own.map_err(|error| Fault { kind: FaultKind::Unreachable, why: format!("{error:#}") })?;
+    if pointer.host_id == own {
+        return Ok(Reply::Back { host_id: own });
+    }
+    let to = pointer
+        .to
+        .parse()
+        .map_err(|error| Fault { kind: FaultKind::Refused, why: format!("{error}") })?;
+    query.via.push(own);
+    let reply = there(&host.home.client(), &to, query, sink);
+    query.via.pop();
+    reply
+}
+
+/// The last visit here. If the query waits, that is once the visit has ended or moved on.
+fn watch(host: &Host, journey: &Journey, query: &mut Query, sink: &mut dyn Sink) -> Result<Record> {
+    let (start, mut active, mut recovered) = (Instant::now(), Instant::now(), Instant::now());
+    let mut log: Option<(u32, Log)> = None;
+    let read = || journey.latest()?.context("the journey has been removed");
+    let (mut edition, mut record) = (journey.edition(), read()?);
+    // The record comes first in each turn: if it says that the visit is over, the log is whole.
+    loop {
+        let hop = record.envelope.hop;
+        if let Some(offset) = &mut query.wait_from {
+            if log.as_ref().is_none_or(|(open, _)| *open != hop) {
+                // It is gone if the agent is; the next host has all of it.
+                let file = journey.open(hop, Part::Output).ok();
+                log = file.map(|file| Log::from(file, *offset)).transpose()?.map(|log| (hop, log));
+            }
+            while let Some(frame) = log.as_mut().and_then(|(_, log)| log.next_frame()) {
+                sink.frame(frame.kind, &frame.bytes)?;
+                *offset += frame.size();
+                active = Instant::now();
+            }
+        }
+        let stays = query.wait_from.is_some()
+            || query.kill
+                && start.elapsed() < KILL_PATIENCE
+                && !matches!(record.state, State::Held { .. });
+        if !stays || matches!(record.state, State::Moved(_) | State::Ended { .. }) {
+            return Ok(record);
+        }
+        if recovered.elapsed() > Duration::from_secs(1) {
+            dispatch::resume(host)?;
+            if lacks_room(host, &record) {
+                return Ok(record);
+            }
+            recovered = Instant::now();
+        }
+        sink.beat()?;
+        std::thread::sleep(
+            (active.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100)),
+        );
+        let now = journey.edition();
+        if now.as_ref().zip(edition.as_ref()).is_none_or(|(now, last)| now.0 != last.0) {
+            (edition, record) = (now, read()?);
+        }
+    }
+}
+
+fn lacks_room(host: &Host, record: &Record) -> bool {
+    let usage = || host.spool.usage(&host.spool.lock()?);
+    let sender = Sender::of(&record.envelope.owner);
+    record.state == State::Queued
+        && usage().is_ok_and(|usage| !dispatch::has_room(host, &usage, &sender))
+}
+
+fn status(host: &Host, record: Record) -> Status {
+    let report = record
+        .trail_entry()
+        .map(|stop| stop.report.clone())
+        .filter(|_| matches!(record.state, State::Ended { .. }));
+    let (state, detail) = match &record.state {
+        State::Queued => {
+            let why = "it waits for room in the spool; remove finished journeys with `rm ID`";
+            (Phase::Queued, lacks_room(host, &record).then(|| why.to_owned()))
+        }
+        State::Running => {
+            (Phase::Running, (record.attempts > 1).then(|| format!("attempt {}", record.attempts)))
+        }
+        State::Parked { to, until, why } => {
+            (Phase::Parked, Some(format!("waits for {to} until {until}: {why}")))
+        }
+        State::Departing { to, why, .. } => {
+            let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+            (Phase::Departing, Some(format!("waits for {to} to confirm{why}")))
+        }
+        State::Held { .. } => (Phase::Held, Some(super::review::HELD.to_owned())),
+        State::Moved(pointer) => (Phase::Unreachable, Some(format!("moved to {}", pointer.to))),
+        State::Ended { mail_due: Some(to), .. } => {
+            (Phase::Ended, Some(format!("the mail to {to} has not gone out yet")))
+        }
+        State::Ended { .. } => {
+            (Phase::Ended, report.as_ref().and_then(|report| report.message.clone()))
+        }
+    };
+    Status {
+        id: Some(record.envelope.id()),
+        name: record.name().to_owned(),
+        state,
+        host: host.name().to_owned(),
+        hop: record.envelope.hop,
+        sent: record.envelope.sent,
+        is_command: !record.envelope.command.is_empty(),
+        detail,
+        report,
+        trail: record.envelope.trail.iter().map(|stop| TrailEntry::clone(stop)).collect(),
+    }
+}
+
+/// Puts `query` to another host. Its offset follows the output.
+pub fn there(
+    client: &Client,
+    to: &Destination,
+    query: &mut Query,
+    sink: &mut dyn Sink,
+) -> Result<Reply, Fault> {
+    let mut has_payload = false;
+    let sink = std::cell::RefCell::new(sink);
+    handover::briefly(&mut || sink.borrow_mut().beat(), |watch| {
+        let link = protocol::open(client, to, &Request::Follow(query.clone()), watch)?;
+        let mut next = || -> io::Result<Option<Reply>> {
+            let frame = Frame::read(link.reader(watch))?;
+            if frame.kind == Kind::Message {
+                return Ok(Some(serde_json::from_slice(&frame.bytes)?)
+                    .filter(|reply| !matches!(reply, Reply::Beat)));
+            }
+            has_payload |= frame.kind == Kind::Data;
+            sink.borrow_mut().frame(frame.kind, &frame.bytes)?;
+            if let Some(offset) = query.wait_from.as_mut().filter(|_| frame.kind.is_output()) {
+                *offset += frame.size();
+            }
+            Ok(None)
+        };
+        loop {
+            match next() {
+                Ok(None) => {}
+                Ok(Some(reply @ (Reply::Status(_) | Reply::Back { .. }))) => return Ok(reply),
+                Ok(Some(reply)) => {
+                    return reply.unless_refusal(to).and(Err(protocol::out_of_turn(to)));
+                }
+                // Half a payload can't be taken back from here: whoever asked must start anew.
+                Err(error) if has_payload => {
+                    return Err(Fault { kind: FaultKind::Unreachable, ..link.fault(&error) });
+                }
+                Err(error) => return Err(link.fault(&error)),
+            }
+        }
+    })
+}
+
+/// The caller's journeys and refused uploads, newest first, and how many more there are.
+pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
+    let mut records = host.matching(caller, prefix)?;
+    records.sort_by_key(|record| std::cmp::Reverse(record.envelope.sent));
+    let more = if all { 0 } else { records.len().saturating_sub(LISTED) };
+    records.truncate(records.len() - more);
+    // A host that is down is asked once.
+    let mut down: BTreeMap<String, Option<String>> = BTreeMap::new();
+    let mut listed = Vec::new();
+    for record in records {
+        let (id, state) = (record.envelope.id(), record.state.clone());
+        let mut found = status(host, record);
+        if let State::Moved(Pointer { to, .. }) = state {
+            if let Some(end) = host.spool.journey(&id).known_end() {
+                found = end;
+            } else if let Some(why) = down.get(&to) {
+                found.detail = why.clone();
+            } else {
+                match here(
+                    host,
+                    caller,
+                    &mut Query { id: id.to_string(), ..Query::default() },
+                    &mut Discard,
+                ) {
+                    Ok(Reply::Status(further)) if further.hop != found.hop => found = *further,
+                    Ok(Reply::Status(same)) => {
+                        found.detail = down.entry(to).or_insert(same.detail).clone()
+                    }
+                    Ok(_) => {}
+                    Err(error) => found.detail = Some(format!("{error:#}")),
+                }
+            }
+        }
+        listed.push(Status { trail: Vec::new(), ..found });
+    }
+    if let (Caller::Key(key), "") = (caller, prefix) {
+        for refusal in host.spool.refusals(&Sender::of(&key.to_string()))? {
+            listed.push(Status::bare(
+                None,
+                refusal.name,
+                Phase::Refused,
+                host.name(),
+                refusal.at,
+                refusal.why,
+            ));
+        }
+    }
+    listed.sort_by_key(|status| std::cmp::Reverse(status.sent));
+    Ok((listed, more))
+}

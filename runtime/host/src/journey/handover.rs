@@ -1,0 +1,171 @@
+//! The sender's side of a hand-over: offer, hear "ready", and commit. Between the two, the caller
+//! writes its durable note of the departure.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::time::{Duration, Instant};
+
+use dago_agent::{Envelope, Id};
+use dago_common::units::Time;
+use dago_common::wait::{self, Watch};
+use dago_transport::{Client, Destination, Fault, FaultKind, Link};
+use dago_wire::stream;
+
+use super::protocol::{self, Committed, Decision, Offer, Reply, Request};
+
+/// How long we try again while connections are dropped, as sshd does in a crowd.
+const RETRY_DROPPED: Duration = Duration::from_secs(30);
+/// How long we try again at a closed port or a full queue.
+const RETRY_CLOSED: Duration = Duration::from_millis(1500);
+
+pub struct Outgoing<'a> {
+    pub envelope: &'a Envelope,
+    pub archive: &'a File,
+    /// The journey's output so far.
+    pub output: Option<&'a File>,
+    /// The ID of the host to which "commit" may have been said, and when that was.
+    pub committed: Option<(&'a str, Time)>,
+}
+
+pub enum Offered {
+    /// The host waits for [`commit`]. Dropping the link withdraws the offer.
+    Ready {
+        link: Link,
+        id: Id,
+        host_id: String,
+    },
+    Settled(Settled),
+}
+
+/// The two answers that end a hand-over.
+pub enum Settled {
+    Have { host_id: String },
+    Never(String),
+}
+
+fn settled(from: &Destination, reply: Reply) -> Result<Settled, Fault> {
+    match reply {
+        Reply::Have { host_id, .. } => Ok(Settled::Have { host_id }),
+        Reply::Never { why } => Ok(Settled::Never(format!("{from} refused: {why}"))),
+        _ => Err(protocol::out_of_turn(from)),
+    }
+}
+
+pub fn offer(
+    client: &Client,
+    to: &Destination,
+    outgoing: &Outgoing,
+    watch: Watch,
+) -> Result<Offered, Fault> {
+    offer_on(client.join(to, protocol::COMMAND, watch)?, outgoing, watch, || ())
+}
+
+/// [`offer`] on a new link. `meanwhile` runs while the host checks and syncs what it has got.
+pub fn offer_on(
+    link: Link,
+    outgoing: &Outgoing,
+    watch: Watch,
+    meanwhile: impl FnOnce(),
+) -> Result<Offered, Fault> {
+    let (to, files) = (&link.to.clone(), [Some(outgoing.archive), outgoing.output]);
+    let offer = Offer {
+        envelope: outgoing.envelope.clone(),
+        bytes: files
+            .iter()
+            .flatten()
+            .filter_map(|file| file.metadata().ok())
+            .map(|file| file.len())
+            .sum(),
+        committed: outgoing.committed.map(|(host_id, since)| Committed {
+            host_id: host_id.to_owned(),
+            seconds_ago: since.age().as_secs(),
+        }),
+    };
+    let link =
+        match protocol::hear(protocol::put(link, &Request::Offer(offer.into()), watch)?, watch)? {
+            (link, Reply::Send) => link,
+            (_, reply) => return settled(to, reply).map(Offered::Settled),
+        };
+    let sent = files.into_iter().try_for_each(|file| match file {
+        Some(mut file) => file.rewind().and_then(|()| stream::send_file(link.writer(watch), file)),
+        None => stream::send_file(link.writer(watch), io::empty()),
+    });
+    // A host that refuses hangs up, but says why first.
+    if let Some(error) = sent.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        return Err(link.fault(&error));
+    }
+    meanwhile();
+    match protocol::hear(link, watch)? {
+        (link, Reply::Ready { id, host_id }) => Ok(Offered::Ready { link, id, host_id }),
+        (_, reply) => settled(to, reply).map(Offered::Settled),
+    }
+}
+
+/// A fault here leaves it open whether the host has the agent. Only another offer can tell.
+pub fn commit(link: Link, watch: Watch) -> Result<Settled, Fault> {
+    commit_and(link, watch, || ())
+}
+
+/// [`commit`]. `meanwhile` runs while the host accepts, and also if it can't be told to.
+pub fn commit_and(link: Link, watch: Watch, meanwhile: impl FnOnce()) -> Result<Settled, Fault> {
+    let said = stream::send(link.writer(watch), &Decision::Commit);
+    meanwhile();
+    if let Err(error) = said {
+        return Err(link.fault(&error));
+    }
+    let (link, reply) = protocol::hear(link, watch)?;
+    settled(&link.to, reply)
+}
+
+/// Offers again what has been committed, and commits again if the host turns out not to have it.
+pub fn repeat(
+    client: &Client,
+    to: &Destination,
+    outgoing: &Outgoing,
+    watch: Watch,
+) -> Result<Settled, Fault> {
+    match offer(client, to, outgoing, watch)? {
+        Offered::Ready { link, .. } => commit(link, watch),
+        Offered::Settled(settled) => Ok(settled),
+    }
+}
+
+/// Runs `attempt` again, for a short while, if its fault may pass.
+pub fn briefly<T>(
+    watch: Watch,
+    mut attempt: impl FnMut(Watch) -> Result<T, Fault>,
+) -> Result<T, Fault> {
+    let (start, mut pauses) = (Instant::now(), Backoff::up_to(Duration::from_secs(2)));
+    loop {
+        let fault = match attempt(watch) {
+            Err(fault) => fault,
+            done => return done,
+        };
+        let patience = match fault.kind {
+            FaultKind::Dropped => RETRY_DROPPED,
+            FaultKind::Closed => RETRY_CLOSED,
+            FaultKind::Unreachable | FaultKind::Refused | FaultKind::Unknown => Duration::ZERO,
+        };
+        if start.elapsed() >= patience || pauses.wait(watch).is_err() {
+            return Err(fault);
+        }
+    }
+}
+
+/// Pauses that grow, and differ, so that many senders don't all come back at once.
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub fn up_to(longest: Duration) -> Self {
+        Self { next: Duration::from_millis(200), longest }
+    }
+
+    pub fn wait(&mut self, watch: Watch) -> io::Result<()> {
+        let pause = self.next.mul_f64(0.5 + fastrand::f64() / 2.0);
+        self.next = self.next.mul_f64(1.5).min(self.longest);
+        wait::sleep(pause, watch)
+    }
+}

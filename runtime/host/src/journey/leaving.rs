@@ -1,0 +1,136 @@
+//! `go`: from the agent's request until its departure is on disk.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dago_agent::inventory::{self, Inventory};
+use dago_agent::{Limit, Metadata};
+use dago_archive::stored;
+use dago_common::units::{Span, Time};
+use dago_rules::mechanisms::{Event, names};
+use dago_transport::{Destination, FaultKind, Link};
+
+use super::handover::{self, Offered, Outgoing, Settled};
+use super::protocol;
+use super::requests::Session;
+use super::trail::{self, VisitEnd};
+use crate::spool::{Part, State};
+use crate::visit::Selection;
+
+impl Session<'_, '_> {
+    /// Whether the agent, or a child of it, may leave for `host`.
+    pub fn check_departure(
+        &self,
+        host: &str,
+        wait: Option<&str>,
+    ) -> Result<(Destination, Option<Span>)> {
+        let (to, wait): (Destination, _) =
+            (host.parse()?, wait.map(str::parse::<Span>).transpose()?);
+        self.terms.check_go(&to.to_string())?;
+        let longest = self.host.config.spool.max_wait;
+        ensure!(
+            wait.is_none_or(|wait| wait <= longest),
+            "an agent may wait {longest} at most (max_wait)"
+        );
+        if self.record.envelope.hop >= self.terms.max_hops {
+            self.visit.meet(Limit::MaxHops);
+            anyhow::bail!("the journey has made its {} hops (max_hops)", self.terms.max_hops);
+        }
+        Ok((to, wait))
+    }
+
+    /// Takes out of a signed agent's `archive` what the next host would refuse, and lists the rest.
+    fn leave_code_behind(&mut self, archive: &File) -> Result<Inventory> {
+        let files = Inventory::of(archive)?;
+        let Some(baseline) = self.record.envelope.baseline() else { return Ok(files) };
+        baseline.check_numbers(archive)?;
+        let new = BTreeSet::from_iter(baseline.check_later(&files)?);
+        if new.is_empty() {
+            return Ok(files);
+        }
+        if let Some(path) = new.iter().find(|path| !path.contains("__pycache__")) {
+            self.visit.note(&format!(
+                "left behind {path:.200} and any like it: a signed agent takes along new files that \
+                 could be code only if `state` in agent.toml lists them"
+            ));
+        }
+        stored::rewrite(archive, |path| !new.contains(&inventory::name(path)), &[])?;
+        Inventory::of(archive)
+    }
+
+    /// Any failure here is a clear no: nothing is recorded, and the agent goes on.
+    pub fn go(&mut self, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
+        let (to, wait) = self.check_departure(host, wait)?;
+        let (journey, hop) = ((self.folder)(self.record)?, self.record.envelope.hop);
+        self.visit.pause()?;
+        // Only now: no event can come between the verdict and the packing.
+        self.visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
+        // The next host starts its side while we pack.
+        let client = self.host.home.client();
+        let mut early = client.join(&to, protocol::COMMAND, &mut || self.visit.watch()).ok();
+        let joined = Instant::now();
+        let (archive, output) = (
+            journey.open_to_write(hop, Part::Departure)?,
+            journey.open_to_write(hop, Part::Output)?,
+        );
+        let metadata =
+            self.visit.pack(Selection::All, &archive).and_then(|_| Metadata::of(&archive));
+        let files = metadata.and_then(|_| self.leave_code_behind(&archive));
+        let files = &files.context("the home can't travel")?;
+
+        let mut leaving = self.record.clone();
+        super::conclusion::note_permissions(self.visit, &mut leaving);
+        let end = VisitEnd {
+            report: self.visit.report(),
+            to: Some(to.to_string()),
+            archive: &archive,
+            files,
+            birth: None,
+        };
+        trail::sign_entry(self.host, &mut leaving, end)?;
+        let envelope = leaving.envelope.onward();
+        let outgoing = Outgoing {
+            envelope: &envelope,
+            archive: &archive,
+            output: Some(&output),
+            committed: None,
+        };
+        // A host does not wait for ever for the first word.
+        early.take_if(|_| joined.elapsed() > Duration::from_secs(60));
+        let (sync, mut synced) = (|| archive.sync_all().and_then(|()| output.sync_all()), None);
+        let offered = handover::briefly(&mut || self.visit.watch(), |watch| {
+            let link =
+                early.take().map_or_else(|| client.join(&to, protocol::COMMAND, watch), Ok)?;
+            handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(sync))
+        });
+        self.visit.watch()?;
+        let mut link = match (offered, wait) {
+            (Ok(Offered::Ready { link, host_id, .. }), _) => {
+                super::departure::begin(&mut leaving, &to, host_id);
+                Some(link)
+            }
+            (Ok(Offered::Settled(Settled::Never(why))), _) => anyhow::bail!(why),
+            (Ok(Offered::Settled(Settled::Have { .. })), _) => {
+                anyhow::bail!("{to} claims a hop that was never made")
+            }
+            (Err(fault), Some(wait)) if fault.kind != FaultKind::Refused => {
+                let until = Time(Time::now().0 + wait.0);
+                leaving.state = State::Parked { to: to.to_string(), until, why: fault.why };
+                None
+            }
+            (Err(fault), _) => return Err(fault.into()),
+        };
+        synced.unwrap_or_else(sync)?;
+        if let Err(error) = journey.save(&leaving) {
+            if journey.load(hop)?.is_none_or(|found| found.state == State::Running) {
+                return Err(error);
+            }
+            // It is in place, so recovery acts on it. Only its folder did not sync.
+            link.take_if(|_| journey.sync().is_err());
+        }
+        *self.record = leaving;
+        Ok(link)
+    }
+}

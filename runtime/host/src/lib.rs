@@ -1,0 +1,120 @@
+//! What `dago-run` serves: admission, visits, the spool, journeys between hosts, the services that
+//! agents call, the audit log, and setting a host up.
+//!
+//! It runs as the account and holds the host's keys. So it must leave others' archives and TOML to
+//! the confined reader, and it knows nothing of flags or the terminal.
+
+pub mod admission;
+pub mod audit;
+mod certificates;
+mod home;
+pub mod journey;
+pub mod services;
+pub mod setup;
+pub mod spool;
+pub mod visit;
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use dago_common::{lookup, text};
+use dago_jail::Machine;
+use dago_rules::Config;
+
+use self::certificates::CertificateFolder;
+pub use self::home::Home;
+use self::spool::Spool;
+
+/// DAGO as one account runs it: a [`Home`], and what is configured and queued there. What the
+/// kernel and the account can give its jails is the [`Machine`].
+#[derive(Clone)]
+pub struct Host {
+    pub home: Home,
+    pub config: Config,
+    pub spool: Spool,
+}
+
+/// Reads a `host.toml`, which may be absent, with no look at its mechanisms.
+pub fn read_config(path: &Path) -> Result<Config> {
+    let file = path.display().to_string();
+    let bytes = match std::fs::read(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            None
+        }
+        read => {
+            Some(read.with_context(|| format!("can't read {file}; mend that, or pass --home"))?)
+        }
+    };
+    Config::parse(&file, bytes.as_deref(), &machine_name())
+}
+
+/// [`read_config`], which also refuses mechanisms that are wrong or interfere.
+pub fn load_config(path: &Path) -> Result<Config> {
+    let config = read_config(path)?;
+    config
+        .check_mechanisms(path, dago_jail::filter_of)
+        .with_context(|| path.display().to_string())?;
+    Ok(config)
+}
+
+/// What a host is called unless `host.toml` says otherwise.
+pub fn machine_name() -> String {
+    let name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
+    name.filter(|name| text::is_plain_name(name)).unwrap_or("localhost".into())
+}
+
+impl Host {
+    /// It makes nothing on disk: the spool comes to be when it is first used.
+    pub fn load(home: Home) -> Result<Self> {
+        let mut config = load_config(&home.host_toml())?;
+        config.certificates = Some(Arc::new(CertificateFolder(home.certificates())));
+        Ok(Self { config, ..Self::unconfigured(home) })
+    }
+
+    /// [`Self::load`], for work that needs the spool.
+    pub fn open(home: Home) -> Result<Self> {
+        let host = Self::load(home)?;
+        host.spool.host_id()?;
+        Ok(host)
+    }
+
+    /// As if `home` had no `host.toml`.
+    pub fn unconfigured(home: Home) -> Self {
+        let mut config = Config::default();
+        config.name = machine_name();
+        Self { spool: Spool::at(home.spool()), home, config }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    /// Whom to ask about it.
+    pub fn owner(&self) -> String {
+        self.config.owner(lookup::account().map_or("root", |user| &user.name))
+    }
+
+    /// The machine for a jail that nobody watches. A protection that it lacks must be waived.
+    pub fn unattended_machine(&self) -> Result<Machine> {
+        self.require_waivers(Machine::probe(self.config.uids, true)?)
+    }
+
+    /// The machine for a local run. With no `host.toml`, whatever it has will do.
+    pub fn local_machine(&self) -> Result<Machine> {
+        let machine = Machine::probe(self.config.uids, false)?;
+        if self.config.exists { self.require_waivers(machine) } else { Ok(machine) }
+    }
+
+    fn require_waivers(&self, machine: Machine) -> Result<Machine> {
+        let unwaived =
+            machine.missing.iter().filter(|one| !self.config.waive.contains(&one.protection));
+        let reasons: Vec<String> =
+            unwaived.map(|one| format!("\"{}\" is missing: {}", one.protection, one.why)).collect();
+        if !reasons.is_empty() {
+            bail!("{}. To run without, name it under `waive` in host.toml", reasons.join(". "));
+        }
+        Ok(machine)
+    }
+}

@@ -1,0 +1,102 @@
+//! The room that finished visits take, for each sender, kept as a running sum so that an arrival
+//! never has to count. Unfinished ones are counted by their tickets.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use dago_agent::Id;
+use dago_common::disk::{load, remove, replace};
+use dago_common::sha256;
+use dago_common::units::Size;
+use serde::{Deserialize, Serialize};
+
+use super::{Lock, Spool};
+
+/// A journey's owner, in a form that fits in a file name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Sender(pub(super) String);
+
+impl Sender {
+    pub fn of(owner: &str) -> Self {
+        Self(sha256::of(owner)[..20].to_owned())
+    }
+}
+
+impl fmt::Display for Sender {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    bytes: BTreeMap<Sender, u64>,
+}
+
+impl Usage {
+    /// What a sender has beyond its own `bound` does not count against the others.
+    pub fn total(&self, bound: Size) -> u64 {
+        self.bytes.values().map(|&bytes| bytes.min(bound.0)).sum()
+    }
+
+    pub fn of(&self, sender: &Sender) -> u64 {
+        self.bytes.get(sender).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, sender: &Sender, change: i64) {
+        match self.of(sender).saturating_add_signed(change) {
+            0 => self.bytes.remove(sender),
+            bytes => self.bytes.insert(sender.clone(), bytes),
+        };
+    }
+}
+
+impl Spool {
+    fn usage_path(&self) -> PathBuf {
+        self.root.join("usage.json")
+    }
+
+    pub fn usage(&self, lock: &Lock) -> Result<Usage> {
+        // It is not synced, so a power cut may have spoilt it.
+        load(&self.usage_path()).ok().flatten().map_or_else(|| self.recount(lock), Ok)
+    }
+
+    /// Mends whatever crashes have done to the sums.
+    pub fn recount(&self, lock: &Lock) -> Result<Usage> {
+        let (tickets, mut usage) = (self.tickets(lock)?, Usage::default());
+        for id in self.ids()?.iter().filter(|id| tickets.iter().all(|ticket| ticket.id != **id)) {
+            let journey = self.journey(id);
+            let owner = journey.latest().ok().flatten().map(|record| record.envelope.owner);
+            usage.add(&Sender::of(&owner.unwrap_or_default()), journey.size() as i64);
+        }
+        self.save_usage(&usage);
+        Ok(usage)
+    }
+
+    pub fn charge(&self, lock: &Lock, sender: &Sender, change: i64) -> Result<()> {
+        let mut usage = self.usage(lock)?;
+        usage.add(sender, change);
+        self.save_usage(&usage);
+        Ok(())
+    }
+
+    /// Removes a journey that has no ticket.
+    pub fn remove_journey(&self, lock: &Lock, id: &Id) -> Result<()> {
+        let journey = self.journey(id);
+        let envelope = journey.latest()?.map(|record| record.envelope);
+        if let Some(header) = envelope.as_ref().and_then(|envelope| envelope.header.as_ref()) {
+            self.mark_spent(id, header.expires)?;
+        }
+        let owner = envelope.map(|envelope| envelope.owner);
+        self.charge(lock, &Sender::of(&owner.unwrap_or_default()), -(journey.size() as i64))?;
+        Ok(journey.remove()?)
+    }
+
+    fn save_usage(&self, usage: &Usage) {
+        if replace(&self.usage_path(), usage).is_err() {
+            let _ = remove(&self.usage_path());
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The variables that a jail's program starts with.
+
+use std::collections::BTreeMap;
+
+use crate::admission::Admission;
+use crate::spool::Record;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String, String)> {
+    let Admission { terms, plan, image, .. } = admission;
+    let defaults = [
+        ("HOME", dago_wire::HOME),
+        ("USER", "agent"),
+        ("LOGNAME", "agent"),
+        ("LANG", "C.UTF-8"),
+        ("PATH", PATH),
+    ];
+    let mut variables: BTreeMap<&str, String> =
+        defaults.map(|(name, value)| (name, value.into())).into();
+    // OpenMP and the BLAS libraries would start a thread for each of the machine's CPUs.
+    variables.insert("OMP_NUM_THREADS", plan.jail.cpu_count().to_string());
+    // An image's own user is not the agent.
+    let of_image = image.iter().flat_map(|image| &image.record.origin.env);
+    let of_image = of_image.filter(|(name, _)| {
+        !name.starts_with("DAGO_") && !["HOME", "USER", "LOGNAME"].contains(&name.as_str())
+    });
+    variables
+        .extend(of_image.chain(&terms.env.0).map(|(name, value)| (name.as_str(), value.clone())));
+    variables.extend([
+        ("DAGO_HOST", plan.jail.hostname.clone()),
+        ("DAGO_IMAGE", terms.image.to_string()),
+        ("DAGO_ID", record.envelope.id().to_string()),
+        ("DAGO_HOP", record.envelope.hop.to_string()),
+        ("DAGO_ATTEMPT", record.attempts.to_string()),
+    ]);
+    // A plain command has no use for them, and `go` would hide the compiler of that name.
+    if record.envelope.command.is_empty() {
+        variables.entry("PATH").and_modify(|path| *path = format!("{}:{path}", dago_wire::BIN));
+    }
+    variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}

@@ -1,0 +1,167 @@
+//! Images from files: an OCI layout, what `docker save` writes, or a tar of a root file system.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use dago_common::paths::resolve;
+use dago_common::text::say;
+use dago_common::wait::{Timed, until_interrupted};
+use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, ImageIndex};
+use serde::Deserialize;
+
+use crate::digest::{self, Hashing};
+use crate::oci::{self, Blobs};
+use crate::tree::Tree;
+use crate::{Draft, Origin, layer, progress};
+
+const LAYOUT_MARK: &str = "oci-layout";
+const DOCKER_LIST: &str = "manifest.json";
+/// Where Docker and containerd keep an image's whole name.
+const ANNOTATION_FULL_NAME: &str = "io.containerd.image.name";
+
+/// Fills `draft` from a folder, a tar, or (`-`) standard input. `tag` picks one image of several.
+pub fn import(path: &Path, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> {
+    let is_piped = path == Path::new("-");
+    let source = match is_piped {
+        true => "standard input".into(),
+        false => std::path::absolute(path)?.display().to_string(),
+    };
+    let origin = match is_piped {
+        true => from_tar(io::stdin().as_fd().try_clone_to_owned()?.into(), tag, draft),
+        false if path.is_dir() => Folder(path.into()).unpack(tag, &mut draft.tree),
+        false => File::open(path).map_err(Into::into).and_then(|file| from_tar(file, tag, draft)),
+    };
+    let origin = origin.with_context(|| format!("can't import {source}"))?;
+    Ok(Origin { source, ..origin })
+}
+
+/// Only its files tell what a tar is, so it is unpacked as a root file system first.
+fn from_tar(file: File, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> {
+    let found = file.metadata()?;
+    let bar = progress::step("reading the archive", found.is_file().then_some(found.len()));
+    let input = Timed { file: &file, patience: Duration::MAX, watch: &mut until_interrupted };
+    let mut input = Hashing::new(bar.wrap_read(input));
+    let unpacked = layer::unpack(&mut input, &mut draft.tree)?;
+    ensure!(unpacked.has_end_marker, "the tar is cut short");
+    let digest = input.finish()?;
+    drop(bar);
+
+    let folder = Folder(draft.tree.root().into());
+    let has_programs = folder.has("bin") || folder.has("usr");
+    if has_programs || !(folder.has(LAYOUT_MARK) || folder.has(DOCKER_LIST)) {
+        ensure!(tag.is_none(), "it is a root file system, which has no tags; leave out --tag");
+        ensure!(draft.tree.size()? > 0, "it holds no files");
+        if !has_programs {
+            say("it has no /bin or /usr; if a folder wraps it, make the tar with `tar -C FOLDER`");
+        }
+        return Ok(Origin { digest: Some(digest), ..Origin::default() });
+    }
+    let folder = Folder(draft.scratch().join("archive"));
+    draft.tree.set_aside(&folder.0)?;
+    folder.unpack(tag, &mut draft.tree)
+}
+
+/// One image in the `manifest.json` of `docker save`.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: PathBuf,
+    repo_tags: Option<Vec<String>>,
+    layers: Vec<PathBuf>,
+}
+
+/// A layout, or an unpacked `docker save`. Its links can't lead out of it.
+struct Folder(PathBuf);
+
+impl Folder {
+    fn has(&self, name: &str) -> bool {
+        self.0.join(name).symlink_metadata().is_ok()
+    }
+
+    fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        let place = self.0.join(resolve(&self.0, path.as_ref())?);
+        ensure!(place.is_file(), "the file {} is missing", path.as_ref().display());
+        File::open(&place).with_context(|| format!("can't read {}", place.display()))
+    }
+
+    fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        oci::read_document(self.open(&path)?).context(path.as_ref().display().to_string())
+    }
+
+    /// `docker save` writes a layout too, but its index may lack an image that has no name.
+    fn index(&self) -> Result<Option<ImageIndex>> {
+        if !self.has(LAYOUT_MARK) {
+            return Ok(None);
+        }
+        let index = self.read("index.json")?;
+        let is_empty = oci::parse::<serde_json::Value>(&index, "index")?["manifests"][0].is_null();
+        (!is_empty || !self.has(DOCKER_LIST)).then(|| oci::parse(&index, "index")).transpose()
+    }
+
+    fn unpack(&self, tag: Option<&str>, tree: &mut Tree) -> Result<Origin> {
+        if let Some(mut index) = self.index()? {
+            index.set_manifests(choose(index.manifests().clone(), tag, |one| {
+                let notes = one.annotations().as_ref();
+                let note = |key| notes?.get(key).cloned();
+                [ANNOTATION_FULL_NAME, ANNOTATION_REF_NAME].into_iter().filter_map(note).collect()
+            })?);
+            return oci::unpack(self, serde_json::to_vec(&index)?, tree);
+        }
+        ensure!(
+            self.has(DOCKER_LIST),
+            "it is not an OCI layout; for a root file system, run `tar -C FOLDER -c . | dago image \
+             import - --name NAME`"
+        );
+        let all: Vec<Saved> = oci::parse(&self.read(DOCKER_LIST)?, DOCKER_LIST)?;
+        let chosen = choose(all, tag, |one| one.repo_tags.clone().unwrap_or_default())?;
+        let [saved] = &chosen[..] else {
+            bail!("it holds {} images without names; save just one", chosen.len());
+        };
+        // The configuration is named by its digest, and holds those of the layers.
+        let config = self.read(&saved.config)?;
+        let stated = saved.config.file_stem().unwrap_or_default().to_string_lossy();
+        let stated = format!("sha256:{}", stated.trim_start_matches("sha256:"));
+        digest::verify(&digest::of(&config), &stated).context("the configuration")?;
+        let open = |index: usize, _: &str| Ok((self.open(&saved.layers[index])?, None));
+        let env = oci::unpack_layers(&config, saved.layers.len(), tree, open)?;
+        Ok(Origin { digest: Some(stated), env, ..Origin::default() })
+    }
+}
+
+impl Blobs for Folder {
+    fn manifest(&self, wanted: &Descriptor) -> Result<Vec<u8>> {
+        oci::read_document(self.blob(wanted, "")?)
+    }
+
+    fn blob(&self, wanted: &Descriptor, _: &str) -> Result<File> {
+        self.open(format!("blobs/{}/{}", wanted.digest().algorithm(), wanted.digest().digest()))
+    }
+}
+
+/// Those of `all` that are called `tag`. Without one, all must have the same name.
+fn choose<T>(
+    mut all: Vec<T>,
+    tag: Option<&str>,
+    names: impl Fn(&T) -> Vec<String>,
+) -> Result<Vec<T>> {
+    let offered = |all: &[T]| -> Vec<String> {
+        let first_names = all.iter().filter_map(|one| names(one).into_iter().next());
+        first_names.collect::<BTreeSet<_>>().into_iter().collect()
+    };
+    if let Some(tag) = tag {
+        let known = offered(&all).join(", ");
+        let fits = |name: &String| {
+            name.strip_suffix(tag).is_some_and(|rest| rest.is_empty() || rest.ends_with([':', '/']))
+        };
+        all.retain(|one| names(one).iter().any(fits));
+        ensure!(!all.is_empty(), "it holds no image called {tag}; it has [{known}]");
+    }
+    let left = offered(&all);
+    ensure!(left.len() <= 1, "it holds several images; pick one with --tag: {}", left.join(", "));
+    Ok(all)
+}

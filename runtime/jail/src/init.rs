@@ -1,0 +1,86 @@
+//! The jail's first process, from `clone` until it becomes the shim.
+//!
+//! It starts with the account's UID and every capability over the new namespaces. It must not
+//! look at anything that a program brings, and must reach `exec` with none of either.
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use dago_wire::control::{self, Channel, Notice, Order};
+use nix::sched::CloneFlags;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use rustix::event::PollFlags;
+
+use crate::{Machine, Spec, landlock, mounts, net, privileges, seccomp, shares};
+
+/// Those that it makes itself. It starts in new user and PID namespaces.
+pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWUTS)
+    .union(CloneFlags::CLONE_NEWCGROUP)
+    .union(CloneFlags::CLONE_NEWNET);
+
+pub(super) fn run(spec: &Spec, machine: &Machine, channel: &Channel) {
+    let Err(error) = become_shim(spec, machine, channel);
+    let _ = channel.send(&Notice::Failed(format!("{error:#}")), &[]);
+}
+
+fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infallible> {
+    // These need no ID map, so they overlap with its writing.
+    nix::sched::unshare(NAMESPACES).context("can't make namespaces")?;
+    nix::unistd::setsid()?;
+    dago_sys::signals::reset();
+    mounts::detach_from_host()?;
+    nix::unistd::sethostname(&spec.hostname[..spec.hostname.len().min(64)])?;
+    let listeners = net::set_up(&spec.ports).context("can't set up the network")?;
+    // With the account's UID still: a share may lie inside one of its private folders, and an
+    // image does.
+    let sources = shares::Sources::open(&spec.shares)?;
+    let attachable = spec.attachable.chunks(1).map(shares::Sources::open).collect::<Result<_>>()?;
+    let image = spec.root.as_ref().map(File::open).transpose();
+    let image = image.context("can't open the image; remove it and add it again")?;
+    let shim = machine.shim.as_deref().and_then(super::shim::open);
+    let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
+
+    privileges::take_identity(spec, &machine.ids)?;
+    // Only now, since a change of UID clears it. The socket shows if the signal came too late.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    ensure!(
+        !dago_common::wait::ready(channel, PollFlags::RDHUP, Duration::ZERO)?,
+        "the supervisor is gone"
+    );
+
+    let root = mounts::build_and_enter(
+        spec,
+        machine,
+        shim,
+        image.map(OwnedFd::from),
+        sources,
+        attachable,
+    )?;
+    replace_standard_streams()?;
+    privileges::limit(spec, machine.cgroup.is_some())?;
+    privileges::drop_all()?;
+    landlock::restrict(&root).context("can't apply Landlock")?;
+    let calls = seccomp::load(spec).context("can't load the seccomp filter")?;
+
+    let outer = [&root.proc, &root.storage].into_iter().chain(&root.attachments);
+    let outer = outer.chain(&listeners).chain(&calls);
+    channel.send(&Notice::Built, &outer.map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())?;
+    dago_sys::keep_across_exec(channel, control::DESCRIPTOR)?;
+    nix::unistd::execve(&CString::new(dago_wire::SHIM)?, &[c"dago-shim"], &[c""; 0])
+        .context("can't start the shim")
+}
+
+/// Each program gets streams of its own, and the caller's must not reach the jail.
+fn replace_standard_streams() -> Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}

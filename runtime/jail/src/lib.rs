@@ -1,0 +1,297 @@
+//! The jail, seen from outside: [`Jail::build`] it once, then [`Jail::spawn`] any number of programs.
+//!
+//! This side runs as the account. It must not wait for PID 1 once the jail stands, open a path that
+//! a program in the jail chose, or believe what PID 1 says about limits. It knows nothing of agents,
+//! archives or SSH.
+
+mod attach;
+mod cgroup;
+mod delegation;
+pub mod diagnosis;
+mod etc;
+mod ids;
+mod init;
+mod landlock;
+mod lease;
+pub mod live;
+mod logout;
+mod machine;
+mod meter;
+mod mounts;
+pub mod net;
+mod obstacles;
+mod privileges;
+mod processes;
+mod seccomp;
+mod shares;
+mod shim;
+mod sizes;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use dago_common::disk::in_memory;
+use dago_common::grants::{Port, Profile};
+use dago_common::units::{Cores, Size};
+use dago_sys::TaskClock;
+use dago_wire::control::{Channel, Notice, Order};
+use nix::sched::CloneFlags;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::Signal;
+
+use self::cgroup::Cgroup;
+use self::lease::Lease;
+use self::meter::Meter;
+use self::net::Relay;
+use self::processes::Processes;
+
+pub use attach::{Attachments, MAX_ATTACHABLE};
+pub use dago_wire::control::{Exec, ExecId, Exit};
+pub use ids::UidRange;
+pub use landlock::has_landlock;
+pub use lease::NoFreeUid;
+pub use machine::{Machine, Missing, Route};
+pub use meter::Usage;
+pub use net::MAX_PORTS;
+pub use seccomp::{Call, Calls, Denial, Filter, HeldCall, filter_of};
+pub use shares::OpenShare;
+
+/// The UID and GID that the program sees.
+const INSIDE_ID: u32 = 1000;
+
+/// The jail's PID 1 got a SIGKILL, which its program can't send.
+#[derive(Debug)]
+pub struct Killed;
+
+impl std::error::Error for Killed {}
+
+impl std::fmt::Display for Killed {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("the jail's PID 1 was killed, by hand or for want of memory")
+    }
+}
+
+/// Everything about a jail, decided and checked beforehand.
+#[derive(Debug, Clone)]
+pub struct Spec {
+    pub hostname: String,
+    pub memory: Size,
+    pub cpu: Cores,
+    pub pids: u32,
+    pub storage: Size,
+    pub open_files: u32,
+    pub ports: Vec<Port>,
+    pub shares: Vec<OpenShare>,
+    /// Shares that are absent until [`Attachments::attach`].
+    pub attachable: Vec<OpenShare>,
+    pub keep_groups: bool,
+    /// The folder of an image. `None` shows the host's own programs.
+    pub root: Option<PathBuf>,
+    /// The profile of the last of `filters`.
+    pub seccomp: Profile,
+    /// Loaded in this order. A call must pass them all.
+    pub filters: Vec<Filter>,
+    /// Calls that wait until the supervisor has answered.
+    pub watched: Vec<Call>,
+}
+
+impl Spec {
+    /// The number of CPUs that programs should size themselves for.
+    pub fn cpu_count(&self) -> u32 {
+        let usable = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
+        (self.cpu.0.ceil() as u32).min(usable).max(1)
+    }
+}
+
+/// The outer ends of the program's standard streams. None blocks.
+pub struct Pipes {
+    pub stdin: File,
+    pub stdout: File,
+    pub stderr: File,
+}
+
+impl Pipes {
+    /// Takes what [`Notice::Spawned`] carries. Each pipe is opened anew: PID 1 may have kept the end
+    /// that it sent, and could make that block.
+    pub fn open(ends: Vec<OwnedFd>) -> Result<Self> {
+        const PIPEFS: u32 = 0x5049_5045;
+        let reopen = |index: usize, access: OFlags| -> Result<File> {
+            let end = ends.get(index).context("the jail sent too few descriptors")?;
+            ensure!(rustix::fs::fstatfs(end)?.f_type as u32 == PIPEFS, "the jail sent no pipe");
+            let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            Ok(rustix::fs::open(shares::by_descriptor(end), flags, Mode::empty())?.into())
+        };
+        let stdin = reopen(0, OFlags::WRONLY)?;
+        Ok(Self { stdin, stdout: reopen(1, OFlags::RDONLY)?, stderr: reopen(2, OFlags::RDONLY)? })
+    }
+}
+
+/// A standing jail. Dropping it ends every process inside, then frees its cgroup, then its UID.
+pub struct Jail {
+    init: dago_sys::Child,
+    /// To PID 1. Sending never blocks; receive only when it is readable.
+    pub channel: Channel,
+    pub relay: Relay,
+    /// `None` where the machine gives no seccomp listener.
+    pub calls: Option<Calls>,
+    pub attachments: Attachments,
+    processes: Processes,
+    meter: Meter,
+    spawned: u64,
+    cgroup: Option<Cgroup>,
+    lease: Lease,
+}
+
+impl Jail {
+    /// The calling process must have one thread.
+    pub fn build(spec: &Spec, machine: &Machine) -> Result<Self> {
+        Self::assemble(spec, machine).map_err(obstacles::explain)
+    }
+
+    fn assemble(spec: &Spec, machine: &Machine) -> Result<Self> {
+        // The relay and the shares may need many descriptors.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        dago_sys::signals::keep_children();
+
+        let lease = machine.ids.lease()?;
+        let cgroup =
+            machine.cgroup.as_deref().map(|parent| Cgroup::create(parent, spec)).transpose()?;
+        let (channel, inner) = Channel::pair()?;
+        // PID 1 makes the other namespaces itself, while its ID maps are written.
+        let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID;
+        let folder = cgroup.as_ref().map(Cgroup::as_fd);
+        let init = dago_sys::clone(namespaces.bits(), folder, channel.as_fd(), || {
+            init::run(spec, machine, &inner);
+        })
+        .context("can't make namespaces")?;
+        drop(inner);
+
+        // The lease names PID 1 before PID 1 can have the UID.
+        lease.record(init.pid())?;
+        let explain = |error: anyhow::Error| if init.was_killed() { Killed.into() } else { error };
+        let mapping = machine.ids.start_mapping(init.pid(), &lease).map_err(explain)?;
+        let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
+        mapping.wait().map_err(explain)?;
+        // If PID 1 has failed already, its notice says why.
+        let _ = channel.send(&Order::Build, &[]);
+
+        let mut files = match channel.receive()? {
+            Some((Notice::Built, files)) => files.into_iter(),
+            Some((Notice::Failed(why), _)) => bail!("can't build the jail: {why}"),
+            _ if init.was_killed() => bail!(Killed),
+            _ if matches!(spec.seccomp, Profile::File(_)) => bail!(
+                "the jail's first process died; does {} allow what docs/seccomp.md says it needs?",
+                spec.seccomp
+            ),
+            _ => bail!("the jail's first process died"),
+        };
+        let mut next = || files.next().context("the jail sent too few descriptors");
+        let (processes, meter) = (Processes::new(next()?), Meter::new(spec, clock, next()?));
+        let attachments = Attachments::new(spec.attachable.len(), &mut next)?;
+        let relay = Relay::new(&spec.ports, &mut files)?;
+        let calls =
+            files.next().map(|listener| Calls::new(listener, spec, init.pid().as_raw_pid()));
+        Ok(Self {
+            init,
+            channel,
+            relay,
+            calls,
+            attachments,
+            processes,
+            meter,
+            spawned: 0,
+            cgroup,
+            lease,
+        })
+    }
+
+    /// The program's UID, as the host sees it.
+    pub fn uid(&self) -> u32 {
+        self.lease.uid
+    }
+
+    /// Has PID 1 start a program, and does not wait. The channel then brings [`Notice::Spawned`]
+    /// with its [`Pipes`], and [`Notice::Exited`] when it has ended.
+    pub fn spawn(&mut self, exec: &Exec) -> Result<ExecId> {
+        // In a file, since arguments may be far longer than a message.
+        let mut file = in_memory()?;
+        file.write_all(&serde_json::to_vec(exec)?)?;
+        let procs = self.cgroup.as_ref().map(Cgroup::procs).transpose()?;
+        let files: Vec<_> = [&file].into_iter().chain(&procs).map(File::as_fd).collect();
+        self.spawned += 1;
+        let id = ExecId(self.spawned);
+        self.channel.send(&Order::Spawn(id), &files).map(|()| id)
+    }
+
+    /// Whether something outside has killed PID 1. Ask only after a failure, since it may wait.
+    pub fn was_killed(&self) -> bool {
+        self.init.was_killed()
+    }
+
+    /// The memory and the storage that are free, as of the last [`Self::measure`].
+    pub fn room(&self) -> Result<(u64, u64)> {
+        self.meter.room(self.cgroup.as_ref())
+    }
+
+    /// What the jail has used so far.
+    pub fn measure(&mut self) -> Result<&Usage> {
+        self.meter.measure(self.cgroup.as_ref(), &self.processes)
+    }
+
+    /// Counts a peak that [`Self::measure`] may have missed, where there is no cgroup.
+    pub fn note_exit(&mut self, exit: &Exit) {
+        if self.cgroup.is_none() {
+            self.meter.note_resident(exit.largest_process);
+        }
+    }
+
+    /// How long the next [`Self::measure`] can wait.
+    pub fn next_measure(&self) -> Duration {
+        self.meter.interval(self.cgroup.is_some())
+    }
+
+    /// Whether [`Self::freeze`] is sure to succeed in the end, and to hold. Without a cgroup it only
+    /// sends signals, and a parent inside `vfork` never shows as stopped.
+    pub fn has_freezer(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
+    /// Tells all but PID 1 to stand still. Call it until it returns that they do.
+    pub fn freeze(&self) -> Result<bool> {
+        self.cgroup.as_ref().map_or_else(|| self.processes.stop(), Cgroup::freeze)
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        self.cgroup
+            .as_ref()
+            .map_or_else(|| self.processes.signal(Signal::CONT).map(drop), Cgroup::thaw)
+    }
+
+    /// Kills all but PID 1, without its help. Call it until it returns that none is left.
+    pub fn kill_programs(&self) -> Result<bool> {
+        self.cgroup.iter().for_each(Cgroup::kill);
+        self.processes.signal(Signal::KILL).map(|count| count == 0)
+    }
+
+    /// Whether PID 1 waits for something, or has been stopped, and so does not merely lack a CPU.
+    pub fn is_init_idle(&self) -> bool {
+        !matches!(self.processes.state(1), Some('R' | 'D'))
+    }
+
+    /// Kills PID 1, and with it every other process. It does not wait.
+    pub fn kill(&self) {
+        self.init.kill();
+    }
+
+    /// Ends every process, and returns all that they used.
+    pub fn end(mut self) -> Usage {
+        let reaped = *self.init.end();
+        self.meter.close(self.cgroup.as_ref(), &self.processes, &reaped)
+    }
+}

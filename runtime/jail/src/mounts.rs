@@ -1,0 +1,265 @@
+//! The jail's file tree, built in the working directory and then made the root.
+
+use std::fs::{self, File, Permissions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use dago_common::grants::Share;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use rustix::fs::{CWD, Mode};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
+
+use crate::shares::{self, by_descriptor};
+use crate::{Machine, Spec, attach, etc, shim, sizes};
+
+const INERT: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
+
+/// Beside /usr, where the host has them. On most they are links into it.
+const SYSTEM_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// Files of /proc that tell the host's secrets, not the jail's.
+const MASKED: [&str; 2] = ["proc/keys", "proc/cmdline"];
+/// Where the storage sits while its parts are bound. It leaves with the host's root.
+const STAGE: &str = "/dev";
+
+/// The parts of the storage: each one's name there, its place in the jail, and its mode.
+const WRITABLE: [(&str, &str, u32); 5] = [
+    ("home", dago_wire::HOME, 0o755),
+    ("tmp", "/tmp", 0o1777),
+    ("var-tmp", "/var/tmp", 0o1777),
+    ("shm", "/dev/shm", 0o1777),
+    ("run", dago_wire::RUN, 0o700),
+];
+
+pub(super) struct Root {
+    /// The supervisor measures the jail through these two.
+    pub proc: OwnedFd,
+    pub storage: OwnedFd,
+    /// The only folders in which files can be made.
+    pub writable: Vec<File>,
+    /// What the supervisor needs to attach shares later.
+    pub attachments: Vec<OwnedFd>,
+}
+
+/// From here on, no mount passes between the host and the jail.
+pub(super) fn detach_from_host() -> Result<()> {
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+        .context("may not mount in a user namespace")
+}
+
+/// `image` is [`Spec::root`], opened.
+pub(super) fn build_and_enter(
+    spec: &Spec,
+    machine: &Machine,
+    shim: Option<OwnedFd>,
+    image: Option<OwnedFd>,
+    sources: shares::Sources,
+    attachable: Vec<shares::Sources>,
+) -> Result<Root> {
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let own = new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?;
+    start_root(&own)?;
+
+    // Our own files come first, and all mount points: an image's overlay can't be written to.
+    lay_out().context("can't make the jail's folders")?;
+    etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
+    shim::write(shim.as_ref()).context("can't write the shim")?;
+    sizes::write(spec).context("can't write /sys")?;
+    let root = match image {
+        Some(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
+            .context("can't mount the image")?,
+        None => add_host_image().map(|()| own).context("can't show the host's /usr")?,
+    };
+
+    shim::mount(shim.as_ref()).context("can't bind the shim")?;
+    add_dev().context("can't make /dev")?;
+    let proc =
+        add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
+    sizes::mount(machine.cgroup.is_some()).context("can't make /sys")?;
+    let (storage, writable) = add_storage(spec).context("can't make the home")?;
+    let empty = Path::new(STAGE).join("empty");
+    let shares = sources.mount(&empty)?;
+    let attachable = attachable.into_iter().map(|one| one.mount(&empty)).collect::<Result<_>>()?;
+
+    nix::unistd::pivot_root(".", ".").context("pivot_root failed")?;
+    umount2(".", MntFlags::MNT_DETACH).context("can't let go of the host's root")?;
+    // Only now, so that no link on the way to a mount point can lead out.
+    for (place, share) in shares {
+        add_share(&share, &place)
+            .with_context(|| format!("can't put a share at {}", place.display()))?;
+    }
+    let attachments = attach::set_aside(attachable).context("can't prepare a share of `attach`")?;
+    dago_sys::restrict_mount(&root, READ_ONLY)?;
+    std::env::set_current_dir(dago_wire::HOME)?;
+    Ok(Root { proc, storage, writable, attachments })
+}
+
+/// Mounts `root` over the host's, which absolute paths still lead into, and goes there.
+fn start_root(root: &OwnedFd) -> Result<()> {
+    attach(root, Path::new("/"))?;
+    Ok(rustix::process::fchdir(root)?)
+}
+
+fn lay_out() -> Result<()> {
+    let places = WRITABLE.iter().map(|(_, place, _)| &place[1..]);
+    places.chain(["etc", "proc", "dev/pts"]).try_for_each(fs::create_dir_all)?;
+    for device in DEVICES {
+        File::create_new(format!("dev/{device}"))?;
+    }
+    for (name, target) in [
+        ("dev/ptmx", "pts/ptmx"),
+        ("dev/fd", "/proc/self/fd"),
+        ("dev/stdin", "/proc/self/fd/0"),
+        ("dev/stdout", "/proc/self/fd/1"),
+        ("dev/stderr", "/proc/self/fd/2"),
+        ("var/run", "../run"),
+    ] {
+        symlink(target, name)?;
+    }
+    Ok(())
+}
+
+/// Lays our `own` files over the image's, so that none of its links is on the way to one of ours.
+fn add_image<'a>(
+    own: &OwnedFd,
+    image: &OwnedFd,
+    shares: impl Iterator<Item = &'a shares::Sources<'a>>,
+) -> Result<OwnedFd> {
+    let layers = format!("{}:{}", by_descriptor(own).display(), by_descriptor(image).display());
+    let overlay = || new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")]);
+    // A share's place may lie behind links of either layer, so a trial overlay finds it.
+    for (place, is_folder) in
+        shares.map(shares::Sources::places).collect::<Result<Vec<_>>>()?.concat()
+    {
+        let trial = overlay()?;
+        let place = dago_common::paths::resolve(&by_descriptor(&trial), place)?;
+        drop(trial);
+        // A failure shows when the share is put in place.
+        let _ = make_mount_point(&place, is_folder);
+    }
+    let root = overlay()?;
+    // Left in place, our layer would be let go of later instead of the host's root.
+    umount2(".", MntFlags::MNT_DETACH)?;
+    start_root(&root).map(|()| root)
+}
+
+pub(super) fn add_share(share: &OwnedFd, place: &Path) -> Result<()> {
+    // A link of the image's may lead anywhere in the jail.
+    let root = Path::new("/");
+    let place = root.join(dago_common::paths::resolve(root, place)?);
+    Share::check_place(&place)?;
+    make_mount_point(&place, rustix::fs::fstat(share)?.st_mode & libc::S_IFMT == libc::S_IFDIR)?;
+    attach(share, &place)
+}
+
+/// A new file system that is not attached anywhere yet. An empty value makes its key a flag.
+pub(super) fn new_mount(kind: &str, options: &[(&str, &str)]) -> Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for &(key, value) in options {
+        match value {
+            "" => rustix::mount::fsconfig_set_flag(&context, key)?,
+            _ => rustix::mount::fsconfig_set_string(&context, key, value)?,
+        }
+    }
+    rustix::mount::fsconfig_create(&context)?;
+    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, INERT)?)
+}
+
+pub(super) fn attach(mount: &OwnedFd, place: &Path) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(rustix::mount::move_mount(mount, "", CWD, place, flags)?)
+}
+
+fn make_mount_point(place: &Path, is_folder: bool) -> Result<()> {
+    if place.exists() {
+        return Ok(());
+    }
+    match is_folder {
+        true => fs::create_dir_all(place)?,
+        false => {
+            place.parent().map(fs::create_dir_all).transpose()?;
+            File::create_new(place)?;
+        }
+    }
+    Ok(())
+}
+
+fn bind(source: &Path, place: &str) -> Result<()> {
+    mount(Some(source), place, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
+        .with_context(|| format!("can't bind {}", source.display()))
+}
+
+pub(super) fn bind_read_only(source: impl AsRef<Path>, place: &str) -> Result<()> {
+    bind(source.as_ref(), place)?;
+    Ok(dago_sys::restrict_mount_at(place, READ_ONLY)?)
+}
+
+/// Shows the host's `/name` at the same place, read-only, if the host has it.
+pub(super) fn show(name: &str) -> Result<()> {
+    let source = Path::new("/").join(name);
+    let Ok(found) = fs::symlink_metadata(&source) else { return Ok(()) };
+    let make = || match found.file_type() {
+        kind if kind.is_symlink() => symlink(fs::read_link(&source)?, name),
+        kind if kind.is_dir() => fs::create_dir(name),
+        _ => File::create_new(name).map(drop),
+    };
+    // Most have their folder already.
+    make().or_else(|_| {
+        Path::new(name).parent().map(fs::create_dir_all).transpose().and_then(|_| make())
+    })?;
+    if found.is_symlink() { Ok(()) } else { bind_read_only(source, name) }
+}
+
+/// Makes `file` read as empty, if it is there.
+pub(super) fn mask(file: &str) -> Result<()> {
+    match Path::new(file).exists() {
+        true => bind(Path::new("/dev/null"), file).and_then(|()| {
+            Ok(dago_sys::restrict_mount_at(file, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+        }),
+        false => Ok(()),
+    }
+}
+
+fn add_host_image() -> Result<()> {
+    ["usr"].iter().chain(&SYSTEM_FOLDERS).try_for_each(|name| show(name))?;
+    etc::show_hosts()
+}
+
+fn add_dev() -> Result<()> {
+    for device in DEVICES {
+        let place = format!("dev/{device}");
+        bind(&Path::new("/").join(&place), &place)?;
+        // It can still be written to; but its times, which are the host's, can't be touched.
+        dago_sys::restrict_mount_at(&place, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+    mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some("ptmxmode=666,max=16"))?;
+    Ok(())
+}
+
+fn add_proc() -> Result<OwnedFd> {
+    attach(&new_mount("proc", &[])?, Path::new("proc"))?;
+    MASKED.into_iter().try_for_each(mask)?;
+    Ok(File::open("proc")?.into())
+}
+
+/// One tmpfs serves all that is writable, so one limit covers it.
+fn add_storage(spec: &Spec) -> Result<(OwnedFd, Vec<File>)> {
+    let (size, inodes) = (spec.storage.0.to_string(), (spec.storage.0 / 4096 + 16).to_string());
+    let storage = new_mount("tmpfs", &[("size", &size), ("nr_inodes", &inodes)])?;
+    attach(&storage, Path::new(STAGE))?;
+    fs::create_dir(Path::new(STAGE).join("empty"))?;
+    let mut parts = Vec::new();
+    for (part, place, mode) in WRITABLE {
+        let part = Path::new(STAGE).join(part);
+        fs::create_dir(&part)?;
+        fs::set_permissions(&part, Permissions::from_mode(mode))?;
+        bind(&part, &place[1..])?;
+        parts.push(File::open(part)?);
+    }
+    Ok((storage, parts))
+}

@@ -1,0 +1,200 @@
+//! The system calls that the supervisor hears of: those that are denied, those that it was told to
+//! watch, and `connect` and `bind`, for the record.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use anyhow::{Context, Error, Result, ensure};
+use dago_common::grants::Port;
+use dago_sys::{Held, Listener};
+use libseccomp::{ScmpArch, ScmpSyscall};
+
+use super::{DEFAULT, Filter, program};
+use crate::{Spec, net};
+
+/// PID 1 needs these to hand us the listener.
+const UNWATCHABLE: [&str; 2] = ["sendmsg", "brk"];
+/// Further watched calls fail, and further denials go untold.
+const MAX_HELD: usize = 1 << 16;
+/// From here up, the kernel picks ports for those who don't care which.
+const FIRST_EPHEMERAL: u16 = 32768;
+
+/// A system call of this architecture.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Call(u32);
+
+impl Call {
+    /// Whether `filter` denies it whatever its arguments are.
+    pub fn is_denied_by(self, filter: &Filter) -> bool {
+        let architecture = match ScmpArch::native() {
+            ScmpArch::X8664 => 0xc000_003e,
+            ScmpArch::Aarch64 => 0xc000_00b7,
+            _ => return false,
+        };
+        program::denial(filter, self.0, architecture, None).is_some()
+    }
+}
+
+impl FromStr for Call {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        ensure!(
+            !UNWATCHABLE.contains(&name),
+            "{name} can't be watched: the jail needs it to start"
+        );
+        let number =
+            ScmpSyscall::from_name(name).ok().and_then(|call| i32::from(call).try_into().ok());
+        number.map(Self).with_context(|| format!("this machine has no system call {name}"))
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        ScmpSyscall::from(self.0 as i32).get_name().unwrap_or_else(|_| self.0.to_string()).fmt(out)
+    }
+}
+
+/// Runs in the jail. Where no listener can be had and none is needed, denials go unobserved.
+pub(crate) fn load(spec: &Spec) -> Result<Option<OwnedFd>> {
+    let observed = [libc::SYS_connect as u32, libc::SYS_bind as u32];
+    let watched: Vec<u32> = spec.watched.iter().map(|call| call.0).chain(observed).collect();
+    match dago_sys::load_seccomp_with_listener(&program::notifying(&spec.filters, &watched)) {
+        Err(_) if spec.watched.is_empty() => {
+            spec.filters.iter().try_for_each(|filter| dago_sys::load_seccomp(filter))?;
+            Ok(None)
+        }
+        loaded => loaded.map(Some).context(
+            "a mechanism watches system calls, which takes a seccomp listener; a container that \
+             has its own allows no other",
+        ),
+    }
+}
+
+/// Why a call will fail.
+pub enum Denial {
+    Profile {
+        call: Call,
+        default_allows: bool,
+    },
+    /// The jail has no way there.
+    Unreachable(SocketAddr),
+}
+
+/// A call that waits, and goes on when this is dropped. Any thread may do that.
+pub struct HeldCall {
+    listener: Arc<Listener>,
+    held: Held,
+    errno: Option<i32>,
+    /// Set if it is one of [`Spec::watched`]. It then fails unless it is allowed.
+    pub watched: Option<Call>,
+    pub denial: Option<Denial>,
+}
+
+impl HeldCall {
+    pub fn arguments(&self) -> [u64; 6] {
+        self.held.arguments
+    }
+
+    pub fn allow(&mut self) {
+        self.errno.take_if(|_| self.watched.is_some());
+    }
+}
+
+impl Drop for HeldCall {
+    fn drop(&mut self) {
+        self.listener.answer(&self.held, self.errno);
+    }
+}
+
+pub struct Calls {
+    listener: Arc<Listener>,
+    filters: Vec<Filter>,
+    watched: Vec<Call>,
+    init: i32,
+    ports: Vec<Port>,
+    /// The ports that the program has bound, and so may well connect to.
+    bound: BTreeSet<u16>,
+}
+
+impl Calls {
+    pub(crate) fn new(listener: OwnedFd, spec: &Spec, init: i32) -> Self {
+        Self {
+            listener: Listener::new(listener).into(),
+            filters: spec.filters.clone(),
+            watched: spec.watched.clone(),
+            init,
+            ports: spec.ports.clone(),
+            bound: BTreeSet::new(),
+        }
+    }
+
+    /// Takes one call, once the listener polls as readable. Those of PID 1 are answered at once, and
+    /// so are those that are neither denied nor watched.
+    pub fn take(&mut self) -> io::Result<Option<HeldCall>> {
+        let Some(held) = self.listener.receive()? else { return Ok(None) };
+        let (call, is_init) = (Call(held.number), held.pid == self.init);
+        let errno_of = |filter: &[u8]| {
+            program::denial(filter, held.number, held.architecture, Some(&held.arguments))
+        };
+        let (errno, watched, denial) = match self.filters.iter().find_map(|filter| errno_of(filter))
+        {
+            Some(errno) => {
+                let default_allows = errno_of(DEFAULT).is_none();
+                (Some(errno), None, Some(Denial::Profile { call, default_allows }))
+            }
+            None if self.watched.contains(&call) && !is_init => {
+                (Some(libc::EPERM), Some(call), self.observe(&held))
+            }
+            None => (None, None, self.observe(&held)),
+        };
+        let call = HeldCall { listener: self.listener.clone(), held, errno, watched, denial };
+        // Callers that are killed while they wait leave their calls behind.
+        let has_room = Arc::strong_count(&self.listener) <= MAX_HELD;
+        Ok(Some(call)
+            .filter(|call| !is_init && has_room && (watched.is_some() || call.denial.is_some())))
+    }
+
+    fn observe(&mut self, held: &Held) -> Option<Denial> {
+        match held.number.into() {
+            libc::SYS_bind => {
+                self.bound.insert(address(held)?.port());
+                None
+            }
+            libc::SYS_connect => {
+                let to = address(held)?;
+                let is_bound = self.bound.contains(&to.port())
+                    || to.port() >= FIRST_EPHEMERAL && self.bound.contains(&0);
+                // The C library connects to port 0 to learn its routes.
+                let is_fine = to.port() == 0
+                    || is_bound && net::is_own(to.ip())
+                    || net::has_listener(&self.ports, to);
+                (!is_fine).then_some(Denial::Unreachable(to))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl AsFd for Calls {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+/// The IP address that a call's second argument points to.
+fn address(held: &Held) -> Option<SocketAddr> {
+    let mut bytes = [0; 24];
+    let length = bytes.len().min(held.arguments[2] as u32 as usize);
+    held.peek(held.arguments[1], &mut bytes[..length]).ok()?;
+    let ip = match u16::from_ne_bytes([bytes[0], bytes[1]]).into() {
+        libc::AF_INET => IpAddr::from(*bytes[4..].first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*bytes[8..].first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([bytes[2], bytes[3]])))
+}

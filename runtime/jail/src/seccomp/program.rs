@@ -1,0 +1,108 @@
+//! Compiled filters, read and joined, so that the supervisor hears of what they deny.
+
+use dago_sys::Instruction;
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
+    BPF_RET, BPF_W, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_LOG, SECCOMP_RET_USER_NOTIF,
+};
+
+use super::Filter;
+
+const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
+const AND: u32 = BPF_ALU | BPF_AND;
+const JUMP: u32 = BPF_JMP | BPF_JA;
+const IF_EQUAL: u32 = BPF_JMP | BPF_JEQ;
+const IF_ABOVE: u32 = BPF_JMP | BPF_JGT;
+const IF_AT_LEAST: u32 = BPF_JMP | BPF_JGE;
+const IF_ANY_BIT: u32 = BPF_JMP | BPF_JSET;
+const SIZE: usize = 8;
+/// Where `struct seccomp_data` has its arguments.
+const ARGUMENTS: usize = 16;
+
+fn decode(bytes: &[u8]) -> Instruction {
+    let code = u16::from_ne_bytes([bytes[0], bytes[1]]);
+    (code.into(), bytes[2], bytes[3], u32::from_ne_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]))
+}
+
+fn allows(action: u32) -> bool {
+    action == SECCOMP_RET_ALLOW || action == SECCOMP_RET_LOG
+}
+
+/// `None` for an action that is no errno.
+fn errno(action: u32) -> Option<i32> {
+    let is_errno = action & libc::SECCOMP_RET_ACTION_FULL == SECCOMP_RET_ERRNO;
+    is_errno.then_some((action & libc::SECCOMP_RET_DATA) as i32)
+}
+
+/// One filter that lets through what all of `filters` do. It notifies where they deny, and at the
+/// `watched` calls. ENOSYS only makes a program take another way, so it stays as it is.
+pub(super) fn notifying(filters: &[Filter], watched: &[u32]) -> Vec<u8> {
+    let mut program: Vec<Instruction> = Vec::new();
+    for filter in filters {
+        let end = program.len() + filter.len() / SIZE;
+        for instruction in filter.chunks_exact(SIZE).map(decode) {
+            program.push(match instruction {
+                (BPF_RET, .., action) if allows(action) => {
+                    (JUMP, 0, 0, (end - program.len() - 1) as u32)
+                }
+                (BPF_RET, .., action)
+                    if errno(action).is_some_and(|errno| errno != libc::ENOSYS) =>
+                {
+                    (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)
+                }
+                other => other,
+            });
+        }
+    }
+    // A listener of the jail's own would answer in our place, in the moment after we had died.
+    let flags = ARGUMENTS as u32 + 8 + if cfg!(target_endian = "big") { 4 } else { 0 };
+    program.extend([
+        (LOAD, 0, 0, 0),
+        (IF_EQUAL, 0, 3, libc::SYS_seccomp as u32),
+        (LOAD, 0, 0, flags),
+        (IF_ANY_BIT, 0, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as u32),
+        (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | libc::EBUSY as u32),
+        (LOAD, 0, 0, 0),
+    ]);
+    for &number in watched {
+        program.extend([(IF_EQUAL, 0, 1, number), (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)]);
+    }
+    program.push((BPF_RET, 0, 0, SECCOMP_RET_ALLOW));
+    dago_sys::encode_filter(program)
+}
+
+/// The errno with which `filter` denies a call, if it does. With no `arguments`: if it does so
+/// without looking at them.
+pub(super) fn denial(
+    filter: &[u8],
+    number: u32,
+    architecture: u32,
+    arguments: Option<&[u64; 6]>,
+) -> Option<i32> {
+    let mut data = [number.to_ne_bytes(), architecture.to_ne_bytes(), [0; 4], [0; 4]].concat();
+    data.extend(arguments.into_iter().flatten().flat_map(|argument| argument.to_ne_bytes()));
+    let (mut at, mut value) = (0, 0);
+    while let Some((code, if_true, if_false, operand)) = filter.get(at..at + SIZE).map(decode) {
+        let branch = |holds| usize::from(if holds { if_true } else { if_false });
+        let mut skip = 0;
+        match code {
+            LOAD => match data.get(operand as usize..).and_then(<[u8]>::first_chunk) {
+                Some(word) => value = u32::from_ne_bytes(*word),
+                None if arguments.is_none() => return None,
+                None => break,
+            },
+            AND => value &= operand,
+            JUMP => skip = operand as usize,
+            IF_EQUAL => skip = branch(value == operand),
+            IF_ABOVE => skip = branch(value > operand),
+            IF_AT_LEAST => skip = branch(value >= operand),
+            IF_ANY_BIT => skip = branch(value & operand != 0),
+            BPF_RET if allows(operand) => return None,
+            BPF_RET => return errno(operand).or(Some(libc::EPERM)),
+            _ => break,
+        }
+        at += (skip + 1) * SIZE;
+    }
+    // What we can't follow is denied.
+    Some(libc::EPERM)
+}

@@ -1,0 +1,307 @@
+//! What one visit may do: what is granted, narrowed by what the agent asks for.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use dago_agent::{Address, Requests, Variables};
+use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::units::{Cores, Size, Span};
+use dago_jail::{MAX_ATTACHABLE, MAX_PORTS};
+use wildmatch::WildMatch;
+
+use crate::mechanisms::Rules;
+use crate::{Config, Service, Tier};
+
+const DEFAULT_STORED_OUTPUT: Size = Size::mebibytes(64);
+/// The trail of the longest journey has to fit in one frame.
+const MOST_HOPS: u32 = 5000;
+const MOST_CHILDREN: u32 = 10_000;
+
+/// Whether a visit's output is kept in the spool, or passes straight to the caller.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Storage {
+    Spool,
+    None,
+}
+
+/// All that has been decided for one visit. No path in it has been looked at yet.
+#[derive(Debug, Clone)]
+pub struct Terms {
+    pub host: String,
+    pub memory: Size,
+    pub cpu: Cores,
+    pub cpu_time: Span,
+    pub wall_time: Span,
+    pub pids: u32,
+    pub storage: Size,
+    pub max_output: Option<Size>,
+    pub open_files: u32,
+    pub max_hops: u32,
+    pub max_children: u32,
+    pub env: Variables,
+    pub ports: Vec<Port>,
+    pub services: BTreeMap<String, Service>,
+    pub shares: Vec<Share>,
+    pub image: ImageName,
+    /// A call must pass them all. The last is the one that messages name.
+    pub seccomp: Vec<Profile>,
+    pub rules: Arc<Rules>,
+    /// For what no request can narrow.
+    pub tier: Tier,
+    /// Lists of patterns: the grant, then any request. Each list must have a match.
+    go: Vec<Vec<String>>,
+    mail: Vec<Vec<String>>,
+}
+
+impl Terms {
+    /// Refuses what is `asked` beyond `tier`.
+    pub fn decide(config: &Config, tier: &Tier, asked: &Requests, output: Storage) -> Result<Self> {
+        ensure!(tier.keep_groups || !asked.keep_groups, "keep_groups is not granted here");
+        ensure!(
+            !tier.is_reviewed() || output == Storage::Spool,
+            "the tier has release = \"review\", and a local run can't be held; use `dago send`, or \
+             another --tier"
+        );
+        let patterns = |granted: &Vec<String>, asked: &Vec<String>| {
+            [granted]
+                .into_iter()
+                .chain(Some(asked).filter(|asked| !asked.is_empty()))
+                .cloned()
+                .collect()
+        };
+        let mut ports = narrowed(&tier.ports, &asked.ports, "port", "--allow-port, or `ports`")?;
+        ports.sort();
+        ports.dedup();
+        let remedy = "--allow-service, or `services`";
+        let services = narrowed(&tier.services, &asked.services, "the command", remedy)?;
+        let services =
+            services.into_iter().map(|name| Ok((name.clone(), config.service(&name)?.clone())));
+        let stored = (output == Storage::Spool).then_some(DEFAULT_STORED_OUTPUT);
+        let terms = Self {
+            host: config.name.clone(),
+            memory: limit("memory", tier.memory(), asked.memory)?,
+            cpu: limit("cpu", tier.cpu.unwrap_or(Cores(1.0)), asked.cpu)?,
+            cpu_time: limit("cpu_time", tier.cpu_time(), asked.cpu_time)?,
+            wall_time: limit("wall_time", tier.wall_time(), asked.wall_time)?,
+            pids: limit("pids", tier.pids.unwrap_or(256), asked.pids)?,
+            storage: limit("storage", tier.storage(), asked.storage)?,
+            max_output: match tier.max_output.or(stored) {
+                Some(most) => Some(limit("max_output", most, asked.max_output)?),
+                None => asked.max_output,
+            },
+            open_files: limit("open_files", tier.open_files.unwrap_or(1024), asked.open_files)?,
+            max_hops: limit("max_hops", tier.max_hops(), asked.max_hops)?,
+            max_children: limit(
+                "max_children",
+                tier.max_children.unwrap_or(16),
+                asked.max_children,
+            )?,
+            env: asked.env.overlaid(&tier.env),
+            ports,
+            services: services.collect::<Result<_>>()?,
+            shares: shares(&tier.shares, &asked.shares)?,
+            image: image(tier, asked)?,
+            seccomp: seccomp(tier, asked)?,
+            rules: config.rules(tier)?.into(),
+            tier: tier.clone(),
+            go: patterns(&tier.go, &asked.go),
+            mail: patterns(&tier.mail, &asked.mail),
+        };
+        terms.check().map(|()| terms)
+    }
+
+    fn check(&self) -> Result<()> {
+        at_least("memory", self.memory, Size::mebibytes(4))?;
+        at_least("storage", self.storage, Size(64 << 10))?;
+        at_least("pids", self.pids, 1)?;
+        at_least("open_files", self.open_files, 16)?;
+        ensure!(self.pids < 1 << 22, "pids = {} is more than Linux has", self.pids);
+        ensure!(self.max_hops <= MOST_HOPS, "max_hops may be {MOST_HOPS} at most");
+        ensure!(self.max_children <= MOST_CHILDREN, "max_children may be {MOST_CHILDREN} at most");
+        ensure!(self.services.len() <= 100, "a tier may have 100 services at most");
+        ensure!(self.ports.len() <= MAX_PORTS, "a jail may have {MAX_PORTS} ports at most");
+        ensure!(
+            self.tier.attach.len() <= MAX_ATTACHABLE,
+            "`attach` may have {MAX_ATTACHABLE} shares at most"
+        );
+        Ok(())
+    }
+
+    /// The limits and grants in force, as a tier would state them, but for the variables.
+    pub fn as_tier(&self) -> Tier {
+        Tier {
+            memory: Some(self.memory),
+            cpu: Some(self.cpu),
+            cpu_time: Some(self.cpu_time),
+            wall_time: Some(self.wall_time),
+            pids: Some(self.pids),
+            storage: Some(self.storage),
+            max_output: self.max_output,
+            open_files: Some(self.open_files),
+            max_hops: Some(self.max_hops),
+            max_children: Some(self.max_children),
+            services: self.services.keys().cloned().collect(),
+            env: Variables::default(),
+            ports: self.ports.clone(),
+            go: self.go.last().cloned().unwrap_or_default(),
+            mail: self.mail.last().cloned().unwrap_or_default(),
+            shares: self.shares.clone(),
+            image: Some(self.image.clone()),
+            seccomp: self.seccomp.last().cloned(),
+            release: self.tier.release.filter(|_| self.is_reviewed()),
+            ..self.tier.clone()
+        }
+    }
+
+    /// Whether nothing leaves the host before the steward has released it.
+    pub fn is_reviewed(&self) -> bool {
+        self.tier.is_reviewed()
+    }
+
+    pub fn may_leave(&self) -> bool {
+        !self.go[0].is_empty() && !self.is_reviewed()
+    }
+
+    pub fn may_mail(&self) -> bool {
+        !self.mail[0].is_empty() && !self.is_reviewed()
+    }
+
+    /// For whatever would take something of the agent's past the steward.
+    pub fn check_unreviewed(&self) -> Result<()> {
+        let host = &self.host;
+        ensure!(!self.is_reviewed(), "nothing leaves {host} before review (`release` in its tier)");
+        Ok(())
+    }
+
+    pub fn check_go(&self, host: &str) -> Result<()> {
+        self.check_unreviewed()?;
+        ensure!(
+            all_match(&self.go, host),
+            "{} does not allow going to {host}; that takes --allow-go, or `go` in its tier",
+            self.host
+        );
+        Ok(())
+    }
+
+    pub fn check_mail(&self, address: &Address) -> Result<()> {
+        self.check_unreviewed()?;
+        ensure!(
+            all_match(&self.mail, address.as_str()),
+            "{} does not allow mail to {address}; that takes --allow-mail, or `mail` in its tier",
+            self.host
+        );
+        Ok(())
+    }
+}
+
+fn limit<T: PartialOrd + Display>(key: &str, granted: T, asked: Option<T>) -> Result<T> {
+    match asked {
+        Some(asked) if asked > granted => {
+            bail!(
+                "the agent asks for {key} = {asked}, and {granted} is granted; ask for less, or raise `{key}`"
+            )
+        }
+        asked => Ok(asked.unwrap_or(granted)),
+    }
+}
+
+fn at_least<T: PartialOrd + Display>(key: &str, value: T, least: T) -> Result<()> {
+    ensure!(value >= least, "{key} = {value} is too little for a jail; the least is {least}");
+    Ok(())
+}
+
+/// Those asked for, or all that are granted if none is.
+fn narrowed<T: Clone + PartialEq + Display>(
+    granted: &[T],
+    asked: &[T],
+    kind: &str,
+    remedy: &str,
+) -> Result<Vec<T>> {
+    if let Some(one) = asked.iter().find(|one| !granted.contains(one)) {
+        bail!(
+            "the agent asks for {kind} {one}, which is not granted; that takes {remedy} in the tier"
+        );
+    }
+    Ok(if asked.is_empty() { granted } else { asked }.to_vec())
+}
+
+/// The same for shares, each at the place that was asked for.
+fn shares(granted: &[Share], asked: &[Share]) -> Result<Vec<Share>> {
+    let mut chosen = if asked.is_empty() { granted.to_vec() } else { Vec::new() };
+    for request in asked {
+        // An agent may name a share by where the host keeps it, or by where it appears.
+        let names =
+            |share: &&Share| share.source == request.source || share.place() == request.source;
+        match granted.iter().find(names) {
+            Some(share) => {
+                chosen.push(Share { place: Some(request.place().into()), ..share.clone() })
+            }
+            None => ensure!(
+                request.optional,
+                "the agent asks for the share {request}, which is not granted; that takes --share, \
+                 or `shares` in the tier"
+            ),
+        }
+    }
+    Ok(chosen)
+}
+
+/// The store is not looked at, so a refusal does not tell what it holds.
+fn image(tier: &Tier, asked: &Requests) -> Result<ImageName> {
+    let usual = tier.image.clone().unwrap_or_else(ImageName::host);
+    let name = asked.image.as_ref().unwrap_or(&usual);
+    let listed = |pattern: &String| WildMatch::new(pattern).matches(name.as_str());
+    ensure!(
+        *name == usual || tier.images.iter().any(listed),
+        "the agent asks for the image \"{name}\", which is not granted; that takes --image, or \
+         `images` in the tier"
+    );
+    Ok(name.clone())
+}
+
+/// A request can only narrow what is granted, and never names a file.
+fn seccomp(tier: &Tier, asked: &Requests) -> Result<Vec<Profile>> {
+    Ok(match (tier.seccomp.clone().unwrap_or(Profile::Default), asked.seccomp.clone()) {
+        (granted, None) => vec![granted],
+        (_, Some(Profile::File(_))) => bail!(
+            "an agent may ask for the seccomp profile default or strict, but not for a file; that \
+             takes `seccomp` in the tier, or --seccomp on dago-run"
+        ),
+        (Profile::Strict, Some(Profile::Default)) => bail!(
+            "the agent asks for seccomp = default, and strict is granted; ask for strict, or change \
+             `seccomp`"
+        ),
+        // Nobody can say which is stricter, so both hold. Ours lets another be loaded after it.
+        (granted @ Profile::File(_), Some(shipped)) => vec![shipped, granted],
+        (_, Some(shipped)) => vec![shipped],
+    })
+}
+
+/// A wildcard never stands for the `@` or `:` of a user or a port: a pattern must spell those.
+pub(super) fn all_match(lists: &[Vec<String>], text: &str) -> bool {
+    let marks = |text: &str| text.matches(['@', ':']).collect::<String>();
+    let matches = |pattern: &String| {
+        let pattern = pattern.trim();
+        (pattern == "*" && !text.contains(':') || marks(pattern) == marks(text))
+            && WildMatch::new_case_insensitive(pattern).matches(text)
+    };
+    lists.iter().all(|patterns| patterns.iter().any(matches))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::all_match;
+
+    #[test]
+    fn a_pattern_must_spell_a_user_or_a_port() {
+        let allows = |pattern: &str, text| all_match(&[vec![pattern.to_owned()]], text);
+        assert!(allows("*.lab", "DB.Lab") && allows("agent@*.lab", "agent@db.lab"));
+        assert!(allows("*.lab:*", "db.lab:22") && allows("*", "ada@example.org"));
+        assert!(!allows("*.lab", "db.lab.example.org") && !allows("*.lab", "root@db.lab"));
+        assert!(
+            !allows("db*", "db:23") && !allows("db*", "db@example.org") && !allows("*", "db:23")
+        );
+    }
+}

@@ -1,0 +1,163 @@
+//! The flags for a jail's limits and grants.
+
+use anyhow::{Context, Result};
+use dago_agent::{Requests, Variables};
+use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::units::{Cores, Size, Span};
+
+#[derive(Clone, clap::Args)]
+pub struct Flags {
+    /// Memory for all its processes and files together, with no swap [default: 512MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    memory: Option<Size>,
+
+    /// Its share of the CPUs [default: 1]
+    #[arg(long, value_name = "CORES", help_heading = "Limits")]
+    cpu: Option<Cores>,
+
+    /// CPU time, summed over all its processes [default: 10m]
+    #[arg(long, value_name = "TIME", help_heading = "Limits")]
+    cpu_time: Option<Span>,
+
+    /// Time on one host [default: 1h]
+    #[arg(long, value_name = "TIME", help_heading = "Limits")]
+    wall_time: Option<Span>,
+
+    /// Processes and threads at once [default: 256]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    pids: Option<u32>,
+
+    /// Room in the home, /tmp and /dev/shm together [default: 256MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    storage: Option<Size>,
+
+    /// Output on one host [default: 64MiB where output is stored, otherwise no limit]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    max_output: Option<Size>,
+
+    /// Open files for each process [default: 1024]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    open_files: Option<u32>,
+
+    /// Moves in the whole journey [default: 1000]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    max_hops: Option<u32>,
+
+    /// Agents that it may send, with theirs [default: 16]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits")]
+    max_children: Option<u32>,
+
+    /// Set a variable; NAME alone passes on yours
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable, help_heading = "Grants")]
+    env: Vec<(String, String)>,
+
+    /// Allow TCP to a port of the host's loopback, or to NAME:PORT
+    #[arg(
+        long = "allow-port",
+        value_name = "PORT",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    ports: Vec<Port>,
+
+    /// Allow `go` to the hosts that match, as in '*.lab'
+    #[arg(
+        long = "allow-go",
+        value_name = "PATTERN",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    go: Vec<String>,
+
+    /// Allow mail to the addresses that match, as in '*@example.org'
+    #[arg(
+        long = "allow-mail",
+        value_name = "PATTERN",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    mail: Vec<String>,
+
+    /// Grant a command that host.toml declares as [service.NAME]
+    #[arg(
+        long = "allow-service",
+        value_name = "NAME",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    services: Vec<String>,
+
+    /// Show a folder or a file of the host, read-only; 'SRC?' may be absent
+    #[arg(long = "share", value_name = "SRC[:DEST]", help_heading = "Grants")]
+    shares: Vec<Share>,
+
+    /// Keep the account's supplementary groups, to read shares through them
+    #[arg(long, help_heading = "Grants")]
+    keep_groups: bool,
+
+    /// The root file system, from `dago image list` [default: host]
+    #[arg(long, value_name = "NAME", help_heading = "Grants")]
+    image: Option<ImageName>,
+
+    /// The system calls to allow: default, strict, or the path of an OCI profile [default: default]
+    #[arg(long, value_name = "PROFILE", help_heading = "Grants")]
+    seccomp: Option<Profile>,
+}
+
+impl Flags {
+    /// A local run is granted these, and a host is asked for them.
+    pub fn requests(&self) -> Requests {
+        let Self {
+            memory,
+            cpu,
+            cpu_time,
+            wall_time,
+            pids,
+            storage,
+            max_output,
+            open_files,
+            max_hops,
+            max_children,
+            env,
+            ports,
+            go,
+            mail,
+            services,
+            shares,
+            keep_groups,
+            image,
+            seccomp,
+        } = self.clone();
+        let env = Variables(env.into_iter().collect());
+        Requests {
+            memory,
+            cpu,
+            cpu_time,
+            wall_time,
+            pids,
+            storage,
+            max_output,
+            open_files,
+            max_hops,
+            max_children,
+            env,
+            ports,
+            go,
+            mail,
+            services,
+            shares,
+            keep_groups,
+            image,
+            seccomp,
+        }
+    }
+}
+
+fn variable(text: &str) -> Result<(String, String)> {
+    let (name, value) = match text.split_once('=') {
+        Some((name, value)) => (name, value.to_owned()),
+        None => (text, std::env::var(text).with_context(|| format!("{text} is not set here"))?),
+    };
+    Variables::check(name, &value)?;
+    Ok((name.to_owned(), value))
+}

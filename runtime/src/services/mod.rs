@@ -1,9 +1,0 @@
-//! What a host does for agents outside the jail.
-
-pub mod credits;
-pub mod granted;
-pub mod keys;
-pub mod mail;
-pub mod memory;
-pub mod negotiation;
-pub mod variables;

@@ -1,0 +1,149 @@
+//! Runs the system's ssh.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use dago_common::disk::make_private_folder;
+use dago_common::sha256;
+use dago_common::wait::{self, Watch};
+
+use crate::link::Carrier;
+use crate::master::Session;
+use crate::{Destination, Fault, FaultKind, Link};
+
+/// ssh adds a suffix of its own, and the whole must fit a socket's address.
+const MAX_CONTROL_PATH: usize = 90;
+
+#[derive(Debug, Clone)]
+pub struct Client {
+    /// For `-F`. Without one, ssh reads the user's own.
+    pub config: Option<PathBuf>,
+    pub connect_timeout: Duration,
+    connections: PathBuf,
+    /// A person's settings decide on host keys; between hosts they are always strict.
+    for_person: bool,
+    /// Whether ssh may ask for a passphrase or about a new host key.
+    pub may_ask: bool,
+    keeps_warm: bool,
+    /// What [`Self::settings`] has found.
+    settings: Arc<Mutex<BTreeMap<Destination, Vec<u8>>>>,
+}
+
+impl Client {
+    /// `config` is used if it exists. `connections` is the folder for the sockets of warm ones.
+    pub fn for_host(config: PathBuf, connections: PathBuf) -> Self {
+        Self {
+            config: Some(config).filter(|path| path.exists()),
+            connect_timeout: Duration::from_secs(10),
+            connections,
+            for_person: false,
+            may_ask: false,
+            keeps_warm: true,
+            settings: Arc::default(),
+        }
+    }
+
+    pub fn for_person(self) -> Self {
+        Self { for_person: true, may_ask: true, ..self }
+    }
+
+    fn ssh(&self, to: &Destination) -> Command {
+        let mut ssh = Command::new("ssh");
+        if let Some(config) = &self.config {
+            ssh.arg("-F").arg(config);
+        }
+        if let Some(port) = to.port {
+            ssh.arg("-p").arg(port.to_string());
+        }
+        ssh
+    }
+
+    /// What `ssh -G` prints.
+    pub(super) fn settings(&self, to: &Destination) -> Option<Vec<u8>> {
+        if let Some(known) = self.settings.lock().ok()?.get(to) {
+            return Some(known.clone());
+        }
+        let printed = self.ssh(to).args(["-G", "--", &to.login]).stdin(Stdio::null()).output();
+        let settings = printed.ok()?.stdout;
+        self.settings.lock().ok()?.insert(to.clone(), settings.clone());
+        Some(settings)
+    }
+
+    /// [`Self::connect`], but with no new ssh where a connection is warm and has room.
+    pub fn join(&self, to: &Destination, command: &str, watch: Watch) -> Result<Link, Fault> {
+        let joined = self.control_path(to).and_then(|socket| {
+            Link::new(self, to, |streams| {
+                Session::open(&socket, command, streams, watch).map(Carrier::Master)
+            })
+            .ok()
+        });
+        joined.map_or_else(|| self.connect(to, command), Ok)
+    }
+
+    /// Starts `command` on `to`.
+    pub fn connect(&self, to: &Destination, command: &str) -> Result<Link, Fault> {
+        self.start(to, command).map_err(|error| Fault {
+            kind: FaultKind::Unreachable,
+            why: format!("can't run ssh: {error:#}; install OpenSSH's client"),
+        })
+    }
+
+    fn start(&self, to: &Destination, command: &str) -> anyhow::Result<Link> {
+        let mut options = vec![
+            format!("ConnectTimeout={}", self.connect_timeout.as_secs_f64().ceil()),
+            "ServerAliveInterval=5".into(),
+            "ServerAliveCountMax=3".into(),
+            "ClearAllForwardings=yes".into(),
+            "RemoteCommand=none".into(),
+            "LogLevel=INFO".into(),
+        ];
+        options.extend((!self.may_ask).then(|| "BatchMode=yes".into()));
+        options.extend((!self.for_person).then(|| "StrictHostKeyChecking=yes".into()));
+        if !self.keeps_warm {
+            options.push("ControlPath=none".into());
+        } else if let Some(socket) = self.control_path(to) {
+            let path = format!("ControlPath=\"{socket}\"");
+            options.extend([path, "ControlMaster=auto".into(), "ControlPersist=60".into()]);
+        }
+        let mut ssh = self.ssh(to);
+        ssh.args(["-T", "-a", "-x"]).args(options.iter().flat_map(|option| ["-o", option]));
+        ssh.args(["--", &to.login, command]);
+        Link::new(self, to, move |[stdin, stdout, stderr]| {
+            ssh.stdin(stdin.try_clone_to_owned()?).stdout(stdout.try_clone_to_owned()?);
+            ssh.stderr(stderr.try_clone_to_owned()?).spawn().map(Carrier::Ssh)
+        })
+    }
+
+    /// ssh silences a jump host when it is to keep the connection. One that it won't keep shows why
+    /// the jump fails, if it still does.
+    pub(super) fn fault_of_jump(&self, to: &Destination) -> Option<Fault> {
+        let once = Self { keeps_warm: false, may_ask: false, ..self.clone() };
+        let link = self.keeps_warm.then(|| once.start(to, "info"))?.ok()?;
+        let error = link.reader(&mut wait::until_interrupted).read_exact(&mut [0]).err()?;
+        Some(link.fault(&error))
+    }
+
+    /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
+    /// them takes effect at once. `None` leaves the matter to those settings.
+    fn control_path(&self, to: &Destination) -> Option<String> {
+        let settings = match &self.config {
+            Some(config) if !self.for_person => fs::read(config).ok()?,
+            _ => self.settings(to)?,
+        };
+        if settings.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"controlpath ")) {
+            return None;
+        }
+        let digest = sha256::of([settings, format!("{to} {}", self.for_person).into()].concat());
+        let path = self.connections.join(&digest[..16]);
+        let usable =
+            |path: &&str| path.len() <= MAX_CONTROL_PATH && !path.contains(['%', '"', '$', '\\']);
+        let path = path.to_str().filter(usable)?;
+        make_private_folder(Path::new(path).parent()?).ok()?;
+        Some(path.to_owned())
+    }
+}

@@ -1,0 +1,184 @@
+//! The socket between the supervisor and the jail's PID 1.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+
+use anyhow::{Result, ensure};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// The descriptor on which the shim finds its end.
+pub const DESCRIPTOR: RawFd = 3;
+const MAX_MESSAGE: usize = 16 << 10;
+const MAX_DESCRIPTORS: usize = 250;
+
+/// A program to start in a jail that stands.
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Exec {
+    /// The program and its arguments. With none, what [`Order::Serve`] has prepared is run.
+    pub command: Vec<String>,
+    pub environment: Vec<(String, String)>,
+    /// Whether standard error is to be the same pipe as standard output, which keeps their order.
+    pub one_output: bool,
+    /// Whether nothing else is meant to run once it has ended.
+    pub is_last: bool,
+}
+
+/// Tells the programs of one jail apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ExecId(pub u64);
+
+/// What the supervisor tells PID 1.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// The ID maps are written and the cgroup is joined: build the jail.
+    Build,
+    /// Unpack the archive that this carries into the home. Answered by `Done` or `Failed`.
+    Unpack,
+    /// Make the home's `agent.code` fit to run, and serve its socket. Carries the mailbox.
+    Serve(Agent),
+    /// Start a program. Carries a file with its [`Exec`], and then the `cgroup.procs` that it is to
+    /// join, if any. Answered by [`Notice::Spawned`], and later by [`Notice::Exited`].
+    Spawn(ExecId),
+    /// Send this signal to a program's process group.
+    Signal(ExecId, i32),
+    /// Kill every other process, and take no more requests.
+    Stop,
+    /// Write a tar to the pipe that this carries. Answered by `Done` or `Failed`.
+    Pack(Selection),
+    /// The answer to [`Notice::Request`] is in the mailbox.
+    Answer,
+}
+
+/// What PID 1 must know to serve an agent.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Agent {
+    /// What `agent.toml` says runs a script that has no `#!` line.
+    pub interpreter: Option<String>,
+    /// The granted commands, each with whether it takes standard input.
+    pub services: Vec<(String, bool)>,
+    /// The requests that PID 1 carries out itself, and must ask about first.
+    pub watched: Vec<String>,
+}
+
+/// Which files of the home to pack.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Selection {
+    /// Whatever can travel.
+    All,
+    /// The regular files that the run made or changed.
+    Changed,
+    /// Only `agent.result`.
+    Result,
+}
+
+/// What PID 1 tells the supervisor, which trusts none of it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    /// The jail stands. Carries the descriptors that the supervisor works with.
+    Built,
+    /// Carries the outer ends of the program's three standard streams.
+    Spawned(ExecId),
+    /// The mailbox holds a [request](crate::request), as the agent wrote it.
+    Request,
+    Exited(ExecId, Exit),
+    /// An order was carried out.
+    Done {
+        /// What the agent's owner should hear about it.
+        warning: Option<String>,
+        /// Whether a file was too large to be packed.
+        overflowed: bool,
+    },
+    /// The set-up or an order failed.
+    Failed(String),
+}
+
+/// How a program ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As `wait` gives it.
+    pub status: i32,
+    /// Why none of its own code ran, if so.
+    pub failure: Option<StartFailure>,
+    /// The most that any one process that has ended so far had resident, in bytes.
+    pub largest_process: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum StartFailure {
+    /// It is not there, or is no program. Its status is the one that a shell would give.
+    Program(String),
+    /// The jail could not prepare for it.
+    Jail(String),
+}
+
+/// One end of the socket.
+pub struct Channel(OwnedFd);
+
+impl Channel {
+    pub fn pair() -> Result<(Self, Self)> {
+        let (one, other) = rustix::net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        Ok((Self(one), Self(other)))
+    }
+
+    /// Never blocks: an end that has stopped reading is an error.
+    pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
+        let bytes = serde_json::to_vec(message)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        let fits = rights.push(SendAncillaryMessage::ScmRights(descriptors));
+        ensure!(fits && bytes.len() <= MAX_MESSAGE, "a control message is too long");
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        rustix::net::sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut rights, flags)?;
+        Ok(())
+    }
+
+    /// Waits for the next message. `None` means that the other end is gone.
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
+        let mut bytes = vec![0; MAX_MESSAGE];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        let length = loop {
+            match retry_on_intr(|| {
+                let buffers = &mut [IoSliceMut::new(&mut bytes)];
+                rustix::net::recvmsg(&self.0, buffers, &mut rights, RecvFlags::CMSG_CLOEXEC)
+            }) {
+                // The other end left a message unread. What it wrote before is still to come.
+                Err(Errno::CONNRESET) => {}
+                received => break received?.bytes,
+            }
+        };
+        if length == 0 {
+            return Ok(None);
+        }
+        let mut descriptors = Vec::new();
+        for message in rights.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                descriptors.extend(received);
+            }
+        }
+        Ok(Some((serde_json::from_slice(&bytes[..length])?, descriptors)))
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

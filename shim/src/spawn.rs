@@ -1,0 +1,184 @@
+//! One program that PID 1 has started. Whatever reads the jail's files for it runs in a child.
+
+use std::convert::Infallible;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+
+use anyhow::{Context, Result};
+use dago_wire::control::{Agent, Exec, Exit, StartFailure};
+use rustix::fs::Mode;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior, setpgid};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{diagnose, launch};
+
+pub struct Program {
+    /// Its own, or that of the child that explains its end. It leads a process group.
+    pub pid: Pid,
+    exec: Exec,
+    /// Brought the `exec`, and takes back its [`Start`].
+    file: File,
+    cgroup: Option<File>,
+    stderr: OwnedFd,
+    /// The program, while its end may need explaining.
+    suspect: Option<String>,
+    exit: Option<Exit>,
+}
+
+/// How far a child got before it became the program, or gave up.
+#[derive(Default, Serialize, Deserialize)]
+struct Start {
+    name: String,
+    is_brought: bool,
+    failure: Option<StartFailure>,
+}
+
+impl Program {
+    /// Returns the outer ends of its standard streams too.
+    pub fn spawn(
+        file: File,
+        cgroup: Option<File>,
+        agent: Option<&Agent>,
+    ) -> Result<(Self, [OwnedFd; 3])> {
+        let exec: Exec = read(&file)?;
+        file.set_len(0)?;
+        // Made under the jail's UID, or the program could not open /dev/stdout.
+        let [(stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)] =
+            [pipe()?, pipe()?, pipe()?];
+        let stderr = if exec.one_output { stdout.try_clone()? } else { stderr };
+        let child = || {
+            let mut start = Start::default();
+            let Err(error) = rustix::stdio::dup2_stdin(&stdin)
+                .and_then(|()| rustix::stdio::dup2_stdout(&stdout))
+                .map_err(Into::into)
+                .and_then(|()| leave_init(&stderr, cgroup.as_ref(), &file))
+                .and_then(|()| become_program(&exec, agent, &file, &mut start));
+            let (status, failure) = match error.downcast::<CantRun>() {
+                Ok(CantRun(status, why)) => {
+                    let why = format!("can't run {}: {why}", start.name);
+                    let _ = writeln!(io::stderr(), "dago: {why}");
+                    (status, StartFailure::Program(format!("{why:.2000}")))
+                }
+                Err(error) => (125, StartFailure::Jail(format!("{:.2000}", format!("{error:#}")))),
+            };
+            let _ = write(&file, &Start { failure: Some(failure), ..start });
+            status
+        };
+        let pid = dago_sys::fork(&exec.environment, child).context("can't start the program")?;
+        // Here too, so that no signal for the group comes before there is one.
+        let _ = setpgid(Some(pid), Some(pid));
+        let program = Self { pid, exec, file, cgroup, stderr, suspect: None, exit: None };
+        Ok((program, [to_stdin, from_stdout, from_stderr]))
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.exec.is_last
+    }
+
+    /// Takes the `wait` status of [`Self::pid`], and returns how the program itself ended.
+    pub fn ended(&mut self, status: i32) -> Exit {
+        self.suspect = None;
+        let exit = self.exit.get_or_insert_with(|| {
+            let Start { name, is_brought, failure } = read(&self.file).unwrap_or_default();
+            if failure.is_none() && diagnose::is_suspect(status, is_brought) {
+                self.suspect = Some(name);
+            }
+            Exit { status, failure, largest_process: dago_sys::largest_child() }
+        });
+        exit.clone()
+    }
+
+    pub fn needs_explaining(&self) -> bool {
+        self.suspect.is_some()
+    }
+
+    /// Starts a child that says what the program lacked. It runs as the program did, since it asks
+    /// a loader that the program chose.
+    pub fn explain(&mut self) -> io::Result<()> {
+        let name = self.suspect.take().unwrap_or_default();
+        self.pid = dago_sys::fork(&self.exec.environment, || {
+            if leave_init(&self.stderr, self.cgroup.as_ref(), &self.file).is_ok() {
+                diagnose::explain(name.as_ref());
+            }
+            0
+        })?;
+        Ok(())
+    }
+}
+
+/// The supervisor opens each pipe anew, so that nothing in the jail can make its end block.
+fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let ends = pipe_with(PipeFlags::CLOEXEC)?;
+    rustix::fs::fchmod(&ends.0, Mode::from_raw_mode(0o666))?;
+    Ok(ends)
+}
+
+fn read<T: DeserializeOwned>(file: &File) -> Result<T> {
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
+fn write(file: &File, start: &Start) -> Result<()> {
+    file.set_len(0)?;
+    Ok(file.write_all_at(&serde_json::to_vec(start)?, 0)?)
+}
+
+/// Makes a child of PID 1 an ordinary process of the jail: in the cgroup, with none of PID 1's
+/// descriptors but `kept`, and the first choice of the OOM killer.
+fn leave_init(stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
+    rustix::stdio::dup2_stderr(stderr)?;
+    cgroup.map(|mut procs| procs.write_all(b"0")).transpose()?;
+    dago_sys::close_all_but(kept);
+    dago_sys::signals::unblock_all();
+    setpgid(None, None)?;
+    // Only a dumpable process owns its files in /proc.
+    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    Ok(fs::write("/proc/self/oom_score_adj", "1000")?)
+}
+
+/// The program is at fault: the status that a shell would give, and why.
+#[derive(Debug)]
+struct CantRun(u8, String);
+
+impl std::fmt::Display for CantRun {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.1.fmt(out)
+    }
+}
+
+fn become_program(
+    exec: &Exec,
+    agent: Option<&Agent>,
+    file: &File,
+    start: &mut Start,
+) -> Result<Infallible> {
+    let (mut command, role) = match exec.command.split_first() {
+        Some((name, arguments)) => (launch::command(name, arguments)?, "program"),
+        None => (launch::agent(agent.context("there is nothing to run")?)?, "interpreter"),
+    };
+    let name: &OsStr = &command.get_program().to_owned();
+    (start.name, start.is_brought) = (name.to_string_lossy().into(), diagnose::is_brought(name));
+    write(file, start)?;
+    if let Some(why) = diagnose::wrong_kind(name) {
+        anyhow::bail!(CantRun(126, why));
+    }
+    let error = command.exec();
+    match error.kind() {
+        ErrorKind::NotFound => {
+            anyhow::bail!(CantRun(
+                127,
+                diagnose::missing_file(name, role).unwrap_or(error.to_string())
+            ))
+        }
+        ErrorKind::OutOfMemory | ErrorKind::WouldBlock => {
+            Err(error).with_context(|| format!("can't start {}", name.display()))
+        }
+        _ => anyhow::bail!(CantRun(126, error.to_string())),
+    }
+}
