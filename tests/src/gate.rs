@@ -41,6 +41,10 @@ impl Gate {
         gate
     }
 
+    pub fn port(&self) -> String {
+        self.port.to_string()
+    }
+
     /// The line of a tier that lets agents reach it.
     pub fn tier(&self) -> String {
         format!("ports = ['{}']", self.port)

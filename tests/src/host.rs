@@ -1,6 +1,8 @@
 //! A DAGO host: a real sshd of the unprivileged account, with a home of its own in the lab.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
@@ -21,7 +23,8 @@ impl<'a> HostBuilder<'a> {
     pub(crate) fn new(lab: &'a Lab, name: &str) -> Self {
         let [b, c, d] = [(); 3].map(|()| fastrand::u8(1..255));
         let (name, address) = (name.to_owned(), format!("127.{b}.{c}.{d}"));
-        let host = Host { lab, name, address, wrapper: Vec::new(), as_root: false, sshd: None };
+        let (programs, wrapper) = (project("bin"), Vec::new());
+        let host = Host { lab, name, address, programs, wrapper, as_root: false, sshd: None };
         Self { host, settings: String::new(), tier: String::new(), sshd: String::new() }
     }
 
@@ -45,6 +48,12 @@ impl<'a> HostBuilder<'a> {
 
     pub fn address(mut self, address: &str) -> Self {
         self.host.address = address.to_owned();
+        self
+    }
+
+    /// The folder of its `dago` and `dago-run`, if they are not the checkout's.
+    pub fn programs(mut self, folder: PathBuf) -> Self {
+        self.host.programs = folder;
         self
     }
 
@@ -85,7 +94,7 @@ impl<'a> HostBuilder<'a> {
             &format!("hosts/{name}.ssh"),
             format!("Host {name}\nHostName {address}\nPort {PORT}\n"),
         );
-        let (program, root) = (project("bin/dago-run"), lab.at(""));
+        let (program, root) = (host.programs.join("dago-run"), lab.at(""));
         lab.write(
             &format!("hosts/{name}.sshd"),
             format!(
@@ -104,6 +113,7 @@ pub struct Host<'a> {
     lab: &'a Lab,
     pub name: String,
     pub address: String,
+    programs: PathBuf,
     wrapper: Vec<String>,
     as_root: bool,
     sshd: Option<Running>,
@@ -123,7 +133,7 @@ impl Host<'_> {
         );
     }
 
-    fn command(&self, program: &str) -> Command {
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let wrapper: Vec<&str> = self.wrapper.iter().map(String::as_str).collect();
         self.lab.command_under(&wrapper, program)
     }
@@ -173,6 +183,16 @@ impl Host<'_> {
         self.sshd = None;
     }
 
+    /// Starts sshd anew, with the `dago` and `dago-run` of `folder`. Agents run on.
+    pub fn restart_with(&mut self, folder: PathBuf) {
+        self.stop();
+        let file = format!("hosts/{}.sshd", self.name);
+        let [old, new] = [&self.programs, &folder].map(|path| format!("exec {}/", path.display()));
+        self.lab.write(&file, self.lab.read(&file).replace(&old, &new));
+        self.programs = folder;
+        self.start();
+    }
+
     /// Kills everything of this host's, as a power cut would.
     pub fn crash(&mut self) {
         self.stop();
@@ -191,7 +211,8 @@ impl Host<'_> {
     /// `dago WORDS` by the host's administrator.
     #[track_caller]
     pub fn dago(&self, words: &[&str]) -> Ran {
-        self.command("dago").args(["--home", &self.lab.at(&self.name)]).args(words).run()
+        let home = self.lab.at(&self.name);
+        self.command(self.programs.join("dago")).args(["--home", &home]).args(words).run()
     }
 
     /// The table of host.toml that lists this host's two keys, with the `lines` about them.
