@@ -9,7 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use dago_wire::control::{Notice, Selection};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use tar::{EntryType, Header};
 
@@ -118,17 +118,17 @@ impl Home {
     }
 }
 
-/// Opens a regular file of the home. It follows no link on the way, and waits for no FIFO or lease.
+/// Opens a regular file of the home. It follows no link, and waits for no FIFO or lease.
 pub fn open_regular(path: impl AsRef<Path>, flags: OFlags) -> io::Result<File> {
     let irregular = || io::Error::other("it is a link, or not a regular file; remove it");
-    let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
-    let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = match rustix::fs::openat2(CWD, path.as_ref(), flags, mode, ResolveFlags::NO_SYMLINKS)
-    {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = match rustix::fs::open(path.as_ref(), flags, Mode::from_raw_mode(0o666)) {
         Err(Errno::LOOP | Errno::NXIO) => return Err(irregular()),
         opened => File::from(opened?),
     };
-    if file.metadata()?.is_file() { Ok(file) } else { Err(irregular()) }
+    // A folder on the way may have just been replaced by a link.
+    let (found, home) = (file.metadata()?, fs::metadata(dago_wire::HOME)?);
+    if found.is_file() && found.dev() == home.dev() { Ok(file) } else { Err(irregular()) }
 }
 
 /// `head` is what has been read of `entry`.

@@ -5,6 +5,7 @@ mod bootstrap;
 mod diagnoses;
 mod full_disk;
 mod machines;
+mod races;
 
 use dago_tests::{Lab, Ran, Run, Running};
 

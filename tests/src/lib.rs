@@ -16,7 +16,7 @@ pub use findings::Findings;
 pub use gate::Gate;
 pub use host::{Host, HostBuilder};
 pub use lab::{ACCOUNT, Lab, account};
-pub use process::{Process, processes};
+pub use process::{Process, jail_of, processes};
 pub use ran::{Ran, Run, Running};
 
 /// Only a hang takes this long, even under emulation.

@@ -29,7 +29,11 @@ impl Process {
     }
 
     pub fn kill(&self) {
-        let _ = kill_process(Pid::from_raw(self.pid).unwrap(), Signal::KILL);
+        self.signal(Signal::KILL);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = kill_process(Pid::from_raw(self.pid).unwrap(), signal);
     }
 }
 
@@ -38,4 +42,16 @@ pub fn processes(mark: &str) -> Vec<Process> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let all = entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));
     all.filter(|process| process.command.contains(mark)).collect()
+}
+
+/// The PID 1 of the jail that `supervisor` has built, and all below it.
+pub fn jail_of(supervisor: i32) -> Vec<Process> {
+    let mut others = processes("");
+    let is_init = |one: &mut Process| one.parent == supervisor && one.command == "dago-shim ";
+    let (mut found, mut next) = (others.extract_if(.., is_init).collect::<Vec<_>>(), 0);
+    while let Some(parent) = found.get(next).map(|process| process.pid) {
+        found.extend(others.extract_if(.., |process| process.parent == parent));
+        next += 1;
+    }
+    found
 }

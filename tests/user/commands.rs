@@ -84,3 +84,16 @@ fn a_sparse_file_beyond_the_storage_costs_no_other_file() {
     ran.says("left behind large").reports("limits_hit", vec!["storage"]);
     lab.bash("ls out").prints("small\n");
 }
+
+#[test]
+fn the_report_tells_a_program_that_never_started_from_one_that_exits_with_127() {
+    let lab = Lab::new();
+    lab.jail(&[], "exit 127").exits(127).reports("never_started", false).reports("message", ());
+    for (program, status, why) in
+        [("nope", 127, "has no program nope"), ("/tmp", 126, "Permission denied")]
+    {
+        let ran = lab.dago_run(&["--", program]).exits(status).reports("never_started", true);
+        assert!(ran.report["message"].as_str().unwrap().contains(why), "{}", ran.report);
+        assert_eq!(ran.stderr.matches(why).count(), 1, "{}", ran.stderr);
+    }
+}

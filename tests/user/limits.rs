@@ -126,3 +126,25 @@ fn a_limit_that_makes_no_sense_is_refused() {
     lab.jail(&["--memory", "256"], "true").refuses("the least is 4MiB");
     lab.jail(&["--cpu", "0"], "true").refuses("--cpu");
 }
+
+#[test]
+fn a_run_whose_short_peak_passed_the_limit_has_hit_it() {
+    let lab = Lab::new();
+    lab.write("touch.c", "#include <stdlib.h>\nint main(void) { volatile char *p = malloc(66 << 20); for (int i = 0; i < 66 << 20; i += 4096) p[i] = 1; _Exit(0); }");
+    lab.bash("cc -O -o touch touch.c").ok();
+    lab.dago_run(&["--memory", "80M", "--in", "touch", "--", "./touch"]).ok();
+    for _ in 0..30 {
+        lab.dago_run(&["--memory", "64M", "--in", "touch", "--", "./touch"])
+            .exits(137)
+            .reports("reason", "memory");
+    }
+}
+
+#[test]
+fn a_mapped_file_is_no_memory_of_the_programs() {
+    let lab = Lab::new();
+    lab.bash("mkdir -m 755 data; head -c 100M /dev/zero >data/big; chmod a+r data/big").ok();
+    let read = "import mmap, time; file = open('/data/big'); all = mmap.mmap(file.fileno(), 0, prot=1); all.find(b'x'); time.sleep(1)";
+    let ran = lab.python(&["--memory", "64M", "--share", "data:/data"], read).ok();
+    assert!(ran.report["peak_memory_bytes"].as_u64() <= Some(64 << 20), "{}", ran.report);
+}

@@ -14,5 +14,8 @@ mod limits;
 mod mail;
 mod network;
 mod queue;
+mod reader;
 mod sending;
+mod states;
+mod streams;
 mod way_back;

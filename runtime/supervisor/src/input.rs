@@ -57,6 +57,10 @@ impl Input {
         if self.lent > 0 {
             // This first, so that a pipe that is emptied meanwhile is not taken for draining.
             let has_room = is_ready(self.pipe.as_fd(), PollFlags::OUT);
+            // With nothing to wait for, only an error shows: the program has closed its end.
+            if is_ready(self.pipe.as_fd(), PollFlags::empty()) {
+                return false;
+            }
             self.take_what_was_read();
             self.draining =
                 (self.lent > 0 && has_room).then(|| self.draining.unwrap_or_else(Instant::now));

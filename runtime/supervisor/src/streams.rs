@@ -129,7 +129,10 @@ impl Streams {
 
     /// With `before_event`, output is read even while a verdict is due, so that it is judged first.
     pub(crate) fn advance(&mut self, moves: bool, before_event: bool) -> Result<()> {
-        self.input.take_if(|input| moves && !input.advance());
+        if self.input.take_if(|input| moves && !input.advance()).is_some() {
+            // Whoever writes to it gets SIGPIPE if the program has closed it.
+            stdio::dup2_stdin(File::open("/dev/null")?)?;
+        }
         let has_room = self.unjudged.len() < if before_event { MAX_UNJUDGED } else { 1 };
         if moves && self.pending.is_empty() && has_room {
             let was_open = self.pipes[0].1.is_some();
