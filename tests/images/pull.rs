@@ -161,3 +161,13 @@ fn a_pull_replaces_an_image_from_another_source_only_by_name() {
     lab.dago(&["image", "pull", &second, "--name", "tool:1.2"]).ok();
     assert_eq!(source(), second);
 }
+
+#[test]
+fn only_dago_holds_the_registry_client() {
+    let lab = Lab::new();
+    // One of our own words, one of the OCI client's, and one of the TLS library's.
+    for word in ["REGISTRY_AUTH_FILE", "Docker-Content-Digest", "ClientHello"] {
+        let search = format!("cd $(dirname $(command -v dago)) && grep -lF {word} dago dago-run");
+        lab.bash(&search).ok().prints("dago\n");
+    }
+}

@@ -7,6 +7,7 @@ pub mod confined;
 pub mod disk;
 pub mod grants;
 pub mod lookup;
+pub mod parallel;
 pub mod paths;
 pub mod random;
 pub mod sha256;

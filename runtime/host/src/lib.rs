@@ -1,5 +1,6 @@
 //! What `dago-run` serves: admission, visits, the spool, journeys between hosts, the services that
-//! agents call, the audit log, and setting a host up.
+//! agents call, the audit log, and setting a host up and looking after it. A connection from sshd
+//! starts at [`gate`].
 //!
 //! It runs as the account and holds the host's keys. So it must leave others' archives and TOML to
 //! the confined reader, and it knows nothing of flags or the terminal.
@@ -7,11 +8,13 @@
 pub mod admission;
 pub mod audit;
 mod certificates;
+pub mod gate;
 mod home;
 pub mod journey;
 pub mod services;
 pub mod setup;
 pub mod spool;
+pub mod upkeep;
 pub mod visit;
 
 use std::io::ErrorKind;

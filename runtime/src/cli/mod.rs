@@ -1,31 +1,15 @@
-//! What people type, and what they are shown.
+//! What people type at `dago-run`, what they are shown, and the part of both that `dago` shares.
+//!
+//! It only parses and prints. The verbs of `dago` are in that program's own modules, so that
+//! `dago-run` links nothing that they alone need.
 
-mod author;
-mod bootstrap;
-mod dago;
-mod fanout;
 mod flags;
-mod hosting;
-mod image;
-mod log;
-mod manual;
-mod notebook;
-mod offers;
-mod options;
-mod origin;
-mod policy;
-mod progress;
-mod review;
-mod run;
-mod screen;
-mod send;
-mod session;
-mod show;
-mod signing;
-mod table;
-mod timeline;
-mod upkeep;
-mod verify;
+pub mod options;
+pub mod printer;
+pub mod run;
+pub mod show;
+mod ssh_verbs;
+pub mod table;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
@@ -38,20 +22,15 @@ use dago_common::confined::{self, Job};
 use dago_common::text::say;
 use dago_host::journey::worker;
 use dago_sys::signals;
-
-/// The program `dago`. Under the name `dago-run` it is that program, for tools that need a
-/// dynamically linked one.
-pub fn dago() -> ExitCode {
-    let name = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    if name.ends_with("dago-run") { dago_run() } else { main(dago::main) }
-}
+use dago_transport::bootstrap;
 
 /// The program `dago-run`.
 pub fn dago_run() -> ExitCode {
     main(run::main)
 }
 
-fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
+/// Hands the arguments to `run`, unless they start one of DAGO's internal processes.
+pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
     // As a release does, so that the tests see what users would.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -62,8 +41,8 @@ fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     let outcome = match &arguments[..] {
         [_, flag, rest @ ..] if flag == worker::FLAG => worker::main(rest).map(|()| 0),
-        [_, flag, rest @ ..] if flag == bootstrap::remote::FLAG => {
-            bootstrap::remote::main(rest).map(|()| 0)
+        [_, flag, rest @ ..] if flag == bootstrap::FLAG => {
+            dago_client::bootstrap::remote::main(rest, printer::Printer::plain).map(|()| 0)
         }
         [_, flag, job, options] if flag == confined::FLAG => {
             read_confined(job, options).map(|()| 0)
@@ -98,12 +77,12 @@ fn explain_usage(error: &clap::Error) -> u8 {
 }
 
 /// Like `print!`, but a closed pipe is an error and no panic.
-fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
+pub fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(text.as_ref())?;
     stdout.flush()
 }
 
-fn json(value: &impl serde::Serialize) -> Result<String> {
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
     Ok(dago_common::text::printable_json(&serde_json::to_string_pretty(value)?) + "\n")
 }

@@ -5,18 +5,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::CommandFactory;
-use dago_agent::{Envelope, Id, Report, Requests};
+use dago_agent::{Envelope, Report, Requests};
 use dago_archive::stored;
+use dago_client::{Journeys, unseal};
 use dago_common::text::say;
-use dago_host::journey::Caller;
 use dago_host::journey::local::{self, LocalRun, Ran};
-use dago_host::{Home, Host};
+use dago_host::{Home, Host, gate};
 use dago_rules::DEFAULT_TIER;
 
 use super::options::Work;
-use super::origin::{End, Origin, unseal};
-use super::screen::{Screen, print_result};
-use super::session;
+use super::printer::{Printer, print_result};
+use super::ssh_verbs::SshVerbs;
 
 const EXIT_STATUS: &str = "\
 Exit status: the program's own; 128+N for signal N (137 when out of memory); 124 for a time limit;
@@ -48,13 +47,14 @@ pub fn main(Arguments { home, tier, work }: Arguments) -> Result<u8> {
             eprint!("{}", Arguments::command().render_help());
             return Ok(Report::REFUSED);
         }
-        return session::serve(host.and_then(|host| {
+        let host = host.and_then(|host| {
             ensure!(
                 work.flags.requests() == Requests::default() && tier == DEFAULT_TIER,
                 "under sshd, limits and grants go in host.toml"
             );
             Ok(host)
-        }));
+        });
+        return gate::serve(host, &SshVerbs);
     }
 
     let envelope = work.envelope(local::OWNER);
@@ -78,15 +78,17 @@ fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Repor
     let run = LocalRun { host, tier, flags: &work.flags.requests(), quiet, wants_files };
     let Ran { id, original: archive, is_signed, end } =
         run.run(envelope, |archive, storage| work.source().pack(archive, storage))?;
+    let mut printer = Printer::plain(quiet);
     let Some((report, last)) = end else {
-        let end = follow(host, &id, quiet, wants_files)?.unsealed(&host.home)?;
-        end.deliver(&work.results, Some(&archive))?;
+        let end = Journeys::own(host.clone()).follow(&id, &mut printer, wants_files)?;
+        let end = end.unsealed(&host.home, &printer)?;
+        printer.deliver(&end, &work.results, Some(&archive))?;
         return Ok(end.report);
     };
     let delivered = work.results.write_files(&last, Some(&archive)).and_then(|()| {
         match work.command.is_empty() {
             true => match is_signed
-                .then(|| unseal(stored::result(&last)?, &host.home))
+                .then(|| unseal(stored::result(&last)?, &host.home, &printer))
                 .transpose()?
                 .flatten()
             {
@@ -97,11 +99,4 @@ fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Repor
         }
     });
     Ok(delivered.map_or_else(|error| report.clone().failed(error), |()| report.clone()))
-}
-
-/// Waits for an agent that has left a local run.
-pub fn follow(host: &Host, id: &Id, quiet: bool, with_files: bool) -> Result<End> {
-    Origin::Here(host.clone().into(), Caller::Account)
-        .wait(id.as_str(), &mut Screen::plain(quiet), with_files)
-        .map_err(|error| super::send::way_back(&error, id))
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use dago_agent::{Reason, TrailEntry};
+use dago_client::Finished;
 use dago_common::text::{printable, say};
 use dago_common::units::Size;
 use dago_host::journey::protocol::{Phase, Status};
 
-use super::origin::End;
 use super::table::{brief, row, table};
 use super::{json, print};
 
@@ -87,8 +87,8 @@ pub fn killed(status: &Status) -> Result<u8> {
 }
 
 /// Says why a journey failed, and gives its exit status.
-pub fn ending(end: &End, quiet: bool) -> u8 {
-    let report = &end.report;
+pub fn ending(finished: &Finished, quiet: bool) -> u8 {
+    let report = &finished.report;
     if let Some(message) = report.message_to_show(quiet) {
         say(format_args!("{}: {message}", report.host));
     }

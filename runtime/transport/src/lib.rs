@@ -1,8 +1,9 @@
-//! Byte streams to other machines: the system's ssh as a client, and the scp and SFTP that sshd
-//! hands to a forced command.
+//! Byte streams to other machines: the system's ssh as a client, a copy of `dago-run` on an account
+//! that has none, and the scp and SFTP that sshd hands to a forced command.
 //!
 //! It must not decide who may do what, nor look into what it carries.
 
+pub mod bootstrap;
 mod client;
 mod destination;
 mod link;

@@ -1,0 +1,188 @@
+//! A person's home and ssh, and finding the journeys that were sent with them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use dago_agent::Id;
+use dago_agent::trail::Extent;
+use dago_common::parallel;
+use dago_host::journey::Caller;
+use dago_host::journey::protocol::{self, Phase, Status};
+use dago_host::{Home, Host};
+use dago_transport::{Client, Destination};
+
+use crate::sent::{Sent, SentFolder};
+use crate::{Finished, Journeys, Observer};
+
+/// A record that its host knows nothing of is kept this long, since its upload may still be going on.
+const UNCONFIRMED: Duration = Duration::from_secs(3600);
+/// How many hosts a listing asks at once.
+const AT_ONCE: usize = 8;
+
+pub struct Sender {
+    pub home: Home,
+    pub client: Client,
+    /// Whether `client` was given a configuration, which goes before a record's.
+    has_own_config: bool,
+}
+
+impl Sender {
+    /// `ssh_config` takes the place of the home's.
+    pub fn new(home: Home, ssh_config: Option<PathBuf>) -> Result<Self> {
+        let (mut client, has_own_config) = (home.client().for_person(), ssh_config.is_some());
+        client.config = ssh_config.map(std::path::absolute).transpose()?.or(client.config);
+        Ok(Self { home, client, has_own_config })
+    }
+
+    pub(crate) fn sent(&self) -> SentFolder {
+        SentFolder(self.home.sent())
+    }
+
+    pub fn at(&self, host: &Destination) -> Journeys {
+        Journeys::Remote(self.client.clone(), host.clone())
+    }
+
+    /// Follows a journey to its end, records the result that is about to be shown, and opens what
+    /// is sealed in it.
+    pub fn wait(
+        &self,
+        journeys: &Journeys,
+        id: &Id,
+        observer: &mut dyn Observer,
+        with_files: bool,
+    ) -> Result<Finished> {
+        let finished = journeys.follow(id, observer, with_files)?;
+        if let Some(mut record) = self.sent().load(id)?.filter(|_| !finished.status.is_command) {
+            let result = Extent::of_result(finished.result()?)?;
+            if !record.shown.contains(&result) {
+                record.shown.push(result);
+                self.sent().store(id, &record)?;
+            }
+        }
+        finished.unsealed(&self.home, observer)
+    }
+
+    /// Removes a finished journey from every host, and its record from here.
+    pub fn remove(&self, journeys: &Journeys, id: &str) -> Result<()> {
+        journeys.remove(id)?;
+        id.parse().iter().for_each(|id| self.sent().forget(id));
+        Ok(())
+    }
+
+    fn client_for(&self, ssh_config: &Option<PathBuf>) -> Client {
+        let mut client = self.client.clone();
+        if !self.has_own_config {
+            client.config.clone_from(ssh_config);
+        }
+        client
+    }
+
+    pub fn info(&self, host: &Destination) -> Result<serde_json::Value> {
+        protocol::ask_info(&self.client, host)
+    }
+
+    /// This account's own spool, if it has one.
+    fn own_host(&self) -> Result<Option<Host>> {
+        self.home.spool().exists().then(|| Host::open(self.home.clone())).transpose()
+    }
+
+    /// Where to ask about the journey whose ID starts with `prefix`, and as much of its ID as is known.
+    pub fn find(&self, prefix: &str, host: Option<&Destination>) -> Result<(Journeys, String)> {
+        if let Some(host) = host {
+            return Ok((self.at(host), prefix.to_owned()));
+        }
+        // A child is asked for where its family started.
+        let child = prefix.parse().ok().filter(Id::is_child);
+        match &self.sent().starting_with(child.as_ref().map_or(prefix, Id::family))?[..] {
+            [(id, record)] if !prefix.trim().is_empty() => {
+                return Ok((
+                    Journeys::Remote(self.client_for(&record.ssh_config), record.origin.clone()),
+                    child.as_ref().unwrap_or(id).to_string(),
+                ));
+            }
+            [] | [_] => {}
+            many => bail!("{} journeys start with {prefix:?}; give more of the ID", many.len()),
+        }
+        match self.own_host()? {
+            Some(host)
+                if child.is_some() || !host.matching(&Caller::Account, prefix)?.is_empty() =>
+            {
+                Ok((Journeys::own(host), prefix.to_owned()))
+            }
+            _ => bail!(
+                "no journey {prefix} was sent from here; if it was sent another way, add --host HOST"
+            ),
+        }
+    }
+
+    /// The journeys in our own spool and at every host that we have sent to, newest first.
+    pub fn list(&self, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
+        let mut by_host: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (id, record) in self.sent().starting_with(prefix)? {
+            by_host
+                .entry((record.origin.clone(), record.ssh_config.clone()))
+                .or_default()
+                .push((id, record));
+        }
+        let by_host: Vec<_> = by_host.into_iter().collect();
+        let mut listings = parallel::map(&by_host, AT_ONCE, |((host, config), records)| {
+            let mut client = self.client_for(config);
+            client.may_ask &= by_host.len() == 1;
+            self.reconcile(Journeys::Remote(client, host.clone()).list(prefix, all), records)
+        });
+        if let Some(host) = self.own_host()? {
+            listings.push(Journeys::own(host).list(prefix, all)?);
+        }
+        let more = listings.iter().map(|(_, more)| more).sum();
+        let mut journeys: Vec<Status> =
+            listings.into_iter().flat_map(|(journeys, _)| journeys).collect();
+        // A tour shows at each of its hosts. The answer that got furthest is kept.
+        journeys.sort_by_key(|one| {
+            (
+                std::cmp::Reverse((one.sent, one.id.clone(), one.hop)),
+                one.state == Phase::Unreachable,
+            )
+        });
+        journeys.dedup_by(|one, other| one.id.is_some() && one.id == other.id);
+        Ok((journeys, more))
+    }
+
+    /// Shows the records of a host that can't be asked, and drops those that a host has forgotten.
+    fn reconcile(
+        &self,
+        listing: Result<(Vec<Status>, usize)>,
+        records: &[(Id, Sent)],
+    ) -> (Vec<Status>, usize) {
+        let (journeys, more) = match listing {
+            Ok(listing) => listing,
+            Err(why) => {
+                let unreachable = |(id, record): &(Id, Sent)| {
+                    let (host, why) = (record.origin.to_string(), format!("{why:#}"));
+                    Status::bare(
+                        Some(id.clone()),
+                        record.name.clone(),
+                        Phase::Unreachable,
+                        &host,
+                        record.sent,
+                        why,
+                    )
+                };
+                return (records.iter().map(unreachable).collect(), 0);
+            }
+        };
+        let listed: std::collections::BTreeSet<_> =
+            journeys.iter().filter_map(|one| one.id.as_ref()).collect();
+        for (id, record) in records {
+            if more == 0
+                && !self.has_own_config
+                && !listed.contains(id)
+                && record.sent.age() > UNCONFIRMED
+            {
+                self.sent().forget(id);
+            }
+        }
+        (journeys, more)
+    }
+}

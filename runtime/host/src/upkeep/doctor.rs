@@ -1,0 +1,220 @@
+//! Builds jails, and says of each protection whether it is in force.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use dago_common::grants::{Protection, Share};
+use dago_common::units::Span;
+use dago_jail::diagnosis::{Cause, Diagnosis};
+use dago_jail::{Machine, Route, live};
+use dago_rules::Tier;
+
+use super::findings::{Findings, State};
+use super::trial::{Trial, Trials};
+use super::{check, login};
+use crate::admission::Admission;
+use crate::{Home, Host};
+
+const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"];
+/// How long a share is searched for files that the agent can't read.
+const SEARCH_TIME: Span = Span::seconds(2);
+
+/// `sshd_config` has the settings of the sshd that agents come through, if those are in no usual place.
+pub fn examine(home: Home, sshd_config: Option<&Path>) -> Result<Findings> {
+    let mut findings = Findings::default();
+    let host = check::load(&home, &mut findings);
+    if host.as_ref().is_some_and(|host| !host.config.exists) {
+        let file = home.host_toml();
+        let words =
+            format!("there is no {}; to examine a host, run this as its account", file.display());
+        findings.on("config").pass(words);
+    }
+    let host = host.unwrap_or_else(|| Host::unconfigured(home));
+    let machine = Machine::probe(host.config.uids, true).or_else(|wrong| {
+        findings.on("config").fail(wrong);
+        Machine::probe(None, true)
+    })?;
+    let routes = login::examine(&host, sshd_config, &mut findings);
+    let trials = Trials::new(&host, &machine);
+
+    let script =
+        format!("cat /proc/self/status; cd /proc/self/ns; readlink {}", NAMESPACES.join(" "));
+    let trial = trials.run(&Tier::default(), &["sh", "-c", &script]).and_then(Trial::succeeded);
+    let trial = trial.map_err(|why| findings.on("jail").fail(why)).ok();
+    if let Some(trial) = &trial {
+        findings.on("jail").pass("one was built, and a program ran in it");
+        isolation(&trial.stdout, &mut findings);
+        network(&trials, &mut findings);
+    }
+    let uid = trial.as_ref().and_then(|trial| trial.report.uid);
+    for protection in [Protection::Subuid, Protection::Cgroup, Protection::Linger] {
+        waivable(protection, &host, &machine, &routes, uid, &mut findings);
+    }
+    if trial.is_some() {
+        tiers(&host, &trials, &mut findings);
+    }
+    Ok(findings)
+}
+
+/// `seen` is what a program in the jail read about itself.
+fn isolation(seen: &str, findings: &mut Findings) {
+    findings.on("namespaces").judge(namespaces(seen));
+    findings.on("privileges").judge(privileges(seen));
+    findings.on("seccomp").judge(seccomp(seen));
+    match dago_jail::has_landlock() {
+        true => findings.on("landlock").pass("writing is confined to the jail's own storage"),
+        false => findings.on("landlock").warn(Cause::NoLandlock.told(
+            "not in force, so the mounts have no second wall behind them",
+            "boot Linux 5.19 or later, with landlock among those in lsm= on its command line",
+        )),
+    }
+}
+
+fn namespaces(seen: &str) -> Result<String> {
+    for kind in NAMESPACES {
+        let ours = fs::read_link(format!("/proc/self/ns/{kind}"))?;
+        let its = seen.lines().find(|line| line.starts_with(&format!("{kind}:[")));
+        ensure!(
+            its.is_some_and(|its| ours != Path::new(its)),
+            "the {kind} namespace is the host's"
+        );
+    }
+    Ok(format!("its own: {}", NAMESPACES.join(", ")))
+}
+
+fn privileges(seen: &str) -> Result<&'static str> {
+    let has = |key, value| live::field(seen, key) == Some(value);
+    ensure!(
+        has("CapPrm:", 0) && has("CapBnd:", 0) && has("NoNewPrivs:", 1),
+        "the program has capabilities, or could gain some"
+    );
+    Ok("no capabilities, and no way to gain any")
+}
+
+fn seccomp(seen: &str) -> Result<&'static str> {
+    let filters = |status: &str| live::field(status, "Seccomp_filters:");
+    let ours = filters(&fs::read_to_string("/proc/self/status")?);
+    ensure!(filters(seen) > ours, "the program has no filter of DAGO's");
+    Ok("system calls are filtered")
+}
+
+/// A jail with no ports needs none of this, so the tiers say whether a lack is a failure.
+fn network(trials: &Trials, findings: &mut Findings) {
+    let with_port = || {
+        let granted = Tier { ports: vec!["4444".parse()?], ..Tier::default() };
+        trials.run(&granted, &["true"])?.succeeded()
+    };
+    match with_port() {
+        Ok(_) => findings.on("network").pass("a jail that is allowed a port gets its veth"),
+        Err(why) => findings.on("network").warn(Cause::Unclassified.told(
+            format!("no port can be allowed: {why:#}"),
+            "as root, run `modprobe veth`; the kernel also needs CONFIG_IP_MULTIPLE_TABLES",
+        )),
+    }
+}
+
+/// `uid` is that of the jail that was built, if one was.
+fn waivable(
+    protection: Protection,
+    host: &Host,
+    machine: &Machine,
+    routes: &[Route],
+    uid: Option<u32>,
+    findings: &mut Findings,
+) {
+    let lack = match routes {
+        [] => machine.lack(protection, None),
+        _ => routes.iter().find_map(|&one| machine.lack(protection, Some(one))),
+    };
+    let check = findings.on(protection);
+    let Some(why) = lack else {
+        let is_ours = machine.lack(protection, None).is_none();
+        return check.pass(match (protection, uid) {
+            (Protection::Subuid, Some(uid)) => format!("each agent has its own UID, such as {uid}"),
+            (Protection::Subuid, None) => "the account has UIDs for its agents".into(),
+            (Protection::Cgroup, Some(_)) if is_ours => {
+                "the limits on memory, CPU and processes were set, and read back".into()
+            }
+            (Protection::Cgroup, _) => "cpu, memory and pids are delegated to the host".into(),
+            (Protection::Linger, _) => "agents outlive a logout".into(),
+        });
+    };
+    if host.config.waive.contains(&protection) {
+        let what = format!("{}, so {}", why.what, protection.loss());
+        check.note(
+            State::Waived,
+            if protection == Protection::Linger { why } else { Diagnosis { what, ..why } },
+        );
+    } else if why.cause == Cause::NoDelegation
+        && routes.is_empty()
+        && host.home.sshd_config().exists()
+    {
+        let what = "a login has none, and the host's unit is not running to be looked at";
+        check.warn(Cause::NotChecked.told(what, "start the unit, and run this again"));
+    } else {
+        check.fail(why);
+    }
+}
+
+/// Each share is tried by itself, so that one does not hide the next.
+fn tiers(host: &Host, trials: &Trials, findings: &mut Findings) {
+    let mut tried = BTreeSet::new();
+    for (name, tier) in host.config.tiers().filter(|_| host.config.exists) {
+        let mut admission = match Admission::of_tier(host, tier) {
+            Ok(admission) => admission,
+            Err(why) => {
+                findings.on("tier").of(name).fail(why);
+                continue;
+            }
+        };
+        let jail = &mut admission.plan.jail;
+        let mut shares = jail.shares.iter().chain(&jail.attachable).map(|one| &one.share);
+        let mut are_readable = true;
+        for one in
+            shares.by_ref().filter(|one| tried.insert((one.source.clone(), tier.keep_groups)))
+        {
+            are_readable &= share(one, tier.keep_groups, trials, findings);
+        }
+        if !are_readable {
+            (jail.shares, jail.attachable) = Default::default();
+        }
+        let built = trials.build(jail).map(|()| match are_readable {
+            true => "its jail was built",
+            false => "its jail was built, without its shares",
+        });
+        findings.on("tier").of(name).judge(built);
+    }
+}
+
+/// Returns whether a jail can have it.
+fn share(share: &Share, keep_groups: bool, trials: &Trials, findings: &mut Findings) -> bool {
+    let (source, place) = (&share.source, "/share");
+    let granted = Tier {
+        shares: vec![Share { place: Some(place.into()), ..share.clone() }],
+        keep_groups,
+        wall_time: Some(SEARCH_TIME),
+        ..Tier::default()
+    };
+    let search = ["find", place, "!", "-type", "l", "!", "-readable", "-print", "-quit"];
+    let check = findings.on("share").of(source.display());
+    let trial = match trials.run(&granted, &search) {
+        Ok(trial) => trial,
+        Err(why) => {
+            let is_closed = why.to_string().contains("may not read");
+            let cause = if is_closed { Cause::UnreadableShare } else { Cause::Unclassified };
+            check.fail(cause.unless_known(why));
+            return false;
+        }
+    };
+    match trial.stdout.trim_end().strip_prefix(place) {
+        Some(closed) => check.warn(Cause::UnreadableShare.told(
+            format!("the agent's UID may not read {}{closed}", source.display()),
+            format!("if it should, run `chmod -R o+rX {}`", dago_jail::diagnosis::quoted(source)),
+        )),
+        None if trial.report.exit_status == 0 => check.pass("the agent can read all of it"),
+        None => check.pass("the agent can read it, as far as it was searched"),
+    }
+    true
+}

@@ -1,0 +1,174 @@
+//! `dago send`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dago::cli::options::Work;
+use dago::cli::printer::Printer;
+use dago::cli::{print, show};
+use dago_agent::Report;
+use dago_archive::source::Source;
+use dago_client::fanout::read_hosts;
+use dago_client::{Job, MAX_ARCHIVE, Observer, Packed, Route, Sender, temporary_file};
+use dago_common::text::say;
+use dago_common::units::Span;
+use dago_common::wait::Timed;
+use dago_sys::signals;
+use dago_transport::Destination;
+use dago_transport::bootstrap::Program;
+
+use crate::fanout;
+use crate::progress::Progress;
+use crate::signing::SigningFlags;
+
+#[derive(clap::Args)]
+#[command(override_usage = "dago send [OPTIONS] HOST AGENT\n       \
+                            dago send [OPTIONS] HOST -- COMMAND...\n       \
+                            dago send [OPTIONS] --each HOSTS_FILE (AGENT | -- COMMAND...)")]
+#[command(
+    args_override_self = true,
+    after_help = "Limits and grants are requests: a host refuses what goes beyond its tier. With \
+                  --bootstrap they are yours to choose, as in a local run."
+)]
+pub struct Arguments {
+    /// Where to send it: a name from ~/.ssh/config, or [USER@]HOST[:PORT]
+    host: Option<String>,
+
+    /// Print the ID and return; `dago wait ID` comes back to it
+    #[arg(long, short, conflicts_with_all = ["rm", "out", "save", "report"])]
+    pub detach: bool,
+
+    /// Leave nothing on the hosts, once the result is here
+    #[arg(long)]
+    pub rm: bool,
+
+    /// For a shell login with no DAGO: copy dago-run into its cache once, and make a local run there
+    #[arg(long, conflicts_with_all = ["detach", "rm", "expires"])]
+    pub bootstrap: bool,
+
+    /// Send it to every host in this file, one a line; --out then keeps a folder for each
+    #[arg(long, value_name = "HOSTS_FILE", conflicts_with_all = ["save", "report"])]
+    each: Option<PathBuf>,
+
+    /// With --each: how many hosts to work on at once
+    #[arg(long, short, value_name = "COUNT", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub jobs: u16,
+
+    /// With --each: print the table as JSON, and nothing else
+    #[arg(long, requires = "each")]
+    pub json: bool,
+
+    /// How long a host may take to answer
+    #[arg(long, value_name = "TIME", default_value = "10s")]
+    connect_timeout: Span,
+
+    #[command(flatten)]
+    pub work: Work,
+
+    #[command(flatten)]
+    signing: SigningFlags,
+
+    /// Don't sign it
+    #[arg(long, help_heading = "Signing")]
+    unsigned: bool,
+}
+
+pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
+    sender.client.connect_timeout = arguments.connect_timeout.0;
+    if let Some(file) = arguments.each.clone() {
+        // With no host to name, the one word that is given is the agent.
+        ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
+        arguments.work.agent = arguments.host.take().map(PathBuf::from);
+        let hosts = read_hosts(&file)?;
+        sender.client.may_ask = false;
+        return fanout::send(&pack(&arguments, &sender)?, &hosts, &arguments);
+    }
+    let host: Destination =
+        arguments.host.as_ref().context("name a host, or give --each HOSTS_FILE")?.parse()?;
+    let packed = pack(&arguments, &sender)?;
+    let work = &arguments.work;
+    let is_labelled = work.command.is_empty() && !work.quiet;
+    let refused = |why: &anyhow::Error| {
+        drop(work.results.write_report(&Report::refusal(None, &host.to_string(), why)))
+    };
+    if let Some(program) = packed.program() {
+        let mut printer = match is_labelled {
+            true => Printer::among_many(host.to_string(), false),
+            false => Printer::plain(work.quiet),
+        };
+        let end = packed.bootstrap(program, &host, &mut printer).inspect_err(refused)?;
+        printer.deliver(&end, &work.results, Some(&packed.archive()?))?;
+        return Ok(show::ending(&end, work.quiet));
+    }
+    let mut progress = Progress::new(work.quiet);
+    let handed = packed.submit(&host, &mut |sent, size| progress.show(sent, size));
+    progress.clear();
+    let id = handed.inspect_err(refused)?;
+    if arguments.detach {
+        return Ok(print(format!("{id}\n")).map(|()| 0)?);
+    }
+
+    let mut printer = if is_labelled {
+        Printer::labelled()
+    } else {
+        Printer::plain(work.quiet || !work.command.is_empty())
+    };
+    printer.note(&format!("journey {id}"));
+    let end = packed.wait(&host, &id, &mut printer)?;
+    printer.deliver(&end, &work.results, Some(&packed.archive()?))?;
+    let status = show::ending(&end, work.quiet);
+    if arguments.rm {
+        packed.remove(&host, &id)?;
+    }
+    Ok(status)
+}
+
+fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> {
+    let work = &arguments.work;
+    ensure!(work.agent.is_some() == work.command.is_empty(), "name an agent, or give -- COMMAND");
+    work.results.prepare()?;
+    let route = match arguments.bootstrap {
+        true => Route::Bootstrap(Program::beside_us()?),
+        false => Route::Journey {
+            signing: (!arguments.unsigned).then(|| arguments.signing.signing()),
+            to_many: arguments.each.is_some(),
+        },
+    };
+    let stdin =
+        (!work.command.is_empty() && !io::stdin().is_terminal()).then(read_stdin).transpose()?;
+    let job = Job {
+        name: work.envelope("").name,
+        command: work.command.clone(),
+        requests: work.flags.requests(),
+        quiet: work.quiet,
+        wants_files: work.results.wants_files(),
+    };
+    let packed =
+        Packed::new(sender, job, &Source { stdin: stdin.as_ref(), ..work.source() }, route)?;
+    signals::catch_interrupts();
+    Ok(packed)
+}
+
+/// All of it, since the command may wait in a queue, or run again after a crash.
+fn read_stdin() -> Result<File> {
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut copy, mut hint) = (temporary_file()?, Some(Instant::now() + Duration::from_secs(3)));
+    let watch = &mut || {
+        if hint.take_if(|due| Instant::now() > *due).is_some() {
+            say(
+                "reading standard input to its end, to send it along; add </dev/null if there is none",
+            );
+        }
+        Ok(())
+    };
+    io::copy(
+        &mut Timed { file: &stdin, patience: Duration::MAX, watch }.take(MAX_ARCHIVE.0 + 1),
+        &mut copy,
+    )?;
+    copy.rewind()?;
+    Ok(copy)
+}

@@ -1,0 +1,162 @@
+//! Prints a journey's output as it comes, and then its result.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Seek, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use dago_agent::Report;
+use dago_client::{Finished, Observer};
+use dago_common::text::{printable, say};
+use dago_common::wait;
+use dago_wire::frames::Kind;
+use rustix::event::PollFlags;
+
+use super::options::Results;
+
+/// A longer line is broken, so that a label's turn always comes.
+const LONGEST_LINE: usize = 64 << 10;
+
+pub struct Printer {
+    quiet: bool,
+    /// Whether each line gets its host's name, and is made safe for a terminal.
+    labelled: bool,
+    hidden: bool,
+    /// A label that stays the same wherever the agent goes.
+    fixed_label: Option<String>,
+    host: String,
+    /// The unfinished lines of standard output and standard error.
+    partial: [Vec<u8>; 2],
+}
+
+impl Printer {
+    /// Passes output on byte for byte, and says when the host changes.
+    pub fn plain(quiet: bool) -> Self {
+        let (host, partial) = Default::default();
+        Self { quiet, labelled: false, hidden: false, fixed_label: None, host, partial }
+    }
+
+    pub fn labelled() -> Self {
+        Self { labelled: true, ..Self::plain(false) }
+    }
+
+    /// For one of many journeys that run side by side.
+    pub fn among_many(fixed_label: String, hidden: bool) -> Self {
+        Self { fixed_label: Some(fixed_label), hidden, quiet: hidden, ..Self::labelled() }
+    }
+
+    fn label(&self) -> &str {
+        self.fixed_label.as_ref().unwrap_or(&self.host)
+    }
+
+    /// Writes the files and the report that were asked for, and prints the result.
+    pub fn deliver(
+        &self,
+        finished: &Finished,
+        results: &Results,
+        fixed_labelal: Option<&File>,
+    ) -> Result<()> {
+        let written = finished
+            .archive()
+            .map_or(Ok(()), |archive| results.write_files(archive, fixed_labelal));
+        let report = finished.report.clone();
+        results.write_report(&written.as_ref().err().into_iter().fold(report, Report::failed))?;
+        written?;
+        print_result(finished.result()?, self.labelled)
+    }
+
+    fn write_lines(&mut self, stream: usize, length: usize) -> io::Result<()> {
+        let bytes: Vec<u8> = self.partial[stream].drain(..length).collect();
+        let label = printable(self.label());
+        let text = String::from_utf8_lossy(&bytes);
+        let lines: String =
+            text.lines().map(|line| format!("{label} | {}\n", printable_line(line))).collect();
+        if self.hidden { Ok(()) } else { write(stream, lines.as_bytes()) }
+    }
+}
+
+impl Observer for Printer {
+    fn output(&mut self, kind: Kind, bytes: &[u8]) -> io::Result<()> {
+        match kind {
+            Kind::Host => {
+                self.end_of_output()?;
+                self.host = String::from_utf8_lossy(bytes).chars().take(64).collect();
+                if !self.labelled {
+                    self.note(&format!("on {}", self.host));
+                }
+            }
+            Kind::Note => {
+                self.note(&format!("{}: {}", self.label(), String::from_utf8_lossy(bytes)))
+            }
+            _ => {
+                let stream = usize::from(kind == Kind::Stderr);
+                if !self.labelled {
+                    return write(stream, bytes);
+                }
+                self.partial[stream].extend(bytes);
+                let whole = match self.partial[stream].iter().rposition(|&byte| byte == b'\n') {
+                    Some(end) => end + 1,
+                    None if self.partial[stream].len() > LONGEST_LINE => self.partial[stream].len(),
+                    None => 0,
+                };
+                self.write_lines(stream, whole)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn end_of_output(&mut self) -> io::Result<()> {
+        (0..2).try_for_each(|stream| self.write_lines(stream, self.partial[stream].len()))
+    }
+
+    fn note(&self, words: &str) {
+        if !self.quiet {
+            say(words);
+        }
+    }
+
+    fn warn(&self, words: &str) {
+        say(words);
+    }
+
+    fn check_open(&self) -> io::Result<()> {
+        // sshd sends no signal when its client goes. Only the pipe shows it.
+        match wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO)? {
+            true => Err(ErrorKind::BrokenPipe.into()),
+            false => Ok(()),
+        }
+    }
+}
+
+fn printable_line(line: &str) -> String {
+    line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
+}
+
+fn write(stream: usize, bytes: &[u8]) -> io::Result<()> {
+    if stream == 0 { super::print(bytes) } else { io::stderr().write_all(bytes) }
+}
+
+/// Prints `agent.result`: byte for byte, unless it is to be `guarded` and goes to a terminal.
+pub fn print_result(mut result: impl Read, guarded: bool) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    let written = if guarded && stdout.is_terminal() {
+        let mut lines = BufReader::new(result).split(b'\n');
+        lines.try_for_each(|line| {
+            writeln!(stdout, "{}", printable_line(&String::from_utf8_lossy(&line?)))
+        })
+    } else {
+        io::copy(&mut result, &mut stdout).map(drop)
+    };
+    match written.and_then(|()| stdout.flush()) {
+        // Whoever reads has seen enough.
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
+}
+
+pub fn print_archive(finished: &Finished) -> Result<()> {
+    let (mut archive, mut stdout) = (finished.archive().context("no archive came")?, io::stdout());
+    archive.rewind()?;
+    io::copy(&mut archive, &mut stdout)?;
+    Ok(stdout.flush()?)
+}
