@@ -1,15 +1,14 @@
-/* Preloaded into a host's processes. It kills the one that makes the host's Nth change to its
- * spool, just before the change. The file $CRASH_AT is N bytes long and shrinks by one at each. */
+/* Linked into a host's processes. It kills the one that makes the host's Nth change to its
+ * spool, just before the change. The file COUNTER is N bytes long and shrinks by one at each. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 static int is_due(void) {
-    int counter = open(getenv("CRASH_AT"), O_RDWR | O_CLOEXEC);
+    int counter = open(COUNTER, O_RDWR | O_CLOEXEC);
     if (counter < 0) return 0;
     flock(counter, LOCK_EX);
     off_t left = lseek(counter, 0, SEEK_END);

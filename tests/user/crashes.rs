@@ -8,18 +8,17 @@ fn crash_at_each_step(victim: &str, visits: usize) -> usize {
     let (lab, gate) = (Lab::new(), Gate::new());
     gate.open();
     lab.write("crash_at.c", include_str!("crash_at.c"));
-    lab.bash("cc -Wall -Werror -shared -fPIC -o crash_at.so crash_at.c").ok();
-    // Nothing can be preloaded into the static program.
-    lab.bash("ln -s \"$(command -v dago)\" dago-run").ok();
-    let root = lab.at("");
-    let preload = format!(
-        "SetEnv LD_PRELOAD={root}crash_at.so CRASH_AT={root}counter
-         ForceCommand exec {root}dago-run --home {root}{victim}"
-    );
+    // Workers take no library from the environment, and the static program can't take one at all.
+    lab.bash(
+        r#"cc -Wall -Werror -shared -fPIC "-DCOUNTER=\"$PWD/counter\"" -o crash_at.so crash_at.c &&
+           cp "$(command -v dago)" dago-run && patchelf --add-needed "$PWD/crash_at.so" dago-run"#,
+    )
+    .ok();
+    let crashing = format!("ForceCommand exec {0}dago-run --home {0}{victim}", lab.at(""));
     let hosts = ["a", "b"].map(|name| {
         lab.build_host(name)
             .tier(&gate.tier())
-            .sshd(if name == victim { &preload } else { "" })
+            .sshd(if name == victim { &crashing } else { "" })
             .start()
     });
     let onward = "[ $DAGO_HOST = a ] && to=b || to=a; go --wait 1h $to";
@@ -31,7 +30,7 @@ fn crash_at_each_step(victim: &str, visits: usize) -> usize {
     for step in 1.. {
         lab.write("counter", vec![0; step]);
         let id = lab.dago(&["send", "--detach", "a", "agent"]).line();
-        // The processes that recovery starts have no preload, so first the others have their turn.
+        // The processes that recovery starts lack the library, so first the others have their turn.
         until("the crash came, or the journey ended", || {
             lab.read("counter").is_empty()
                 || hosts.iter().all(|host| host.spool("tickets").is_empty())

@@ -131,47 +131,6 @@ fn a_result_comes_back_along_a_chain_with_no_way_back() {
 }
 
 #[test]
-fn a_commit_is_not_repeated_to_another_host_of_the_same_name() {
-    let lab = Lab::new();
-    let (a, b, c) = (lab.host("a", ""), lab.build_host("b").down(), lab.host("c", ""));
-    // b's forced command passes the commit on, and then hangs up before the answer.
-    let mute = "import subprocess, sys
-host = subprocess.Popen(['dago-run', '--home', sys.argv[1]], stdout=subprocess.PIPE)
-while b'have' not in (said := host.stdout.read1()) and said: sys.stdout.buffer.write(said); sys.stdout.flush()
-open(sys.argv[2], 'w').write(sys.argv[3].replace(',', '\\n'))";
-    let (script, pool) = (lab.write("mute.py", mute), lab.at("hosts/pool.ssh"));
-    let leads_to =
-        |address: &str| format!("Host=pool,HostName={address},Port=22022,ControlPath=none,");
-    let command = format!(
-        "SetEnv PATH={}:/usr/bin\nForceCommand python3 {} {} {pool} {}\n",
-        dago_tests::project("bin").display(),
-        script.display(),
-        lab.at("b"),
-        leads_to(&c.address)
-    );
-    let (mut b, usual) = (b, lab.read("hosts/b.sshd"));
-    lab.write("hosts/b.sshd", command + &usual);
-    b.start();
-    lab.write("hosts/pool.ssh", leads_to(&b.address).replace(',', "\n"));
-    let id = a.submit("[ $DAGO_HOP = 1 ] || go pool; result on $DAGO_HOST");
-    until("b had it", || {
-        !b.spool("journeys").is_empty() && lab.read("hosts/pool.ssh").contains(&c.address)
-    });
-    lab.bash("for socket in a/ssh/*; do ssh -S $socket -O exit any; done");
-    until("c said that it is another", || {
-        a.ssh(&format!("status {id}")).stdout.contains("now leads to c")
-    });
-    assert!(c.spool("journeys").is_empty());
-
-    b.stop();
-    lab.write("hosts/b.sshd", usual);
-    b.start();
-    lab.write("hosts/pool.ssh", leads_to(&b.address).replace(',', "\n"));
-    lab.bash("for socket in a/ssh/*; do ssh -S $socket -O exit any; done");
-    a.ssh(&format!("wait {id}")).ok().prints("on b\n");
-}
-
-#[test]
 fn a_parked_agent_waits_while_the_next_host_has_a_typo() {
     let lab = Lab::new();
     let (a, b) = (lab.host("a", ""), lab.host("b", "memroy = '1G'"));

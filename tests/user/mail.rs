@@ -122,3 +122,17 @@ fn mail_that_can_not_go_out_waits_even_through_a_crash() {
     until("the visit retired", || host.spool("tickets").is_empty());
     assert_eq!(server.mails().len(), 1);
 }
+
+#[test]
+fn only_the_last_words_of_a_failing_sendmail_are_kept() {
+    let lab = Lab::new();
+    let (host, _server) = host_with_mail(&lab);
+    lab.write(
+        "sendmail",
+        "#!/bin/sh\nexec >&2; yes noise | head -n 500000; echo the cause; exit 1",
+    );
+    lab.bash("chmod +x sendmail").ok();
+    host.submit("mail_result ada@example.org");
+    until("the cause was noted", || lab.read("penne/spool/errors.log").contains("the cause"));
+    assert!(lab.read("penne/spool/errors.log").len() < 2000);
+}

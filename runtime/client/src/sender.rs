@@ -106,9 +106,7 @@ impl Sender {
             many => bail!("{} journeys start with {prefix:?}; give more of the ID", many.len()),
         }
         match self.own_host()? {
-            Some(host)
-                if child.is_some() || !host.matching(&Caller::Account, prefix)?.is_empty() =>
-            {
+            Some(host) if child.is_some() || host.knows(&Caller::Account, prefix)? => {
                 Ok((Journeys::own(host), prefix.to_owned()))
             }
             _ => bail!(

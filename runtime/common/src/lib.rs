@@ -5,12 +5,14 @@
 
 pub mod confined;
 pub mod disk;
+pub mod environment;
 pub mod grants;
 pub mod lookup;
 pub mod parallel;
 pub mod paths;
 pub mod random;
 pub mod sha256;
+pub mod tail;
 pub mod text;
 pub mod units;
 pub mod wait;

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 
 /// How often a [`Watch`] is called during a wait.
 const BEAT: Duration = Duration::from_millis(20);
+/// The patience that a partner earns with each byte, which makes 1,000 a second enough.
+const EARNED: Duration = Duration::from_millis(1);
 
 /// Called while we wait. An error ends the wait.
 pub type Watch<'a> = &'a mut dyn FnMut() -> io::Result<()>;
@@ -52,7 +54,11 @@ pub struct Timed<'a> {
     pub watch: Watch<'a>,
 }
 
-impl Timed<'_> {
+impl<'a> Timed<'a> {
+    pub fn paced(self) -> Paced<'a> {
+        Paced { most: self.patience, timed: self }
+    }
+
     fn when_ready(
         &mut self,
         flags: PollFlags,
@@ -86,5 +92,77 @@ impl Write for Timed<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+/// A [`Timed`] file that also gives up on a partner who trickles. All its waits draw on one
+/// patience, which only the bytes that move fill up again.
+pub struct Paced<'a> {
+    timed: Timed<'a>,
+    most: Duration,
+}
+
+impl Paced<'_> {
+    /// For a partner that has shown good cause for its slowness.
+    pub fn renew(&mut self) {
+        self.timed.patience = self.most;
+    }
+
+    fn transfer(
+        &mut self,
+        step: impl FnOnce(&mut Timed) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let (start, patience) = (Instant::now(), self.timed.patience);
+        let count = step(&mut self.timed).map_err(|error| {
+            if start.elapsed() < patience || error.kind() != ErrorKind::TimedOut {
+                return error;
+            }
+            let seconds = self.most.as_secs();
+            io::Error::new(error.kind(), format!("next to nothing moved for {seconds} seconds"))
+        })?;
+        let left = (patience + EARNED * count as u32).saturating_sub(start.elapsed());
+        self.timed.patience = left.min(self.most);
+        Ok(count)
+    }
+}
+
+impl Read for Paced<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.transfer(|timed| timed.read(buffer))
+    }
+}
+
+impl Write for Paced<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.transfer(|timed| timed.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    /// Reads 40 pieces of `size`, each of which is written only after the reader has waited for it.
+    fn read_slow_pieces(size: usize) -> io::Result<()> {
+        let (output, mut input) = io::pipe()?;
+        let watch = &mut || {
+            std::thread::sleep(Duration::from_millis(50));
+            input.write_all(&vec![0; size])
+        };
+        let file = &File::from(OwnedFd::from(output));
+        let mut paced = Timed { file, patience: Duration::from_secs(1), watch }.paced();
+        paced.read_exact(&mut vec![0; 40 * size])
+    }
+
+    #[test]
+    fn a_trickle_runs_out_of_patience_and_a_slow_stream_does_not() {
+        assert_eq!(read_slow_pieces(1).unwrap_err().kind(), ErrorKind::TimedOut);
+        read_slow_pieces(4000).unwrap();
     }
 }

@@ -23,7 +23,7 @@ use crate::journey::{arrival, protocol, serve};
 pub const VERBS: [&str; 10] =
     ["run", "submit", "status", "wait", "fetch", "kill", "rm", "trail", "ls", "info"];
 
-/// How long an upload may stall while it holds a place in the queue.
+/// How long an upload may stall or trickle while it holds a place in the queue.
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Reads and answers what a person has typed. Both return the exit status.
@@ -63,8 +63,10 @@ pub fn serve(host: Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let watch = &mut || Ok(());
-    let mut input =
-        BufReader::with_capacity(64 << 10, Timed { file: &stdin, patience: PATIENCE, watch });
+    let mut input = BufReader::with_capacity(
+        64 << 10,
+        Timed { file: &stdin, patience: PATIENCE, watch }.paced(),
+    );
     if command == protocol::COMMAND {
         return serve::converse(opened, input, stdout).map(|()| 0);
     }

@@ -124,12 +124,14 @@ pub fn clone(
 }
 
 /// Starts `command` so that it outlives us: in a session of its own, as no child of ours, and with
-/// no descriptor but its standard streams.
+/// no descriptor but its standard streams. It gets the usual umask and signals, whatever ours are.
 pub fn spawn_detached(command: &mut Command) -> io::Result<()> {
     // SAFETY: between fork and exec this makes only async-signal-safe calls.
     unsafe {
         command.pre_exec(|| {
             rustix::process::setsid()?;
+            libc::umask(0o022);
+            crate::signals::reset();
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             match libc::fork() {
                 -1 => Err(io::Error::last_os_error()),

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dago_common::disk::make_private_folder;
+use dago_common::environment::{self, Variables};
 use dago_common::sha256;
 use dago_common::wait::{self, Watch};
 
@@ -18,6 +19,17 @@ use crate::{Destination, Fault, FaultKind, Link};
 
 /// ssh adds a suffix of its own, and the whole must fit a socket's address.
 const MAX_CONTROL_PATH: usize = 90;
+
+/// Where ssh gets its environment, and so whose ssh-agent it may use.
+#[derive(Debug, Clone)]
+enum Environment {
+    /// The same for all the host's work.
+    Fixed,
+    /// That of this process.
+    Inherited,
+    /// The fixed one, with some of a person's variables.
+    With(Variables),
+}
 
 #[derive(Debug, Clone)]
 pub struct Client {
@@ -30,6 +42,7 @@ pub struct Client {
     /// Whether ssh may ask for a passphrase or about a new host key.
     pub may_ask: bool,
     keeps_warm: bool,
+    environment: Environment,
     /// What [`Self::settings`] has found.
     settings: Arc<Mutex<BTreeMap<Destination, Vec<u8>>>>,
 }
@@ -44,16 +57,35 @@ impl Client {
             for_person: false,
             may_ask: false,
             keeps_warm: true,
+            environment: Environment::Fixed,
             settings: Arc::default(),
         }
     }
 
     pub fn for_person(self) -> Self {
-        Self { for_person: true, may_ask: true, ..self }
+        Self { for_person: true, may_ask: true, ..self.in_our_environment() }
+    }
+
+    /// For work that the account does in front of its user, whose ssh-agent then counts.
+    pub fn in_our_environment(self) -> Self {
+        Self { environment: Environment::Inherited, ..self }
+    }
+
+    /// For work that such a user has left behind. No `variables` change nothing.
+    pub fn with_variables(self, variables: &Variables) -> Self {
+        match variables.is_empty() {
+            true => self,
+            false => Self { environment: Environment::With(variables.clone()), ..self },
+        }
     }
 
     fn ssh(&self, to: &Destination) -> Command {
         let mut ssh = Command::new("ssh");
+        match &self.environment {
+            Environment::Fixed => ssh.env_clear().envs(environment::fixed()),
+            Environment::Inherited => &mut ssh,
+            Environment::With(more) => ssh.env_clear().envs(environment::fixed()).envs(more),
+        };
         if let Some(config) = &self.config {
             ssh.arg("-F").arg(config);
         }
@@ -104,11 +136,11 @@ impl Client {
         ];
         options.extend((!self.may_ask).then(|| "BatchMode=yes".into()));
         options.extend((!self.for_person).then(|| "StrictHostKeyChecking=yes".into()));
-        if !self.keeps_warm {
-            options.push("ControlPath=none".into());
-        } else if let Some(socket) = self.control_path(to) {
+        if let Some(socket) = self.control_path(to).filter(|_| self.keeps_warm) {
             let path = format!("ControlPath=\"{socket}\"");
             options.extend([path, "ControlMaster=auto".into(), "ControlPersist=60".into()]);
+        } else if !self.keeps_warm || matches!(self.environment, Environment::Fixed) {
+            options.push("ControlPath=none".into());
         }
         let mut ssh = self.ssh(to);
         ssh.args(["-T", "-a", "-x"]).args(options.iter().flat_map(|option| ["-o", option]));
@@ -129,16 +161,22 @@ impl Client {
     }
 
     /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
-    /// them takes effect at once. `None` leaves the matter to those settings.
+    /// them takes effect at once, and on the environment, so that nobody gets another's login.
+    /// `None` leaves the matter to a person's settings.
     fn control_path(&self, to: &Destination) -> Option<String> {
         let settings = match &self.config {
             Some(config) if !self.for_person => fs::read(config).ok()?,
             _ => self.settings(to)?,
         };
-        if settings.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"controlpath ")) {
-            return None;
-        }
-        let digest = sha256::of([settings, format!("{to} {}", self.for_person).into()].concat());
+        let mut lines = settings.split(|&byte| byte == b'\n');
+        let login = match &self.environment {
+            Environment::Fixed => None,
+            _ if lines.any(|line| line.starts_with(b"controlpath ")) => return None,
+            Environment::Inherited => Some(environment::for_ssh()),
+            Environment::With(variables) => Some(variables.clone()),
+        };
+        let caller = format!("{to} {} {login:?}", self.for_person);
+        let digest = sha256::of([settings, caller.into()].concat());
         let path = self.connections.join(&digest[..16]);
         let usable =
             |path: &&str| path.len() <= MAX_CONTROL_PATH && !path.contains(['%', '"', '$', '\\']);

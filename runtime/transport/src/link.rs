@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Child;
 use std::time::Duration;
 
-use dago_common::disk::in_memory;
+use dago_common::tail::Tail;
 use dago_common::wait::{self, Timed, Watch};
 
 use crate::master::Session;
@@ -27,6 +27,8 @@ pub enum FaultKind {
     Closed,
     /// No route, no answer, no such name, or a key that is not accepted.
     Unreachable,
+    /// The host is there, but drags the conversation out.
+    Stalled,
     /// The host said no, and would again.
     Refused,
     /// The host keeps no such journey for this caller.
@@ -77,12 +79,12 @@ impl Carrier {
 /// A command that runs on a host. Dropping it ends the session.
 pub struct Link {
     pub to: Destination,
-    client: Client,
+    client: Box<Client>,
     carrier: Carrier,
     input: File,
     output: File,
     /// What ssh and the remote program wrote to standard error.
-    log: File,
+    log: Tail,
 }
 
 impl Link {
@@ -92,12 +94,13 @@ impl Link {
         to: &Destination,
         start: impl FnOnce([BorrowedFd; 3]) -> io::Result<Carrier>,
     ) -> anyhow::Result<Self> {
-        let ((stdin, output), (input, stdout), log) = (io::pipe()?, io::pipe()?, in_memory()?);
+        let ((stdin, output), (input, stdout)) = (io::pipe()?, io::pipe()?);
+        let (log, stderr) = Tail::new()?;
         let [input, output]: [OwnedFd; 2] = [input.into(), output.into()];
         rustix::io::ioctl_fionbio(&input, true)?;
         rustix::io::ioctl_fionbio(&output, true)?;
-        let carrier = start([stdin.as_fd(), stdout.as_fd(), log.as_fd()])?;
-        let (to, client) = (to.clone(), client.clone());
+        let carrier = start([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
+        let (to, client) = (to.clone(), client.clone().into());
         Ok(Self { to, client, carrier, input: input.into(), output: output.into(), log })
     }
 
@@ -114,10 +117,9 @@ impl Link {
         self.carrier.exit_status()
     }
 
+    /// The end of the command's standard error, for a link that is done with.
     pub fn log(&mut self) -> String {
-        let mut log = Vec::new();
-        let _ = self.log.rewind().and_then(|()| (&self.log).take(1 << 20).read_to_end(&mut log));
-        String::from_utf8_lossy(&log).into_owned()
+        self.log.finish().to_owned()
     }
 
     /// Explains an `error` of reading or writing by what ssh said.
@@ -134,12 +136,14 @@ impl Link {
             return Fault { kind: FaultKind::Unreachable, why };
         }
         if !ended {
-            return Fault { kind: FaultKind::Unreachable, why: format!("lost {to}: {error}") };
+            let is_late = error.kind() == ErrorKind::TimedOut;
+            let kind = if is_late { FaultKind::Stalled } else { FaultKind::Unreachable };
+            return Fault { kind, why: format!("lost {to}: {error}") };
         }
         let (status, log) = (self.exit_status(), self.log());
         let tells = |line: &&str| !line.is_empty() && !IDLE.iter().any(|idle| line.contains(idle));
         let words: Vec<&str> = log.lines().map(str::trim).filter(tells).collect();
-        let words = words[words.len().saturating_sub(2)..].join("; ");
+        let words = format!("{:.1000}", words[words.len().saturating_sub(2)..].join("; "));
         let said = |signs: &[&str]| signs.iter().any(|sign| log.contains(sign));
         let (kind, why) = match status {
             Some(127) => (

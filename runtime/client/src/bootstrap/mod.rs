@@ -44,7 +44,7 @@ pub(crate) fn run(
     let watch = &mut until_interrupted;
     // A host that refuses stops reading, and its answer has the cause.
     let sent = stream::send(link.writer(watch), job)
-        .and_then(|()| stream::send_file(link.writer(watch), archive))
+        .and_then(|()| stream::send_file(link.writer(watch).paced(), archive))
         .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
     let ending = match sent {
         Ok(()) => read_answers(BufReader::new(link.reader(watch)), observer)?,

@@ -11,12 +11,12 @@ use dago_common::disk;
 use dago_common::units::{Size, Time};
 use dago_wire::frames::{Log, MAX_LOG};
 
-use super::protocol::Reply;
+use super::settlement::{History, Settled};
 use super::{dispatch, drain, removal};
 use crate::Host;
 use crate::admission::{Received, Submitter};
 use crate::audit::Kind;
-use crate::spool::{KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
+use crate::spool::{BLOCK, KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
 
 /// What must stay free on the disk, so that accepted agents can finish.
 const DISK_RESERVE: u64 = 16 << 20;
@@ -54,6 +54,10 @@ pub struct Arrival<'a> {
     sender: Key,
     metadata: Metadata,
     came_whole: bool,
+    /// Of the archive and the output, as far as they are known.
+    bytes: u64,
+    /// What its record and its folder take besides.
+    overhead: u64,
     ticket: Option<Ticket>,
 }
 
@@ -68,7 +72,7 @@ pub fn submit(host: &Host, sender: Key, name: &str, archive: impl Read) -> Resul
         let earlier = earlier_answer(host, &host.spool.lock()?, &arrival.envelope)?;
         ensure!(earlier.is_none(), Replayed(id.clone()));
         match arrival.accept()? {
-            Reply::Never { why } => bail!(why),
+            Settled::Never(why) => bail!(why),
             _ => Ok(id),
         }
     });
@@ -80,21 +84,20 @@ pub fn submit(host: &Host, sender: Key, name: &str, archive: impl Read) -> Resul
 }
 
 /// The answer that this host has already given for a hop, if it has. No policy can change it.
-pub(super) fn earlier_answer(host: &Host, _: &Lock, envelope: &Envelope) -> Result<Option<Reply>> {
+pub(super) fn earlier_answer(
+    host: &Host,
+    _: &Lock,
+    envelope: &Envelope,
+) -> Result<Option<Settled>> {
     let (id, journey) = (envelope.id(), host.spool.journey(&envelope.id()));
     if host.spool.is_spent(&id) {
-        return Ok(Some(Reply::Never { why: Replayed(id).to_string() }));
+        return Ok(Some(Settled::Never(Replayed(id).to_string())));
     }
-    let answer = match journey.never(envelope.hop)? {
-        Some(why) => Reply::Never { why },
-        // A later visit could only have come of this one.
-        None if journey.hops()?.last() >= Some(&envelope.hop) => {
-            Reply::Have { id, host_id: host.spool.host_id()?.clone() }
-        }
-        None => return Ok(None),
-    };
-    journey.sync()?;
-    Ok(Some(answer))
+    let promise = journey.promise(envelope.hop)?.map(|promise| promise.why);
+    let history = History { promise, last_visit: journey.hops()?.pop() };
+    let answer = history.answer(envelope.hop, host.spool.host_id()?);
+    answer.is_some().then(|| journey.sync()).transpose()?;
+    Ok(answer)
 }
 
 impl<'a> Arrival<'a> {
@@ -110,6 +113,8 @@ impl<'a> Arrival<'a> {
         })?;
         let arrival = Self {
             host,
+            bytes,
+            overhead: ticket.label.bytes - bytes,
             envelope,
             sender,
             metadata: Metadata::default(),
@@ -117,7 +122,7 @@ impl<'a> Arrival<'a> {
             ticket: Some(ticket),
         };
         // Only now that it has a ticket, so that a drain either refuses it or waits for it.
-        drain::require_open(&host).map(|()| arrival)
+        drain::require_open(host).map(|()| arrival)
     }
 
     fn create(&self, part: Part) -> Result<File> {
@@ -131,13 +136,17 @@ impl<'a> Arrival<'a> {
         let most = submitter.tier(host, &self.envelope)?.1.storage();
         let is_new_agent = self.envelope.command.is_empty() && self.envelope.hop == 0;
         let contents = scan::scan_with(input, &file, most, is_new_agent, &mut |bytes| {
-            let is_kept = self.ticket.as_ref().is_some_and(|ticket| bytes <= ticket.label.bytes);
-            if is_kept { Ok(()) } else { self.keep_room(bytes + bytes / 16 + 16_384) }
+            if bytes <= self.bytes { Ok(()) } else { self.keep_room(bytes + bytes / 16 + 16_384) }
         });
         let contents = contents.map_err(explain_full_disk)?;
         dago_sys::start_writing_out(&file);
+        let had_header = self.envelope.header.is_some();
         Received { metadata: self.metadata, came_whole: self.came_whole, .. } =
             submitter.receive(host, &mut self.envelope, &file, &contents)?;
+        if self.envelope.header.is_some() != had_header {
+            self.overhead = overhead(&self.envelope)?;
+        }
+        self.overhead += serde_json::to_vec(&self.metadata)?.len() as u64;
         let (id, ticket) = (self.envelope.id(), self.ticket.as_mut().context("no ticket")?);
         if ticket.label.id != id {
             ticket.rename(&host.spool.lock()?, Label { id, ..ticket.label.clone() })?;
@@ -153,7 +162,7 @@ impl<'a> Arrival<'a> {
     pub fn store_output(&mut self, input: impl Read) -> Result<()> {
         let mut file = self.create(Part::Output)?;
         let ticket = self.ticket.as_ref().context("no ticket")?;
-        let most = MAX_LOG.min(ticket.label.bytes);
+        let most = MAX_LOG.min(self.bytes);
         let length = io::copy(&mut input.take(most + 1), &mut file)
             .map_err(|error| explain_full_disk(error.into()))?;
         ensure!(
@@ -177,17 +186,18 @@ impl<'a> Arrival<'a> {
     /// Changes the room that is kept for it, if the bounds and the disk allow.
     fn keep_room(&mut self, bytes: u64) -> Result<()> {
         let (spool, ticket) = (&self.host.spool, self.ticket.as_mut().context("no ticket")?);
-        let lock = spool.lock()?;
+        let (lock, room) = (spool.lock()?, bytes + self.overhead);
         let mut others = spool.tickets(&lock)?;
         others.retain(|other| other.stamp != ticket.label.stamp);
-        check_size(self.host, &lock, &others, &ticket.label.sender, bytes)?;
-        let more = bytes.saturating_sub(ticket.label.bytes);
+        check_size(self.host, &lock, &others, &ticket.label.sender, room)?;
+        let more = room.saturating_sub(ticket.label.bytes);
         ensure!(more == 0 || spool.free_bytes()? >= more + DISK_RESERVE, full_disk());
-        Ok(ticket.relabel(&lock, Stage::Incoming, bytes)?)
+        self.bytes = bytes;
+        Ok(ticket.relabel(&lock, Stage::Incoming, room)?)
     }
 
     /// The point of no return. Answers "have" or "never".
-    pub fn accept(mut self) -> Result<Reply> {
+    pub fn accept(mut self) -> Result<Settled> {
         let (host, id, hop) = (self.host, self.envelope.id(), self.envelope.hop);
         let lock = host.spool.lock()?;
         // The same offer may have come twice at once.
@@ -197,7 +207,7 @@ impl<'a> Arrival<'a> {
         let journey = host.spool.journey(&id);
         // From here on a failure leaves the ticket, for the dispatcher to hold against the record.
         let ticket = self.ticket.take().context("no ticket")?;
-        let Label { stamp, bytes, .. } = ticket.label;
+        let (stamp, bytes) = (ticket.label.stamp, self.bytes);
         let mut record = Record::new(self.envelope.clone(), self.metadata.clone(), stamp);
         if let Some(earlier) = journey.latest_as::<KnownPeers>()? {
             (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
@@ -215,7 +225,7 @@ impl<'a> Arrival<'a> {
         journey.save(&record)?;
         let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": bytes});
         host.audit(&record.envelope, record.sender).record(Kind::Arrival, detail);
-        Ok(Reply::Have { id, host_id: host.spool.host_id()?.clone() })
+        Ok(Settled::Have { host_id: host.spool.host_id()?.clone() })
     }
 }
 
@@ -229,9 +239,15 @@ impl Drop for Arrival<'_> {
     }
 }
 
-/// A ticket, if every bound leaves room for one more visit of `bytes`.
+/// What a visit takes besides its files: its record, its folder, and the ends of blocks.
+fn overhead(envelope: &Envelope) -> Result<u64> {
+    Ok(serde_json::to_vec(envelope)?.len() as u64 + 4 * BLOCK)
+}
+
+/// A ticket, if every bound leaves room for one more visit whose files have `bytes`.
 pub(super) fn reserve(host: &Host, envelope: &Envelope, bytes: u64) -> Result<Ticket> {
     let (config, sender) = (&host.config, Sender::of(&envelope.owner));
+    let bytes = bytes.saturating_add(overhead(envelope)?);
     let lock = host.spool.lock()?;
     let tickets = host.spool.tickets(&lock)?;
     let (running, waiting): (Vec<_>, Vec<_>) =

@@ -53,6 +53,7 @@ impl Session<'_, '_> {
             ..self.record.clone()
         };
         conclusion::note_permissions(self.visit, &mut child);
+        child.keep_login();
         child.envelope.name = format!("child of {:.40}", self.record.name());
         let (files, inherits) = (&baseline.files.clone(), self.trust.signer.is_some());
         let (report, birth) = (

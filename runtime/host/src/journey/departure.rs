@@ -1,19 +1,25 @@
 //! Getting an agent that has left the jail to its next host.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dago_common::units::Time;
-use dago_transport::{Destination, FaultKind, Link};
+use dago_common::wait::until_interrupted;
+use dago_transport::{Destination, Fault, Link};
 
-use super::handover::{self, Backoff, Offered, Outgoing, Settled};
+use super::handover::{self, Backoff, Offered, Outgoing};
+use super::protocol;
+use super::settlement::{Standing, Step};
 use super::worker::Worker;
 use crate::audit::Kind;
 use crate::spool::{Part, Pointer, Record, State};
 use crate::visit::Visit;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a host may take to settle the hop of a killed agent. It is longer than ssh takes to
+/// find that a host is down.
+const KILL_GRACE: Duration = Duration::from_secs(30);
 
 /// Makes `record` the departure record. It must be on disk before the commit is said.
 pub(super) fn begin(record: &mut Record, to: &Destination, host_id: String) {
@@ -29,105 +35,110 @@ impl Worker<'_> {
             finish();
             return Ok(());
         };
-        self.commit(link, finish)
+        let (to, mut watch) = (link.to.clone(), self.watch());
+        let watch = &mut || until_interrupted().and_then(|()| watch());
+        self.act(&to, handover::commit_and(link, watch, finish).map(Offered::Settled))
     }
 
-    /// Says "commit" on a link that has heard "ready", once the departure record is on disk. With
-    /// no answer, that stays `Departing`.
-    fn commit(&mut self, link: Link, meanwhile: impl FnOnce()) -> Result<()> {
-        let to = link.to.clone();
-        match handover::commit_and(link, &mut dago_common::wait::until_interrupted, meanwhile) {
-            Ok(settled) => self.settle(&to, settled),
-            Err(_) => Ok(()),
+    /// Offers a parked or departing agent to `to`, until it is neither.
+    pub(super) fn hand_over(&mut self, to: &Destination) -> Result<()> {
+        let (mut pauses, mark) = (Backoff::up_to(LONGEST_PAUSE), self.journey.kill_mark());
+        let mut knows_of_kill = false;
+        while self.standing().is_some() {
+            let _ = pauses.wait(&mut || match self.standing() {
+                Some(Standing::Parked { is_overdue: true, .. }) => {
+                    Err(io::ErrorKind::TimedOut.into())
+                }
+                _ if !knows_of_kill && mark.exists() => Err(io::ErrorKind::Interrupted.into()),
+                _ => Ok(()),
+            });
+            knows_of_kill = mark.exists();
+            let heard = self.offer(to)?;
+            self.act(to, heard)?;
+        }
+        Ok(())
+    }
+
+    fn standing(&self) -> Option<Standing> {
+        let is_killed = self.journey.kill_mark().exists();
+        match self.record.state {
+            State::Parked { until, .. } => {
+                Some(Standing::Parked { is_killed, is_overdue: Time::now() >= until })
+            }
+            State::Departing { since, .. } => {
+                let is_overdue = since.age() > self.host.config.spool.retention.0;
+                Some(Standing::Departing { is_killed, is_overdue })
+            }
+            _ => None,
         }
     }
 
-    fn settle(&mut self, to: &Destination, settled: Settled) -> Result<()> {
-        match settled {
-            Settled::Have { host_id } => {
+    /// Ends a conversation once the agent is killed: at once, unless the other host may have it.
+    fn watch(&self) -> impl FnMut() -> io::Result<()> + use<> {
+        let is_open = matches!(self.record.state, State::Departing { .. });
+        let grace = if is_open { KILL_GRACE } else { Duration::ZERO };
+        let (mark, mut seen) = (self.journey.kill_mark(), None);
+        move || match mark.exists() && seen.get_or_insert_with(Instant::now).elapsed() >= grace {
+            true => Err(io::Error::new(io::ErrorKind::TimedOut, "no answer came after the kill")),
+            false => Ok(()),
+        }
+    }
+
+    fn offer(&self, to: &Destination) -> Result<Result<Offered<Link>, Fault>> {
+        let (envelope, hop) = (&self.record.envelope.onward(), self.record.envelope.hop);
+        let (archive, output) =
+            (&self.journey.open(hop, Part::Departure)?, self.journey.open(hop, Part::Output)?);
+        let committed = match &self.record.state {
+            State::Departing { host_id, since, .. } => Some((&**host_id, *since)),
+            _ => None,
+        };
+        let outgoing = Outgoing { envelope, archive, output: Some(&output), committed };
+        let client = self.host.home.client().with_variables(&self.record.ssh_variables);
+        let link = client.join(to, protocol::COMMAND, &mut self.watch());
+        Ok(link.and_then(|link| handover::offer_on(link, &outgoing, &mut self.watch(), || ())))
+    }
+
+    fn act(&mut self, to: &Destination, heard: Result<Offered<Link>, Fault>) -> Result<()> {
+        let Some(standing) = self.standing() else { return Ok(()) };
+        let link = match standing.step(&to.to_string(), heard) {
+            Step::Depart { link, host_id } => {
+                begin(&mut self.record, to, host_id);
+                self.save().map(|()| link)?
+            }
+            Step::Commit(link) => link,
+            Step::Moved { host_id } => {
                 self.record.state = State::Moved(Pointer { to: to.to_string(), host_id });
                 self.save()?;
                 self.record_line(Kind::Hop, serde_json::json!({"to": to.to_string()}));
-                Ok(())
+                return Ok(());
             }
-            Settled::Never(why) => self.fail(why),
+            Step::Wait(why) => return self.note_cause(why),
+            Step::Keep(why) => return self.fail(why),
+            Step::Kill => return self.kill(),
+            Step::Abandon(why) => return self.abandon(to, &why),
+        };
+        self.act(to, handover::commit(link, &mut self.watch()).map(Offered::Settled))
+    }
+
+    fn note_cause(&mut self, cause: String) -> Result<()> {
+        let before = self.record.state.clone();
+        match &mut self.record.state {
+            State::Parked { why, .. } => *why = cause,
+            State::Departing { why, .. } => *why = Some(cause),
+            _ => {}
         }
+        if self.record.state == before { Ok(()) } else { self.save() }
     }
 
-    fn with_outgoing<T>(
-        &self,
-        committed: Option<(&str, Time)>,
-        send: impl FnOnce(&Outgoing) -> T,
-    ) -> Result<T> {
-        let (envelope, hop) = (self.record.envelope.onward(), self.record.envelope.hop);
-        let (archive, output) =
-            (self.journey.open(hop, Part::Departure)?, self.journey.open(hop, Part::Output)?);
-        Ok(send(&Outgoing {
-            envelope: &envelope,
-            archive: &archive,
-            output: Some(&output),
-            committed,
-        }))
-    }
-
-    /// Offers a parked agent until `to` is ready, the time is up, or it is killed.
-    pub(super) fn unpark(&mut self, to: &Destination, until: Time, mut why: String) -> Result<()> {
-        let (mut pauses, mark) = (Backoff::up_to(LONGEST_PAUSE), self.journey.kill_mark());
-        let watch = &mut || if mark.exists() { Err(io::Error::other("killed")) } else { Ok(()) };
-        loop {
-            let _ = pauses.wait(&mut || {
-                if Time::now() < until { watch() } else { Err(io::ErrorKind::TimedOut.into()) }
-            });
-            let offered = self.with_outgoing(None, |outgoing| {
-                handover::offer(&self.host.home.client(), to, outgoing, watch)
-            })?;
-            match offered {
-                _ if mark.exists() => return self.kill(),
-                Ok(Offered::Ready { link, host_id, .. }) => {
-                    begin(&mut self.record, to, host_id);
-                    self.save()?;
-                    return self.commit(link, || ());
-                }
-                Ok(Offered::Settled(settled)) => return self.settle(to, settled),
-                Err(fault) if fault.kind == FaultKind::Refused => return self.fail(fault),
-                Err(fault) if Time::now() >= until => {
-                    return self.fail(format!("the wait for {to} is over: {fault}"));
-                }
-                Err(fault) if fault.why != why => {
-                    why = fault.why;
-                    self.record.state =
-                        State::Parked { to: to.to_string(), until, why: why.clone() };
-                    self.save()?;
-                }
-                Err(_) => {}
-            }
-        }
-    }
-
-    /// Asks `to` until it says that it has the agent or never will. No other answer is safe to act on.
-    pub(super) fn resolve(&mut self, to: &Destination, host_id: &str, since: Time) -> Result<()> {
-        let (mut pauses, retention) =
-            (Backoff::up_to(LONGEST_PAUSE), self.host.config.spool.retention);
-        loop {
-            let repeat = |outgoing: &Outgoing| {
-                handover::repeat(&self.host.home.client(), to, outgoing, &mut || Ok(()))
-            };
-            match self.with_outgoing(Some((host_id, since)), repeat)? {
-                Ok(settled) => return self.settle(to, settled),
-                Err(fault) if since.age() > retention.0 => {
-                    return self.fail(format!(
-                        "{to} has not said in {retention} whether it took the agent: {fault}"
-                    ));
-                }
-                Err(fault) => {
-                    if let State::Departing { why, .. } = &mut self.record.state
-                        && why.replace(fault.why.clone()) != Some(fault.why)
-                    {
-                        self.save()?;
-                    }
-                    pauses.wait(&mut || Ok(()))?;
-                }
-            }
+    fn abandon(&mut self, to: &Destination, why: &str) -> Result<()> {
+        let (id, retention) = (self.record.envelope.id(), self.host.config.spool.retention);
+        match self.journey.kill_mark().exists() {
+            true => self.kill_saying(format!(
+                "killed on request, but {to} has not said whether it took the agent ({why}); if it \
+                 did, `dago kill {id} --host {to}` ends it there"
+            )),
+            false => self
+                .fail(format!("{to} has not said in {retention} whether it took the agent: {why}")),
         }
     }
 }

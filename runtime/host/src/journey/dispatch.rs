@@ -144,6 +144,7 @@ fn start_worker(
     let mut command = Command::new(program.unwrap_or("/proc/self/exe".into()));
     command.arg0("dago-run").arg(worker::FLAG).arg(ticket.label.to_string());
     command.arg(&host.home.config).arg(&host.home.state).current_dir("/");
+    command.env_clear().envs(dago_common::environment::fixed());
     command.args(is_new.then_some(worker::FIRST));
     let errors = host.spool.error_log().map_or_else(|_| Stdio::null(), Stdio::from);
     command.stdin(ticket.into_file()).stdout(Stdio::null()).stderr(errors);

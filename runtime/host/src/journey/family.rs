@@ -43,7 +43,7 @@ pub(super) fn next_host(
     for name in sent_to(host, caller, id)? {
         let (to, request) =
             (name.parse()?, Request::Locate { id: id.clone(), visited: visited.clone() });
-        match protocol::ask(&host.home.client(), &to, &request) {
+        match protocol::ask(&caller.client(host), &to, &request) {
             Ok(Reply::Located { found: true, .. }) => return Ok(Some(name)),
             Ok(Reply::Located { hosts, .. }) => *visited = hosts,
             Ok(_) => failure = Some(protocol::out_of_turn(&to)),

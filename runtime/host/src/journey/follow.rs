@@ -12,10 +12,10 @@ use dago_transport::{Client, Destination, Fault, FaultKind};
 use dago_wire::frames::{Frame, Kind, Log};
 use dago_wire::stream;
 
-use super::protocol::{self, Payload, Phase, Query, Reply, Request, Status};
+use super::protocol::{self, Beats, Payload, Phase, Query, Reply, Request, Status};
 use super::{Caller, dispatch, family, handover};
 use crate::Host;
-use crate::spool::{Journey, Part, Pointer, Record, Sender, State};
+use crate::spool::{Journey, Part, Pointer, Promise, Record, Sender, State};
 
 /// How long `kill` stays to see the journey end.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -86,10 +86,17 @@ pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
             left_at.replace(record.envelope.hop) != Some(record.envelope.hop),
             "the way to the agent runs in a circle"
         );
-        match pass_on(host, pointer, query, sink) {
+        // A local run's agent is followed as it was sent, unless its user is here with an ssh-agent.
+        let client = match caller {
+            Caller::Account if std::env::var_os("SSH_AUTH_SOCK").is_none() => {
+                caller.client(host).with_variables(&record.ssh_variables)
+            }
+            _ => caller.client(host),
+        };
+        match pass_on(host, &client, pointer, query, sink) {
             Ok(Reply::Back { host_id }) if host_id == *host.spool.host_id()? => {}
             Ok(Reply::Status(status)) if status.state == Phase::Ended => {
-                journey.note_end(&Status { trail: Vec::new(), ..*status.clone() });
+                status.summary().inspect(|end| journey.note_end(end));
                 return Ok(Reply::Status(status));
             }
             Ok(reply) => return Ok(reply),
@@ -113,11 +120,18 @@ fn through_family(
     let Some(to) = family::next_host(host, caller, &child, &mut query.via.clone())? else {
         return Ok(None);
     };
-    Ok(Some(pass_on(host, &Pointer { to, host_id: String::new() }, query, sink)?))
+    Ok(Some(pass_on(
+        host,
+        &caller.client(host),
+        &Pointer { to, host_id: String::new() },
+        query,
+        sink,
+    )?))
 }
 
 fn pass_on(
     host: &Host,
+    client: &Client,
     pointer: &Pointer,
     query: &mut Query,
     sink: &mut dyn Sink,
@@ -133,7 +147,7 @@ fn pass_on(
         .parse()
         .map_err(|error| Fault { kind: FaultKind::Refused, why: format!("{error}") })?;
     query.via.push(own);
-    let reply = there(&host.home.client(), &to, query, sink);
+    let reply = there(client, &to, query, sink);
     query.via.pop();
     reply
 }
@@ -245,13 +259,24 @@ pub fn there(
     let sink = std::cell::RefCell::new(sink);
     handover::briefly(&mut || sink.borrow_mut().beat(), |watch| {
         let link = protocol::open(client, to, &Request::Follow(query.clone()), watch)?;
+        let (mut input, mut beats) = (link.reader(watch).paced(), Beats::default());
+        let (waits, mut expects_payload) = (query.wait_from.is_some(), query.fetch.is_some());
         let mut next = || -> io::Result<Option<Reply>> {
-            let frame = Frame::read(link.reader(watch))?;
-            if frame.kind == Kind::Message {
-                return Ok(Some(serde_json::from_slice(&frame.bytes)?)
-                    .filter(|reply| !matches!(reply, Reply::Beat)));
+            let frame = Frame::read(&mut input)?;
+            match frame.kind {
+                Kind::Message => match serde_json::from_slice(&frame.bytes)? {
+                    Reply::Beat => {
+                        input.renew();
+                        return if waits { Ok(None) } else { beats.count().map(|()| None) };
+                    }
+                    reply => return Ok(Some(reply)),
+                },
+                Kind::Data if expects_payload => {
+                    (has_payload, expects_payload) = (true, !frame.bytes.is_empty())
+                }
+                kind if kind.is_output() && waits => input.renew(),
+                _ => return Err(io::Error::other("it sends what was not asked for")),
             }
-            has_payload |= frame.kind == Kind::Data;
             sink.borrow_mut().frame(frame.kind, &frame.bytes)?;
             if let Some(offset) = query.wait_from.as_mut().filter(|_| frame.kind.is_output()) {
                 *offset += frame.size();
@@ -279,8 +304,7 @@ pub fn there(
 pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
     let mut records = host.matching(caller, prefix)?;
     records.sort_by_key(|record| std::cmp::Reverse(record.envelope.sent));
-    let more = if all { 0 } else { records.len().saturating_sub(LISTED) };
-    records.truncate(records.len() - more);
+    let more = leave_out(&mut records, all);
     // A host that is down is asked once.
     let mut down: BTreeMap<String, Option<String>> = BTreeMap::new();
     let mut listed = Vec::new();
@@ -299,10 +323,11 @@ pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
                     &mut Query { id: id.to_string(), ..Query::default() },
                     &mut Discard,
                 ) {
-                    Ok(Reply::Status(further)) if further.hop != found.hop => found = *further,
-                    Ok(Reply::Status(same)) => {
-                        found.detail = down.entry(to).or_insert(same.detail).clone()
-                    }
+                    Ok(Reply::Status(answer)) => match answer.summary() {
+                        Some(further) if further.hop != found.hop => found = further,
+                        Some(same) => found.detail = down.entry(to).or_insert(same.detail).clone(),
+                        None => {}
+                    },
                     Ok(_) => {}
                     Err(error) => found.detail = Some(format!("{error:#}")),
                 }
@@ -322,6 +347,18 @@ pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
             ));
         }
     }
+    let mut promises = host.promises(caller, prefix)?;
+    promises.sort_by_key(|(_, promise)| std::cmp::Reverse(promise.made));
+    let more = more + leave_out(&mut promises, all);
+    listed.extend(promises.into_iter().map(|(id, Promise { hop, why, made, .. })| Status {
+        hop,
+        ..Status::bare(Some(id), "-".into(), Phase::Refused, host.name(), made, why)
+    }));
     listed.sort_by_key(|status| std::cmp::Reverse(status.sent));
     Ok((listed, more))
+}
+
+/// Cuts a list to what a listing shows, and returns how many that has cost.
+fn leave_out<T>(list: &mut Vec<T>, all: bool) -> usize {
+    if all { 0 } else { list.drain(LISTED.min(list.len())..).count() }
 }

@@ -5,13 +5,14 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::time::{Duration, Instant};
 
-use dago_agent::{Envelope, Id};
+use dago_agent::Envelope;
 use dago_common::units::Time;
 use dago_common::wait::{self, Watch};
 use dago_transport::{Client, Destination, Fault, FaultKind, Link};
 use dago_wire::stream;
 
 use super::protocol::{self, Committed, Decision, Offer, Reply, Request};
+pub use super::settlement::{Offered, Settled};
 
 /// How long we try again while connections are dropped, as sshd does in a crowd.
 const RETRY_DROPPED: Duration = Duration::from_secs(30);
@@ -27,26 +28,10 @@ pub struct Outgoing<'a> {
     pub committed: Option<(&'a str, Time)>,
 }
 
-pub enum Offered {
-    /// The host waits for [`commit`]. Dropping the link withdraws the offer.
-    Ready {
-        link: Link,
-        id: Id,
-        host_id: String,
-    },
-    Settled(Settled),
-}
-
-/// The two answers that end a hand-over.
-pub enum Settled {
-    Have { host_id: String },
-    Never(String),
-}
-
 fn settled(from: &Destination, reply: Reply) -> Result<Settled, Fault> {
     match reply {
         Reply::Have { host_id, .. } => Ok(Settled::Have { host_id }),
-        Reply::Never { why } => Ok(Settled::Never(format!("{from} refused: {why}"))),
+        Reply::Never { why } => Ok(Settled::Never(format!("{from} refused: {why:.2000}"))),
         _ => Err(protocol::out_of_turn(from)),
     }
 }
@@ -56,7 +41,7 @@ pub fn offer(
     to: &Destination,
     outgoing: &Outgoing,
     watch: Watch,
-) -> Result<Offered, Fault> {
+) -> Result<Offered<Link>, Fault> {
     offer_on(client.join(to, protocol::COMMAND, watch)?, outgoing, watch, || ())
 }
 
@@ -66,7 +51,7 @@ pub fn offer_on(
     outgoing: &Outgoing,
     watch: Watch,
     meanwhile: impl FnOnce(),
-) -> Result<Offered, Fault> {
+) -> Result<Offered<Link>, Fault> {
     let (to, files) = (&link.to.clone(), [Some(outgoing.archive), outgoing.output]);
     let offer = Offer {
         envelope: outgoing.envelope.clone(),
@@ -86,9 +71,10 @@ pub fn offer_on(
             (link, Reply::Send) => link,
             (_, reply) => return settled(to, reply).map(Offered::Settled),
         };
+    let mut output = link.writer(watch).paced();
     let sent = files.into_iter().try_for_each(|file| match file {
-        Some(mut file) => file.rewind().and_then(|()| stream::send_file(link.writer(watch), file)),
-        None => stream::send_file(link.writer(watch), io::empty()),
+        Some(mut file) => file.rewind().and_then(|()| stream::send_file(&mut output, file)),
+        None => stream::send_file(&mut output, io::empty()),
     });
     // A host that refuses hangs up, but says why first.
     if let Some(error) = sent.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
@@ -144,7 +130,7 @@ pub fn briefly<T>(
         let patience = match fault.kind {
             FaultKind::Dropped => RETRY_DROPPED,
             FaultKind::Closed => RETRY_CLOSED,
-            FaultKind::Unreachable | FaultKind::Refused | FaultKind::Unknown => Duration::ZERO,
+            _ => Duration::ZERO,
         };
         if start.elapsed() >= patience || pauses.wait(watch).is_err() {
             return Err(fault);

@@ -67,7 +67,7 @@ pub fn info(host: &Host, key: Key) -> Result<serde_json::Value> {
     let name = config.party(key).map(|(name, _)| name);
     let mut under_way = Envelope::new("", "");
     under_way.hop = 1;
-    let peer = admission::trust(&host, &under_way, key).is_ok();
+    let peer = admission::trust(host, &under_way, key).is_ok();
     Ok(serde_json::to_value(Info {
         name: host.name(),
         version: env!("CARGO_PKG_VERSION"),

@@ -10,11 +10,12 @@ use dago_agent::{Limit, Metadata};
 use dago_archive::stored;
 use dago_common::units::{Span, Time};
 use dago_rules::mechanisms::{Event, names};
-use dago_transport::{Destination, FaultKind, Link};
+use dago_transport::{Destination, Link};
 
-use super::handover::{self, Offered, Outgoing, Settled};
+use super::handover::{self, Outgoing};
 use super::protocol;
 use super::requests::Session;
+use super::settlement::{Standing, Step};
 use super::trail::{self, VisitEnd};
 use crate::spool::{Part, State};
 use crate::visit::Selection;
@@ -68,7 +69,10 @@ impl Session<'_, '_> {
         // Only now: no event can come between the verdict and the packing.
         self.visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
         // The next host starts its side while we pack.
-        let client = self.host.home.client();
+        let client = match self.record.sender {
+            Some(_) => self.host.home.client(),
+            None => self.host.home.client().in_our_environment(),
+        };
         let mut early = client.join(&to, protocol::COMMAND, &mut || self.visit.watch()).ok();
         let joined = Instant::now();
         let (archive, output) = (
@@ -81,6 +85,7 @@ impl Session<'_, '_> {
         let files = &files.context("the home can't travel")?;
 
         let mut leaving = self.record.clone();
+        leaving.keep_login();
         super::conclusion::note_permissions(self.visit, &mut leaving);
         let end = VisitEnd {
             report: self.visit.report(),
@@ -106,21 +111,19 @@ impl Session<'_, '_> {
             handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(sync))
         });
         self.visit.watch()?;
-        let mut link = match (offered, wait) {
-            (Ok(Offered::Ready { link, host_id, .. }), _) => {
+        let standing = Standing::Running { may_wait: wait.is_some() };
+        let mut link = match (standing.step(&to.to_string(), offered), wait) {
+            (Step::Depart { link, host_id }, _) => {
                 super::departure::begin(&mut leaving, &to, host_id);
                 Some(link)
             }
-            (Ok(Offered::Settled(Settled::Never(why))), _) => anyhow::bail!(why),
-            (Ok(Offered::Settled(Settled::Have { .. })), _) => {
-                anyhow::bail!("{to} claims a hop that was never made")
-            }
-            (Err(fault), Some(wait)) if fault.kind != FaultKind::Refused => {
+            (Step::Wait(why), Some(wait)) => {
                 let until = Time(Time::now().0 + wait.0);
-                leaving.state = State::Parked { to: to.to_string(), until, why: fault.why };
+                leaving.state = State::Parked { to: to.to_string(), until, why };
                 None
             }
-            (Err(fault), _) => return Err(fault.into()),
+            (Step::Keep(why), _) => anyhow::bail!(why),
+            _ => anyhow::bail!(protocol::out_of_turn(&to)),
         };
         synced.unwrap_or_else(sync)?;
         if let Err(error) = journey.save(&leaving) {

@@ -22,6 +22,7 @@ mod requests;
 pub mod review;
 pub mod serve;
 mod service;
+mod settlement;
 mod trail;
 mod unwinding;
 pub mod worker;
@@ -29,10 +30,10 @@ pub mod worker;
 use anyhow::{Result, bail, ensure};
 use dago_agent::{Envelope, Id, Key};
 use dago_common::units::Size;
-use dago_transport::{Fault, FaultKind};
+use dago_transport::{Client, Fault, FaultKind};
 
 use crate::audit::{Audit, Kind, Subject};
-use crate::spool::Record;
+use crate::spool::{Promise, Record};
 use crate::{Host, admission};
 
 /// Who asks about a journey.
@@ -45,6 +46,14 @@ pub enum Caller {
 }
 
 impl Caller {
+    /// The ssh with which its questions are passed on. Only the account lends them its ssh-agent.
+    fn client(&self, host: &Host) -> Client {
+        match self {
+            Self::Account => host.home.client().in_our_environment(),
+            Self::Key(_) => host.home.client(),
+        }
+    }
+
     fn may_see(&self, record: &Record) -> bool {
         match self {
             Self::Account => true,
@@ -98,6 +107,33 @@ impl Host {
         };
         records.retain(|record| caller.may_see(record));
         Ok(records)
+    }
+
+    /// The promises never to take a hop that `caller` may see, of IDs that start with `prefix`.
+    pub fn promises(&self, caller: &Caller, prefix: &str) -> Result<Vec<(Id, Promise)>> {
+        let mut found = Vec::new();
+        for id in self.ids(prefix)? {
+            let promises = self.spool.journey(&id).promises()?.into_iter();
+            found.extend(promises.map(|promise| (id.clone(), promise)));
+        }
+        if let Caller::Key(key) = caller {
+            found.retain(|(_, promise)| promise.key == Some(*key));
+        }
+        Ok(found)
+    }
+
+    /// Whether `caller` can ask here about an ID that starts with `prefix`.
+    pub fn knows(&self, caller: &Caller, prefix: &str) -> Result<bool> {
+        Ok(!self.matching(caller, prefix)?.is_empty() || !self.promises(caller, prefix)?.is_empty())
+    }
+
+    fn ids(&self, prefix: &str) -> Result<Vec<Id>> {
+        let prefix = prefix.trim().to_ascii_lowercase();
+        let all = || self.spool.ids().map(IntoIterator::into_iter);
+        match prefix.parse() {
+            Ok(id) => Ok(vec![id]),
+            Err(_) => Ok(all()?.filter(|id| id.as_str().starts_with(&prefix)).collect()),
+        }
     }
 
     /// Somebody else's journey and none at all get the same answer.

@@ -14,6 +14,12 @@ use serde::{Deserialize, Serialize};
 /// The SSH command under which a host speaks this protocol.
 pub const COMMAND: &str = "dago-protocol";
 const VERSION: u32 = 1;
+/// How many beats may come before a reply, except in a wait: five minutes' worth.
+const MAX_BEATS: u32 = 60;
+/// The longest host ID that is taken from a peer. Ours have 32 characters.
+const MAX_HOST_ID: usize = 64;
+/// The most that is kept of a peer's word on a journey.
+const MAX_SUMMARY: usize = 16 << 10;
 
 /// The first message of a conversation.
 #[derive(Debug, Serialize, Deserialize)]
@@ -188,6 +194,12 @@ pub struct Status {
 }
 
 impl Status {
+    /// Without the trail. `None` if a peer has made even that too long to keep.
+    pub fn summary(&self) -> Option<Self> {
+        let summary = Self { trail: Vec::new(), ..self.clone() };
+        (serde_json::to_vec(&summary).ok()?.len() <= MAX_SUMMARY).then_some(summary)
+    }
+
     /// For a journey of which no more is known than why.
     pub fn bare(
         id: Option<Id>,
@@ -232,7 +244,7 @@ pub fn open(
 
 /// Makes the request on a link that runs [`COMMAND`].
 pub fn put(link: Link, request: &Request, watch: Watch) -> Result<Link, Fault> {
-    match stream::send(link.writer(watch), &Opening { version: VERSION, request }) {
+    match stream::send(link.writer(watch).paced(), &Opening { version: VERSION, request }) {
         // The host may have said why it hung up.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),
         _ => Ok(link),
@@ -256,12 +268,33 @@ pub fn ask_info(client: &Client, to: &Destination) -> Result<serde_json::Value> 
 
 /// The next reply that says something. A refusal is a fault.
 pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
-    loop {
-        match stream::receive(link.reader(watch)) {
-            Ok(Reply::Beat) => {}
-            Ok(reply) => return reply.unless_refusal(&link.to).map(|reply| (link, reply)),
-            Err(error) => return Err(link.fault(&error)),
+    let (mut input, mut beats) = (link.reader(watch).paced(), Beats::default());
+    let mut next = || loop {
+        match stream::receive(&mut input)? {
+            Reply::Beat => beats.count()?,
+            reply => return Ok(reply),
         }
+    };
+    match next() {
+        Ok(Reply::Ready { host_id, .. } | Reply::Have { host_id, .. })
+            if host_id.len() > MAX_HOST_ID =>
+        {
+            Err(out_of_turn(&link.to))
+        }
+        Ok(reply) => reply.unless_refusal(&link.to).map(|reply| (link, reply)),
+        Err(error) => Err(link.fault(&error)),
+    }
+}
+
+/// Keeps a host's beats from holding a link for ever.
+#[derive(Default)]
+pub(super) struct Beats(u32);
+
+impl Beats {
+    pub fn count(&mut self) -> io::Result<()> {
+        self.0 += 1;
+        let endless = || io::Error::new(io::ErrorKind::TimedOut, "it keeps putting off its answer");
+        if self.0 > MAX_BEATS { Err(endless()) } else { Ok(()) }
     }
 }
 

@@ -27,6 +27,14 @@ const WORKER_PATIENCE: Duration = Duration::from_secs(10);
 pub fn remove(host: &Host, caller: &Caller, removal: Removal) -> Result<Vec<String>> {
     let Removal { id, pass, mut visited } = removal;
     let Some(pass) = pass else {
+        if !id.trim().is_empty()
+            && host.matching(caller, &id)?.is_empty()
+            && let [(first, _), others @ ..] = &host.promises(caller, &id)?[..]
+        {
+            let is_one = others.iter().all(|(other, _)| other == first);
+            ensure!(is_one, "several journeys start with {id}; give more of the ID");
+            return remove_promises(host, caller, first).map(|()| visited);
+        }
         let mut query = Query { id, ..Query::default() };
         let Reply::Status(status) = follow::here(host, caller, &mut query, &mut Discard)? else {
             bail!("the way to the agent runs in a circle");
@@ -54,15 +62,25 @@ pub fn remove(host: &Host, caller: &Caller, removal: Removal) -> Result<Vec<Stri
     is_here.then(|| await_workers(host, &id)).transpose()?;
     for to in family::sent_to(host, caller, &id)? {
         let removal = Removal { id: id.to_string(), pass: Some(pass), visited };
-        visited = remove_there(&host.home.client(), &to.parse()?, removal)
+        visited = remove_there(&caller.client(host), &to.parse()?, removal)
             .context("the journey is kept")?;
     }
     if is_here && pass == Pass::Remove {
         let lock = await_workers(host, &id)?;
         host.spool.remove_journey(&lock, &id)?;
         dispatch::resume_locked(host, &lock)?;
+    } else if pass == Pass::Remove && !host.promises(caller, id.as_str())?.is_empty() {
+        remove_promises(host, caller, &id)?;
     }
     Ok(visited)
+}
+
+fn remove_promises(host: &Host, caller: &Caller, id: &Id) -> Result<()> {
+    let lock = await_workers(host, id)?;
+    for (_, promise) in host.promises(caller, id.as_str())? {
+        host.spool.remove_promise(&lock, id, &promise)?;
+    }
+    dispatch::resume_locked(host, &lock).map(drop)
 }
 
 pub fn remove_there(

@@ -130,7 +130,7 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
         to.sync_all()?;
     }
     let mut record = held.record.clone();
-    trail::sign_end(&host, &mut record, report, &released)?;
+    trail::sign_end(host, &mut record, report, &released)?;
     record.state = State::Ended { kept: Part::Released, mail_due: None };
     journey.save(&record)?;
     journey.discard(hop, &[Part::Arrival, Part::Departure, Part::Withheld])?;

@@ -3,8 +3,8 @@
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use dago_agent::{Envelope, Key};
+use anyhow::{Context, Result, anyhow, bail};
+use dago_agent::{Envelope, Id, Key};
 use dago_common::units::Time;
 use dago_transport::{Fault, FaultKind};
 use dago_wire::frames::{Kind, write_frame};
@@ -13,9 +13,10 @@ use dago_wire::stream::{self, IncomingFile};
 use super::arrival::{self, Arrival, NoRoom};
 use super::follow::{self, Sink};
 use super::protocol::{self, Decision, Offer, Reply, Request};
+use super::settlement::{Denial, Reception, Settled};
 use super::{Caller, dispatch, family, info, removal};
-use crate::Host;
-use crate::spool::Sender;
+use crate::spool::{Promise, Sender, Stage};
+use crate::{Host, admission};
 
 const BEAT_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -74,27 +75,26 @@ fn take_offer(
         (envelope.owner, envelope.sent) = (key.to_string(), Time::now());
     }
     envelope.check_form().inspect_err(|why| host.refused(key, None, why))?;
-    let host_id = host.spool.host_id()?.clone();
-    ensure!(
-        committed.as_ref().is_none_or(|committed| committed.host_id == host_id),
-        "the hop was committed to another host, and that name now leads to {}",
-        host.name()
-    );
+    let (host_id, retention) = (host.spool.host_id()?.clone(), host.config.spool.retention.0);
     let earlier = arrival::earlier_answer(host, &host.spool.lock()?, &envelope)?;
-    if let Some(answer) = earlier {
-        // Whoever accepted it may have died before starting it.
-        let _ = dispatch::resume(host);
-        return Ok(answer);
-    }
-    if committed
-        .as_ref()
-        .is_some_and(|committed| committed.seconds_ago > host.config.spool.retention.0.as_secs())
-    {
-        return never(
-            host,
-            &envelope,
-            "the hop is older than this host's memory, so it may have run here already",
-        );
+    match Reception::of(committed.as_ref(), earlier, &host_id, retention) {
+        Reception::Misdirected => bail!(
+            "the hop was committed to another host, and that name now leads to {}",
+            host.name()
+        ),
+        Reception::Repeat(answer) => {
+            // Whoever accepted it may have died before starting it.
+            let _ = dispatch::resume(host);
+            return Ok(reply(envelope.id(), answer));
+        }
+        Reception::TooOld => {
+            let why = anyhow!(
+                "the hop is older than this host's memory, so it may have run here already"
+            );
+            host.refused(key, Some(&envelope), &why);
+            return deny(host, key, &envelope, &why);
+        }
+        Reception::Receive => {}
     }
 
     let mut was_cut = false;
@@ -112,13 +112,20 @@ fn take_offer(
         Ok(arrival) => arrival,
         // A sender that has committed can act on nothing less than a promise.
         Err(error) if committed.is_some() && !was_cut && is_lasting(&error) => {
-            return never(host, &envelope, &format!("{error:#}"));
+            return deny(host, key, &envelope, &error);
         }
         Err(error) => return Err(error),
     };
     stream::send(&mut output, &Reply::Ready { id: arrival.id(), host_id })?;
     let Decision::Commit = stream::receive(&mut input).context("the offer was withdrawn")?;
-    arrival.accept()
+    Ok(reply(arrival.id(), arrival.accept()?))
+}
+
+fn reply(id: Id, answer: Settled) -> Reply {
+    match answer {
+        Settled::Have { host_id } => Reply::Have { id, host_id },
+        Settled::Never(why) => Reply::Never { why },
+    }
 }
 
 fn is_lasting(error: &anyhow::Error) -> bool {
@@ -127,16 +134,26 @@ fn is_lasting(error: &anyhow::Error) -> bool {
         && !error.chain().filter_map(|cause| cause.downcast_ref()).any(from_system)
 }
 
-/// Promises on disk, so that a commit that is still on its way in another connection finds it.
-fn never(host: &Host, envelope: &Envelope, why: &str) -> Result<Reply> {
-    let (lock, sender) = (host.spool.lock()?, Sender::of(""));
-    if let Some(answer) = arrival::earlier_answer(host, &lock, envelope)? {
-        return Ok(answer);
+/// Turns down for good a hop that `key` may have committed.
+fn deny(host: &Host, key: Key, envelope: &Envelope, why: &anyhow::Error) -> Result<Reply> {
+    let (id, hop, why) = (envelope.id(), envelope.hop, format!("{why:#}"));
+    let is_checked =
+        envelope.check_signatures().is_ok() && admission::trust(host, envelope, key).is_ok();
+    let lock = host.spool.lock()?;
+    let (tickets, payer) = (host.spool.tickets(&lock)?, Sender::of(&key.to_string()));
+    let has_room = arrival::check_size(host, &lock, &tickets, &payer, Promise::BYTES).is_ok();
+    let is_arriving = tickets.iter().any(|one| {
+        (&one.id, one.hop, one.stage) == (&id, hop, Stage::Incoming)
+            && !matches!(host.spool.take(&lock, one), Ok(Some(_)))
+    });
+    let earlier = arrival::earlier_answer(host, &lock, envelope)?;
+    match Denial::of(earlier, is_checked && has_room, is_arriving) {
+        Denial::Repeat(answer) => return Ok(reply(id, answer)),
+        Denial::Postpone => bail!(NoRoom(format!("{why}; an earlier offer of it is still open"))),
+        Denial::Promise => host.spool.promise_never(&lock, &id, hop, key, &why)?,
+        Denial::Tell => {}
     }
-    arrival::check_size(host, &lock, &[], &sender, 0)?;
-    host.spool.charge(&lock, &sender, 4096)?;
-    host.spool.journey(&envelope.id()).promise_never(envelope.hop, why)?;
-    Ok(Reply::Never { why: why.to_owned() })
+    Ok(Reply::Never { why })
 }
 
 /// Passes frames back to whoever asked.

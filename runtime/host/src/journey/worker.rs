@@ -87,9 +87,8 @@ impl<'a> Worker<'a> {
         while !self.is_done() {
             self.give_up_place()?;
             match self.record.state.clone() {
-                State::Parked { to, until, why } => self.unpark(&to.parse()?, until, why)?,
-                State::Departing { to, host_id, since, .. } => {
-                    self.resolve(&to.parse()?, &host_id, since)?
+                State::Parked { to, .. } | State::Departing { to, .. } => {
+                    self.hand_over(&to.parse()?)?
                 }
                 State::Ended { kept, mail_due: Some(to) } => self.mail(kept, &to)?,
                 state => bail!("a visit that has left the jail is {state:?}"),
@@ -284,8 +283,12 @@ impl<'a> Worker<'a> {
     }
 
     pub fn kill(&mut self) -> Result<()> {
-        self.record_line(audit::Kind::Refusal, json!({"why": "killed on request"}));
-        self.end(self.kept(), self.report_so_far().killed(), None)
+        self.kill_saying("killed on request".to_owned())
+    }
+
+    pub fn kill_saying(&mut self, why: String) -> Result<()> {
+        self.record_line(audit::Kind::Refusal, json!({"why": why}));
+        self.end(self.kept(), Report { message: Some(why), ..self.report_so_far().killed() }, None)
     }
 
     fn end(&mut self, kept: Part, mut report: Report, asked: Option<Address>) -> Result<()> {

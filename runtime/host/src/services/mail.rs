@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use dago_agent::{Address, Report};
 use dago_archive::stored;
 use dago_common::disk::in_memory;
+use dago_common::tail::Tail;
 use dago_common::text::printable;
 use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -30,12 +31,12 @@ pub fn send(
     let mut message = in_memory()?;
     message.write_all(compose(to, name, report, archive)?.as_bytes())?;
     message.rewind()?;
-    let mut words = in_memory()?;
+    let (mut words, stderr) = Tail::new()?;
     let mut child = Command::new(sendmail)
         .args(["-i", "--", to.as_str()])
         .stdin(message)
         .stdout(Stdio::null())
-        .stderr(words.try_clone()?)
+        .stderr(stderr)
         .process_group(0)
         .spawn()
         .with_context(|| {
@@ -50,12 +51,9 @@ pub fn send(
         rustix::process::kill_process_group(pid, Signal::KILL)?;
     }
     let status = child.wait()?;
-    words.rewind()?;
-    ensure!(
-        status.success(),
-        "sendmail failed ({status}): {}",
-        std::io::read_to_string(words)?.trim()
-    );
+    let lines: Vec<&str> = words.finish().trim().lines().collect();
+    let last = lines[lines.len().saturating_sub(3)..].join("; ");
+    ensure!(status.success(), "sendmail failed ({status}): {last:.1000}");
     Ok(())
 }
 

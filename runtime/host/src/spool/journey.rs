@@ -11,7 +11,7 @@ use dago_common::units::Time;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Record;
+use super::{BLOCK, Record, promise};
 
 /// A visit's files besides its record.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -44,14 +44,9 @@ impl Part {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Never {
-    why: String,
-}
-
 #[derive(Clone)]
 pub struct Journey {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
 }
 
 impl Journey {
@@ -106,9 +101,13 @@ impl Journey {
 
     /// The visits that have a record, in order.
     pub fn hops(&self) -> io::Result<Vec<u32>> {
+        self.numbered(".json")
+    }
+
+    pub(super) fn numbered(&self, suffix: &str) -> io::Result<Vec<u32>> {
         let names = names(&self.folder)?;
         let mut hops: Vec<u32> =
-            names.iter().filter_map(|name| name.strip_suffix(".json")?.parse().ok()).collect();
+            names.iter().filter_map(|name| name.strip_suffix(suffix)?.parse().ok()).collect();
         hops.sort();
         Ok(hops)
     }
@@ -142,16 +141,6 @@ impl Journey {
 
     pub fn remove_if_empty(&self) {
         let _ = fs::remove_dir(&self.folder);
-    }
-
-    /// Why this host has promised never to take `hop`, if it has.
-    pub fn never(&self, hop: u32) -> Result<Option<String>> {
-        Ok(load::<Never>(&self.folder.join(format!("{hop}.never")))?.map(|never| never.why))
-    }
-
-    pub fn promise_never(&self, hop: u32, why: &str) -> Result<()> {
-        self.create()?;
-        store(&self.folder.join(format!("{hop}.never")), &Never { why: why.to_owned() })
     }
 
     fn replies(&self, hop: u32) -> PathBuf {
@@ -196,13 +185,13 @@ impl Journey {
         Ok(Time(fs::metadata(&self.folder)?.modified()?))
     }
 
-    /// The room that it takes, in whole blocks.
+    /// The room that its visits take, in whole blocks, with their folder.
     pub fn size(&self) -> u64 {
         let files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        files
-            .filter_map(|file| file.metadata().ok())
-            .map(|file| file.len().next_multiple_of(4096))
-            .sum()
+        let sizes = files
+            .filter(|file| !file.file_name().to_string_lossy().ends_with(promise::SUFFIX))
+            .filter_map(|file| Some(file.metadata().ok()?.len().next_multiple_of(BLOCK)));
+        sizes.reduce(|sum, size| sum + size).map_or(0, |sum| sum + BLOCK)
     }
 
     /// The records go first, so that none is ever left without its archive.

@@ -1,6 +1,7 @@
 //! What a host keeps on disk. Storage only: docs/formats.md has the layout.
 
 mod journey;
+mod promise;
 mod record;
 mod ticket;
 mod usage;
@@ -19,12 +20,20 @@ use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
 pub use journey::{Journey, Part};
+pub use promise::Promise;
 pub use record::{KnownPeers, Pointer, Record, State};
 pub use ticket::{Label, Stage, Ticket};
 pub use usage::{Sender, Usage};
 
 /// How many refused uploads are remembered for each sender.
 const REFUSALS_KEPT: usize = 20;
+/// The least that a file or a folder takes on disk.
+pub const BLOCK: u64 = 4096;
+
+/// Others choose much of a refusal's text. This much of it fits in a block, even as JSON.
+fn shorten(text: &str) -> String {
+    format!("{text:.600}")
+}
 
 #[derive(Clone)]
 pub struct Spool {
@@ -137,7 +146,7 @@ impl Spool {
     pub fn add_refusal(&self, sender: &Sender, refusal: Refusal) -> Result<()> {
         let _lock = self.lock()?;
         let mut refusals = self.refusals(sender)?;
-        refusals.insert(0, refusal);
+        refusals.insert(0, Refusal { why: shorten(&refusal.why), ..refusal });
         refusals.truncate(REFUSALS_KEPT);
         store(&self.refusals_of(sender), &Refusals { refusals })
     }
@@ -151,10 +160,12 @@ impl Spool {
         self.root.join("spent").join(id.as_str()).exists()
     }
 
-    /// Leaves an empty file, whose time is that at which the journey's signature `expires`.
-    fn mark_spent(&self, id: &Id, expires: Time) -> Result<()> {
+    /// Leaves an empty file, whose time is that at which the journey's signature `expires`, and one
+    /// more whose name says who pays for the two.
+    fn mark_spent(&self, id: &Id, payer: &Sender, expires: Time) -> Result<()> {
         let folder = self.root.join("spent");
         let _lock = disk::lock_folder(&folder)?;
+        File::create(folder.join(format!("{id}.{payer}")))?.set_modified(expires.0)?;
         let mark = File::create(folder.join(id.as_str()))?;
         mark.set_modified(expires.0)?;
         mark.sync_all()?;

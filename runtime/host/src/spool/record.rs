@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use dago_agent::{Address, Envelope, Id, Key, Metadata, Report, TrailEntry};
+use dago_common::environment::{self, Variables};
 use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -73,6 +74,9 @@ pub struct Record {
     pub peers: BTreeSet<String>,
     /// Every host that this host has handed it to.
     pub sent_to: BTreeSet<String>,
+    /// How the user of a local run logs in, for the worker that hands its agent over.
+    #[serde(default, skip_serializing_if = "Variables::is_empty")]
+    pub ssh_variables: Variables,
 }
 
 /// The part of a [`Record`] that the journey's next visit takes over.
@@ -101,6 +105,14 @@ impl Record {
             withholds_files: false,
             peers,
             sent_to,
+            ssh_variables: Variables::new(),
+        }
+    }
+
+    /// For an agent or a child that leaves the jail, and may be left to a worker.
+    pub fn keep_login(&mut self) {
+        if self.sender.is_none() {
+            self.ssh_variables = environment::for_ssh();
         }
     }
 

@@ -7,12 +7,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dago_agent::Id;
-use dago_common::disk::{load, remove, replace};
+use dago_common::disk::{load, names, remove, replace};
 use dago_common::sha256;
 use dago_common::units::Size;
 use serde::{Deserialize, Serialize};
 
 use super::{Lock, Spool};
+
+/// What the marks of a spent signature take: two inodes, and their names.
+const SPENT_BYTES: i64 = 1024;
 
 /// A journey's owner, in a form that fits in a file name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,10 +69,20 @@ impl Spool {
     /// Mends whatever crashes have done to the sums.
     pub fn recount(&self, lock: &Lock) -> Result<Usage> {
         let (tickets, mut usage) = (self.tickets(lock)?, Usage::default());
-        for id in self.ids()?.iter().filter(|id| tickets.iter().all(|ticket| ticket.id != **id)) {
-            let journey = self.journey(id);
-            let owner = journey.latest().ok().flatten().map(|record| record.envelope.owner);
-            usage.add(&Sender::of(&owner.unwrap_or_default()), journey.size() as i64);
+        for id in self.ids()? {
+            let journey = self.journey(&id);
+            for promise in journey.promises().unwrap_or_default() {
+                usage.add(&promise.payer(), promise.bytes as i64);
+            }
+            if tickets.iter().all(|ticket| ticket.id != id) {
+                let owner = journey.latest().ok().flatten().map(|record| record.envelope.owner);
+                usage.add(&Sender::of(&owner.unwrap_or_default()), journey.size() as i64);
+            }
+        }
+        for name in names(&self.root.join("spent"))? {
+            if let Some((_, payer)) = name.split_once('.') {
+                usage.add(&Sender(payer.to_owned()), SPENT_BYTES);
+            }
         }
         self.save_usage(&usage);
         Ok(usage)
@@ -86,11 +99,14 @@ impl Spool {
     pub fn remove_journey(&self, lock: &Lock, id: &Id) -> Result<()> {
         let journey = self.journey(id);
         let envelope = journey.latest()?.map(|record| record.envelope);
-        if let Some(header) = envelope.as_ref().and_then(|envelope| envelope.header.as_ref()) {
-            self.mark_spent(id, header.expires)?;
+        let owner = Sender::of(envelope.as_ref().map_or("", |envelope| &envelope.owner));
+        let mut change = -(journey.size() as i64);
+        if let Some(header) = envelope.and_then(|envelope| envelope.header) {
+            self.mark_spent(id, &owner, header.expires)?;
+            change += SPENT_BYTES;
         }
-        let owner = envelope.map(|envelope| envelope.owner);
-        self.charge(lock, &Sender::of(&owner.unwrap_or_default()), -(journey.size() as i64))?;
+        self.charge(lock, &owner, change)?;
+        journey.promises()?.iter().try_for_each(|one| self.remove_promise(lock, id, one))?;
         Ok(journey.remove()?)
     }
 

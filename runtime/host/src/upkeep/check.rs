@@ -70,7 +70,6 @@ fn settings(host: &Host, findings: &mut Findings) -> Vec<Terms> {
 
 fn runnable(program: &Path, fix: &str) -> Result<String> {
     let shown = program.display();
-    // A bare name is looked for on the PATH that sshd gives, which we can't know.
     ensure!(
         !program.is_absolute()
             || program.is_file() && rustix::fs::access(program, Access::EXEC_OK).is_ok(),
