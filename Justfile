@@ -24,9 +24,8 @@ suite name *arguments:
 # Run rustfmt, clippy, shellcheck, ruff, mypy and the check of licences
 lint:
     cargo fmt --all --check
-    cargo fmt --manifest-path fuzz/Cargo.toml --check
     tests/dependencies licenses
-    cargo clippy --quiet --locked --workspace --all-targets --features dago/fuzzing -- -D warnings
+    cargo clippy --quiet --locked --workspace --all-targets --features dago-fuzz/targets -- -D warnings
     git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
     "$DAGO_PYTHON_TOOLS/ruff" check --quiet --no-cache
     "$DAGO_PYTHON_TOOLS/ruff" format --quiet --no-cache --check

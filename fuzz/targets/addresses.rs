@@ -1,8 +1,10 @@
 //! No address or host that parses can be an option, a second word or a second header.
 #![no_main]
 
-use dago::fuzzing::{Address, Destination, Port, Share};
+use dago_agent::Address;
+use dago_common::grants::{Port, Share};
 use dago_fuzz::survives_showing;
+use dago_transport::Destination;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     survives_showing::<Share>(text);

@@ -2,19 +2,17 @@
 #![no_main]
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{Read, Seek};
 use std::path::Component;
 
-use dago::fuzzing::{Size, in_memory, scan, scan_agent};
+use dago_archive::scanner::Scanner;
+use dago_common::confined::Job;
+use dago_common::units::Size;
+use dago_fuzz::with_right_sums;
 
 const STORAGE: Size = Size(256 << 10);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (first, second) = (in_memory().unwrap(), in_memory().unwrap());
-    let Ok(contents) = scan_agent(&with_right_sums(input)[..], &first, STORAGE) else { return };
-    let _ = contents.papers();
-    let checked = bytes(&first);
+    let Ok((checked, storage)) = scan(&with_right_sums(input), true) else { return };
     let mut names = HashSet::new();
     for entry in tar::Archive::new(&checked[..]).entries().unwrap() {
         let entry = entry.unwrap();
@@ -25,23 +23,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
         assert!(names.insert(path));
     }
-    assert_eq!(scan(&checked[..], &second, STORAGE).unwrap().storage, contents.storage);
-    assert!(bytes(&second) == checked);
+    assert!(scan(&checked, false).unwrap() == (checked, storage));
 });
 
-/// Otherwise nearly every mutation of a header would stop at its checksum.
-fn with_right_sums(input: &[u8]) -> Vec<u8> {
-    let mut input = input.to_vec();
-    for block in input.chunks_exact_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
-        let mut header = tar::Header::from_byte_slice(block).clone();
-        header.set_cksum();
-        block.copy_from_slice(header.as_bytes());
-    }
-    input
-}
-
-fn bytes(mut file: &File) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
-    bytes
+/// In this process, since the fuzzer can't see into a confined child.
+fn scan(mut input: &[u8], as_agent: bool) -> anyhow::Result<(Vec<u8>, u64)> {
+    let (scanner, mut checked) = (Scanner { storage: STORAGE, as_agent, inside: None }, Vec::new());
+    let contents = scanner.read(&mut input, &mut checked)?;
+    Ok((checked, contents.storage))
 }

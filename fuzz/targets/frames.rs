@@ -3,7 +3,9 @@
 
 use std::io::{Read, Write};
 
-use dago::fuzzing::{Frame, IncomingFile, Log, in_memory, write_frame};
+use dago_common::disk::in_memory;
+use dago_wire::frames::{Frame, Log, write_frame};
+use dago_wire::stream::IncomingFile;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut file = in_memory().unwrap();

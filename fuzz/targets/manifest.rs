@@ -1,7 +1,7 @@
 //! What parses as `agent.toml` comes out of the spool's JSON as it went in.
 #![no_main]
 
-use dago::fuzzing::Manifest;
+use dago_agent::Manifest;
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     if let Ok(manifest) = Manifest::parse(text) {

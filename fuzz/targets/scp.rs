@@ -1,7 +1,7 @@
 //! An upload by scp is bytes that were sent, and within the limit.
 #![no_main]
 
-use dago::fuzzing::scp;
+use dago_transport::scp;
 
 const MOST: usize = 100;
 

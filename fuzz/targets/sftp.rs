@@ -1,7 +1,7 @@
 //! Whatever a client sends, the answers are whole packets and an upload's name has no folder.
 #![no_main]
 
-use dago::fuzzing::sftp;
+use dago_transport::sftp;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut output = Vec::new();
