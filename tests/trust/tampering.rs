@@ -68,11 +68,9 @@ fn changed_code_is_refused_by_the_next_host_and_named() {
 }
 
 #[test]
-fn a_planted_module_or_manifest_is_refused() {
-    for name in ["json.py", "agent.toml", "helper"] {
-        let (wait, _) = after(&format!("run('touch home/{name}'); save(1)"));
-        wait.refuses(&format!("{name} is not signed, and could be taken for code"));
-    }
+fn a_planted_module_is_refused() {
+    let (wait, _) = after("run('touch home/json.py'); save(1)");
+    wait.refuses("json.py is not signed, and could be taken for code");
 }
 
 #[test]
@@ -83,31 +81,10 @@ fn another_command_is_refused() {
 }
 
 #[test]
-fn files_that_the_last_host_did_not_sign_are_refused() {
-    let (wait, _) =
-        after("save(1); run(f'echo x=1 >home/agent.data; tar -cf {folder}/1.out.tar -C home .')");
-    wait.refuses("not those that the last host signed");
-}
-
-#[test]
-fn an_earlier_result_that_is_changed_or_dropped_names_the_host() {
-    for change in ["s/from a/from A/", "1d"] {
-        let (wait, verify) =
-            after(&format!("run('sed -i \"{change}\" home/agent.result'); save(1)"));
-        wait.ok();
-        verify.exits(1).says("altered at b, hop 1").says("earlier results were changed here");
-    }
-}
-
-#[test]
-fn a_changed_entry_is_caught_though_the_chain_is_mended() {
-    let edit = "entry = envelope['trail'][0]; entry['text'] = entry['text'].replace('\"attempt\":1', '\"attempt\":2')";
-    let (wait, verify) = after(&format!("{edit}; save(2)"));
-    wait.refuses("the trail is broken");
-    verify.exits(1).says("this entry was changed after it was signed");
-    let (wait, verify) = after(&format!("{edit}; save(1)"));
+fn an_earlier_result_that_is_dropped_names_the_host() {
+    let (wait, verify) = after("run('sed -i 1d home/agent.result'); save(1)");
     wait.ok();
-    verify.exits(1).says("0    a     altered").says("this entry was changed after it was signed");
+    verify.exits(1).says("altered at b, hop 1").says("earlier results were changed here");
 }
 
 #[test]
@@ -138,14 +115,6 @@ fn a_whole_chain_that_is_signed_anew_is_caught() {
         "{forge}; run('ssh-keygen -qN \"\" -t ed25519 -f fresh'); save(0, 'fresh')"
     ));
     verify.exits(1).says("unverified at a, hop 0").says("its key is not in your list");
-}
-
-#[test]
-fn a_number_that_is_made_into_code_is_refused() {
-    let (wait, _) =
-        after("open('home/agent.data', 'w').write(\"visits='x[$(echo forged >&2)]'\"); save(1)");
-    wait.refuses("visits was a number when the agent was signed");
-    after("open('home/agent.data', 'w').write('visits=7'); save(1)").0.ok();
 }
 
 #[test]

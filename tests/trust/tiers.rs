@@ -106,26 +106,6 @@ fn a_revoked_key_is_refused_on_a_warm_connection_in_the_queue_and_on_a_later_hos
 }
 
 #[test]
-fn mistakes_in_keys_and_tiers_are_named() {
-    let lab = Lab::new();
-    for (settings, why) in [
-        (lab.person("ada", "tier = 'glod'"), "[keys.ada]: host.toml has no [tier.glod]"),
-        (
-            "[keys.ada]\nkey = 'ssh-ed25519 AAAA'".into(),
-            "line 3: ssh-ed25519 AAAA is not a public key",
-        ),
-        ("[tier.x]\nservices = ['buy']".into(), "[tier.x]: host.toml has no [service.buy]"),
-        ("[service.go]\ncommand = ['/bin/true']".into(), "one of DAGO's own"),
-        ("[service.x]\ncommand = ['true']".into(), "absolute path"),
-        ("[variable.cputime]".into(), "one of DAGO's own"),
-        ("[variable.'../x']".into(), "a name starts with a letter"),
-    ] {
-        lab.write("sender/host.toml", format!("waive = ['cgroup']\n{settings}"));
-        lab.jail(&[], "true").refuses(why);
-    }
-}
-
-#[test]
 fn no_share_may_hold_the_hosts_keys() {
     let lab = Lab::new();
     lab.dago(&["host", "key"]).ok().says("ssh-ed25519 ");

@@ -13,6 +13,8 @@ mod report;
 mod requests;
 pub mod sealed;
 pub mod signed;
+#[cfg(test)]
+mod tests;
 pub mod trail;
 pub mod verdict;
 pub mod wound;

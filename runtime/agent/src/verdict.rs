@@ -156,7 +156,9 @@ fn judge_entry(
     let sent_to = hop.checked_sub(1).map_or(origin, |before| envelope.trail[before].to.as_deref());
     if let Some(to) = sent_to.filter(|to| known.is_another(key, to)) {
         altered(format!("the agent was sent to {to}, whose entry is missing"));
-        finding.suspect = format!("{to} or {host}");
+        if to != host {
+            finding.suspect = format!("{to} or {host}");
+        }
     }
     finding
 }

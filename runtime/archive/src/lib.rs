@@ -9,6 +9,8 @@ pub mod scan;
 pub mod scanner;
 pub mod source;
 pub mod stored;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use writer::{Contents, Entry, Kind, Writer};

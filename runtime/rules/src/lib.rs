@@ -10,6 +10,8 @@ mod config;
 pub mod mechanisms;
 mod offers;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod tier;
 mod tier_mechanisms;
 mod trust;

@@ -200,3 +200,6 @@ fn short(field: &[u8]) -> Result<&str> {
     ensure!(field.len() <= MAX_FIELD, "an argument is over {MAX_FIELD} bytes long");
     text(field)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,268 @@
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use dago_agent::signed::{Signed, Signer};
+use dago_agent::trail::Birth;
+use dago_agent::{Envelope, Key, Report, TrailEntry};
+use dago_common::units::Time;
+use fastrand::Rng;
+use serde_json::{Value, json};
+use ssh_key::certificate::Builder;
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::{Certificate, PrivateKey};
+
+use super::{parse, refused};
+use crate::{Certificates, Config, DEFAULT_TIER, Trust};
+
+use Who::*;
+
+#[derive(Debug, Clone, Copy)]
+enum Who {
+    /// The host that decides.
+    Own,
+    /// She signs the agents, and has the tier `gold`.
+    Ada,
+    AdasLaptop,
+    /// A peer whose own tier is `silver`.
+    Peer,
+    UntrustedPeer,
+    /// Listed, and no peer.
+    Bob,
+    Stranger,
+    Authority,
+}
+
+const EXPIRY: u64 = 1000;
+
+impl Who {
+    fn secret(self) -> &'static PrivateKey {
+        static KEYS: LazyLock<[PrivateKey; 8]> = LazyLock::new(|| {
+            std::array::from_fn(|at| Ed25519Keypair::from_seed(&[at as u8; 32]).into())
+        });
+        &KEYS[self as usize]
+    }
+
+    fn key(self) -> Key {
+        self.secret().key()
+    }
+}
+
+fn host(settings: &str) -> Config {
+    let [ada, laptop, peer, untrusted, bob, authority] =
+        [Ada, AdasLaptop, Peer, UntrustedPeer, Bob, Authority].map(Who::key);
+    let text = format!(
+        "{settings}
+         tier = {{ gold = {{}}, silver = {{}}, staff = {{}} }}
+         keys.ada = {{ key = ['{ada}', '{laptop}'], tier = 'gold' }}
+         keys.peer = {{ key = '{peer}', peer = true, tier = 'silver' }}
+         keys.untrusted = {{ key = '{untrusted}', peer = true, trusted = false }}
+         keys.bob = {{ key = '{bob}' }}
+         authority.lab = {{ key = '{authority}', principals = ['staff'], tier = 'staff' }}"
+    );
+    parse(&text).unwrap()
+}
+
+fn revoking(who: Who) -> Config {
+    host(&format!("revoked = ['{}']", who.key()))
+}
+
+fn with_no_files(mut statement: Value) -> Value {
+    (statement["files"], statement["state"], statement["numbers"]) =
+        (json!({}), json!([]), json!([]));
+    statement
+}
+
+/// Everyone who has had a hand in an agent of Ada's.
+#[derive(Debug, Clone)]
+struct Journey {
+    is_signed: bool,
+    first_sender: Who,
+    visits: Vec<Visit>,
+    sender: Who,
+}
+
+#[derive(Debug, Clone)]
+struct Visit {
+    host: Who,
+    doubtful_sender: Option<Who>,
+    /// If a child goes on from here, whether its parent ran as the signer's.
+    inherits: Option<bool>,
+}
+
+impl Visit {
+    fn at(host: Who) -> Self {
+        Self { host, doubtful_sender: None, inherits: None }
+    }
+
+    fn entry(&self) -> Signed<TrailEntry> {
+        let birth = |inherits| with_no_files(json!({"number": 0, "inherits": inherits}));
+        let birth: Option<Birth> = serde_json::from_value(json!(self.inherits.map(birth))).unwrap();
+        let now = Time::now();
+        let mut entry = json!({
+            "arrived": now, "started": now, "ended": now, "attempt": 1, "key": self.host.key(),
+            "doubtful_sender": self.doubtful_sender.map(Who::key), "birth": birth,
+            "previous": "", "files": "", "result": {"bytes": 0, "digest": ""},
+            "came_whole": true, "children": [], "children_left": 0,
+        });
+        let report = json!(Report::refusal(None, &format!("{:?}", self.host), ""));
+        entry.as_object_mut().unwrap().extend(report.as_object().unwrap().clone());
+        Signed::new(&serde_json::from_value(entry).unwrap(), self.host.secret()).unwrap()
+    }
+}
+
+impl Journey {
+    fn starting(sender: Who) -> Self {
+        Self { is_signed: true, first_sender: sender, visits: Vec::new(), sender }
+    }
+
+    fn handed_over(sender: Who) -> Self {
+        Self { visits: vec![Visit::at(sender)], sender, ..Self::starting(Ada) }
+    }
+
+    fn in_good_hands(rng: &mut Rng) -> Self {
+        let visit = |_| Visit {
+            inherits: rng.bool().then_some(true),
+            ..Visit::at(rng.choice([Own, Peer]).unwrap())
+        };
+        let visits: Vec<_> = (0..4).map(visit).collect();
+        let visits = visits[rng.usize(..4)..].to_vec();
+        let first_sender = rng.choice([Ada, AdasLaptop, Peer]).unwrap();
+        Self { is_signed: true, first_sender, sender: visits[visits.len() - 1].host, visits }
+    }
+
+    fn envelope(&self) -> Envelope {
+        let mut envelope = Envelope::new(&self.first_sender.key().to_string(), "agent");
+        let header = with_no_files(json!({
+            "signer": Ada.key(), "nonce": "", "expires": Time::now(), "recipient": "",
+            "command": [], "requests": {},
+        }));
+        if self.is_signed {
+            let header = serde_json::from_value(header).unwrap();
+            envelope.adopt(Signed::new(&header, Ada.secret()).unwrap());
+        }
+        envelope.trail = self.visits.iter().map(Visit::entry).collect();
+        envelope.hop = self.visits.len() as u32;
+        envelope
+    }
+
+    fn trust(&self, config: &Config) -> Result<Trust> {
+        config.trust(&self.envelope(), self.sender.key(), Own.key())
+    }
+}
+
+#[test]
+fn the_sender_picks_the_first_tier_whoever_has_signed() {
+    for (sender, tier, owner) in [
+        (Ada, "gold", Ada),
+        (AdasLaptop, "gold", Ada),
+        (Peer, "silver", Ada),
+        (Bob, DEFAULT_TIER, Bob),
+        (Stranger, DEFAULT_TIER, Stranger),
+    ] {
+        let trust = Journey::starting(sender).trust(&host("")).unwrap();
+        assert_eq!((&*trust.tier, trust.owner), (tier, Some(owner.key())), "{sender:?}");
+    }
+}
+
+#[test]
+fn one_doubtful_hand_anywhere_costs_the_signers_rights() {
+    let config = host("");
+    for mut rng in (0..150).map(Rng::with_seed) {
+        let mut journey = Journey::in_good_hands(&mut rng);
+        let trust = journey.trust(&config).unwrap();
+        assert_eq!((&*trust.tier, trust.signer), ("gold", Some(Ada.key())), "{journey:?}");
+
+        let doubtful = rng.choice([UntrustedPeer, Bob, Stranger]).unwrap();
+        let at = rng.usize(..journey.visits.len());
+        match rng.u8(..6) {
+            0 => journey.first_sender = doubtful,
+            1 => journey.visits.insert(at, Visit::at(doubtful)),
+            2 => journey.visits[at].doubtful_sender = Some(doubtful),
+            3 => journey.visits[at].inherits = Some(false),
+            4 => journey.sender = UntrustedPeer,
+            _ => journey.is_signed = false,
+        }
+        let trust = journey.trust(&config).unwrap();
+        let rights = (&*trust.tier, trust.signer, trust.owner);
+        assert_eq!(rights, (DEFAULT_TIER, None, None), "{journey:?}");
+        assert_eq!(trust.doubt.is_some(), journey.is_signed, "{journey:?}");
+    }
+}
+
+#[test]
+fn a_revoked_key_is_refused_in_every_role() {
+    let visits = vec![Visit::at(Stranger)];
+    let journey = Journey { is_signed: true, first_sender: Bob, visits, sender: Peer };
+    journey.trust(&revoking(UntrustedPeer)).unwrap();
+    for who in [Ada, Bob, Stranger, Peer] {
+        refused(journey.trust(&revoking(who)), &format!("{} is revoked on penne", who.key()));
+    }
+}
+
+#[test]
+fn once_keys_are_listed_only_peers_may_hand_over() {
+    for who in [Own, Peer, UntrustedPeer] {
+        Journey::handed_over(who).trust(&host("")).unwrap();
+    }
+    for who in [Ada, Bob, Stranger] {
+        refused(Journey::handed_over(who).trust(&host("")), "may not hand over agents");
+        assert_eq!(Journey::handed_over(who).trust(&parse("").unwrap()).unwrap().signer, None);
+    }
+}
+
+#[test]
+fn a_host_that_requires_signatures_takes_a_child_only_from_good_hands() {
+    let config = host("require_signature = true");
+    let check = |journey: Journey| {
+        config.check_signed(&journey.envelope(), &journey.trust(&config).unwrap())
+    };
+    let child_from = |host| {
+        let visits = vec![Visit { inherits: Some(true), ..Visit::at(host) }];
+        Journey { visits, ..Journey::handed_over(host) }
+    };
+    check(Journey::handed_over(UntrustedPeer)).unwrap();
+    check(child_from(Peer)).unwrap();
+    refused(check(child_from(UntrustedPeer)), "only signed agents");
+    refused(check(Journey { is_signed: false, ..Journey::starting(Ada) }), "only signed agents");
+}
+
+impl Certificates for Certificate {
+    fn last(&self, key: Key) -> Option<Certificate> {
+        (Key::from(self.public_key()) == key).then(|| self.clone())
+    }
+}
+
+fn certificate(holder: Who, issuer: Who, principal: &str) -> Certificate {
+    let key = holder.secret().public_key().key_data().clone();
+    let mut builder = Builder::new([0; 16], key, 0, EXPIRY).unwrap();
+    builder.valid_principal(principal).unwrap();
+    builder.sign(issuer.secret()).unwrap()
+}
+
+#[test]
+fn a_certificate_picks_a_tier_only_by_a_known_authority_and_principal() {
+    for (holder, issuer, principal, tier) in [
+        (Stranger, Authority, "staff", "staff"),
+        (Stranger, Authority, "guest", DEFAULT_TIER),
+        (Stranger, Stranger, "staff", DEFAULT_TIER),
+        (Bob, Authority, "staff", DEFAULT_TIER),
+        (Ada, Authority, "staff", "gold"),
+    ] {
+        let mut config = host("");
+        config.certificates = Some(Arc::new(certificate(holder, issuer, principal)));
+        assert_eq!(config.tier_of(holder.key()), tier, "{holder:?} by {issuer:?} as {principal}");
+    }
+}
+
+#[test]
+fn a_certificate_is_judged_anew_at_each_request() {
+    let check = |config: Config, principal, second| {
+        let now = Time(UNIX_EPOCH + Duration::from_secs(second));
+        config.check_login(Stranger.key(), &certificate(Stranger, Authority, principal), now)
+    };
+    check(host(""), "staff", EXPIRY - 1).unwrap();
+    refused(check(host(""), "staff", EXPIRY), "has expired");
+    refused(check(host(""), "guest", 0), "names no principal");
+    refused(check(revoking(Authority), "staff", 0), "no longer trusted");
+}
