@@ -59,7 +59,7 @@ fn a_docker_archive_that_is_also_a_layout_needs_no_entry_in_its_index() {
     let layer = store("busybox.tar");
     let config = json!({
         "architecture": ARCHITECTURE, "os": "linux", "container_config": {},
-        "config": {"Env": ["GREETING=hi"], "Cmd": null, "Volumes": null, "Labels": null},
+        "config": {"Env": ["GREETING=hi"], "Cmd": null, "Volumes": {"/d": null}, "Labels": null},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{layer}")]},
     });
     lab.write("config", config.to_string());

@@ -18,8 +18,7 @@ impl Registry {
         let (host, root) = (format!("127.{b}.{c}.{d}"), lab.at(""));
         let address = format!("{host}:25000");
         let mut settings = format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {root}registry}}}}\n\
-             http:\n  addr: {address}\n"
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {root}registry}}}}\nhttp:\n  net: tcp\n"
         );
         if guarded {
             certificate(lab, &format!("IP:{host}"));
@@ -29,13 +28,8 @@ impl Registry {
                  auth: {{htpasswd: {{realm: lab, path: {root}passwords}}}}\n"
             );
         }
-        let settings = lab.write("registry.yml", settings);
-        let mut server = lab.command("docker-registry").arg("serve").arg(settings).start();
-        until("the registry listened", || {
-            assert!(server.child.try_wait().unwrap().is_none(), "{}", server.output());
-            TcpStream::connect(&address).is_ok()
-        });
-        Self { address, _server: server }
+        lab.write("registry.yml", settings);
+        Self { _server: serve(lab, &address), address }
     }
 
     /// Pushes the layout's image, and returns its reference.
@@ -45,6 +39,18 @@ impl Registry {
         sh(lab, &format!("skopeo copy {options} oci:layout:one docker://{reference}"));
         reference
     }
+}
+
+/// By the settings in `registry.yml`.
+fn serve(lab: &Lab, address: &str) -> Running {
+    let mut command = lab.command("docker-registry");
+    let mut server =
+        command.args(["serve", "registry.yml"]).env("REGISTRY_HTTP_ADDR", address).start();
+    until("the registry listened", || {
+        assert!(server.child.try_wait().unwrap().is_none(), "{}", server.output());
+        TcpStream::connect(address).is_ok()
+    });
+    server
 }
 
 #[test]
@@ -127,6 +133,25 @@ fn a_pull_checks_the_certificate_and_logs_in_from_the_usual_files() {
 }
 
 #[test]
+fn a_registrys_root_and_our_own_certificate_come_from_certs_d() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, true);
+    let reference = registry.push(&lab, "--dest-creds ada:sesame");
+    let (address, folder) = (registry.address.clone(), ".config/containers/certs.d");
+    drop(registry);
+    sh(&lab, "sed -i '/^auth/d; s|tls.key|&, clientcas: [tls.crt]|' registry.yml");
+    let _server = serve(&lab, &address.replace(":25000", ":25002"));
+    let [address, reference] = [address, reference].map(|text| text.replace(":25000", ":25002"));
+    let (pull, folder) =
+        (format!("HOME=$PWD dago image pull {reference}"), format!("{folder}/{address}"));
+    lab.bash(&pull).refuses(&format!("save that as ~/{folder}/ca.crt"));
+    sh(&lab, &format!("install -D tls.crt {folder}/ca.crt"));
+    lab.bash(&pull).refuses("client.cert");
+    sh(&lab, &format!("cp tls.crt {folder}/client.cert; cp tls.key {folder}/client.key; {pull}"));
+}
+
+#[test]
 fn a_registry_on_loopback_is_not_reached_through_a_proxy() {
     let lab = Lab::new();
     layout(&lab);
@@ -166,7 +191,7 @@ fn a_pull_replaces_an_image_from_another_source_only_by_name() {
 fn only_dago_holds_the_registry_client() {
     let lab = Lab::new();
     // One of our own words, one of the OCI client's, and one of the TLS library's.
-    for word in ["REGISTRY_AUTH_FILE", "Docker-Content-Digest", "ClientHello"] {
+    for word in ["REGISTRY_AUTH_FILE", "docker-content-digest", "ClientHello"] {
         let search = format!("cd $(dirname $(command -v dago)) && grep -lF {word} dago dago-run");
         lab.bash(&search).ok().prints("dago\n");
     }

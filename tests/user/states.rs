@@ -117,7 +117,8 @@ fn a_limit_that_is_met_while_the_home_is_unpacked_keeps_the_program_from_startin
 fn ctrl_z_stops_the_program_with_its_supervisor() {
     let lab = Lab::new();
     let mut command = lab.command("dago-run");
-    let running = command.args(["--", "sh", "-c", "echo ready; read line"]).start_with(Stdio::piped());
+    let running =
+        command.args(["--", "sh", "-c", "echo ready; read line"]).start_with(Stdio::piped());
     let mut running = running.hear("ready").signal(Signal::TSTP);
     let state = |pid| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let supervisor = running.child.id() as i32;

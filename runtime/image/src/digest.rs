@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use anyhow::{Result, ensure};
 use dago_common::sha256;
 
-const PREFIX: &str = "sha256:";
+pub const PREFIX: &str = "sha256:";
 
 pub fn of(bytes: &[u8]) -> String {
     written(sha256::of(bytes))
@@ -16,10 +16,13 @@ fn written(hash: String) -> String {
 }
 
 pub fn verify(found: &str, stated: &str) -> Result<()> {
-    ensure!(stated.starts_with(PREFIX), "the digest {stated} is not SHA-256, the one DAGO checks");
+    ensure!(
+        stated.starts_with(PREFIX),
+        "the digest {stated:.200} is not SHA-256, the one DAGO checks; make the image anew with that"
+    );
     ensure!(
         found == stated,
-        "its digest is {found}, not {stated}; it is damaged or was changed, so get it again"
+        "its digest is {found}, not {stated:.200}; it is damaged or was changed, so get it again"
     );
     Ok(())
 }

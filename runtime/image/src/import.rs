@@ -1,4 +1,5 @@
-//! Images from files: an OCI layout, what `docker save` writes, or a tar of a root file system.
+//! Images from files: an OCI layout, what `docker save` or skopeo's `dir:` writes, or a tar of a
+//! root file system.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,10 +12,11 @@ use anyhow::{Context, Result, bail, ensure};
 use dago_common::paths::resolve;
 use dago_common::text::say;
 use dago_common::wait::{Timed, until_interrupted};
-use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, ImageIndex};
+use oci_spec::image::{ANNOTATION_REF_NAME, Digest};
 use serde::Deserialize;
 
 use crate::digest::{self, Hashing};
+use crate::documents::{Descriptor, Document, parse};
 use crate::oci::{self, Blobs};
 use crate::tree::Tree;
 use crate::{Draft, Origin, layer, progress};
@@ -47,13 +49,14 @@ fn from_tar(file: File, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> 
     let input = Timed { file: &file, patience: Duration::MAX, watch: &mut until_interrupted };
     let mut input = Hashing::new(bar.wrap_read(input));
     let unpacked = layer::unpack(&mut input, &mut draft.tree)?;
-    ensure!(unpacked.has_end_marker, "the tar is cut short");
     let digest = input.finish()?;
     drop(bar);
 
     let folder = Folder(draft.tree.root().into());
     let has_programs = folder.has("bin") || folder.has("usr");
     if has_programs || !(folder.has(LAYOUT_MARK) || folder.has(DOCKER_LIST)) {
+        // In any other form, the digests show that nothing is missing.
+        ensure!(unpacked.has_end_marker, layer::CUT_SHORT);
         ensure!(tag.is_none(), "it is a root file system, which has no tags; leave out --tag");
         ensure!(draft.tree.size()? > 0, "it holds no files");
         if !has_programs {
@@ -68,10 +71,11 @@ fn from_tar(file: File, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> 
 
 /// One image in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
 struct Saved {
     config: PathBuf,
-    repo_tags: Option<Vec<String>>,
+    #[serde(default, rename = "repotags")]
+    repo_tags: Vec<String>,
+    #[serde(default)]
     layers: Vec<PathBuf>,
 }
 
@@ -85,7 +89,11 @@ impl Folder {
 
     fn open(&self, path: impl AsRef<Path>) -> Result<File> {
         let place = self.0.join(resolve(&self.0, path.as_ref())?);
-        ensure!(place.is_file(), "the file {} is missing", path.as_ref().display());
+        ensure!(
+            place.is_file(),
+            "the file {} is missing; save the image anew",
+            path.as_ref().display()
+        );
         File::open(&place).with_context(|| format!("can't read {}", place.display()))
     }
 
@@ -94,52 +102,68 @@ impl Folder {
     }
 
     /// `docker save` writes a layout too, but its index may lack an image that has no name.
-    fn index(&self) -> Result<Option<ImageIndex>> {
+    fn index(&self) -> Result<Option<Vec<Descriptor>>> {
         if !self.has(LAYOUT_MARK) {
             return Ok(None);
         }
-        let index = self.read("index.json")?;
-        let is_empty = oci::parse::<serde_json::Value>(&index, "index")?["manifests"][0].is_null();
-        (!is_empty || !self.has(DOCKER_LIST)).then(|| oci::parse(&index, "index")).transpose()
+        let Document { manifests, .. } = parse(&self.read("index.json")?, "index")?;
+        Ok((!manifests.is_empty() || !self.has(DOCKER_LIST)).then_some(manifests))
     }
 
     fn unpack(&self, tag: Option<&str>, tree: &mut Tree) -> Result<Origin> {
-        if let Some(mut index) = self.index()? {
-            index.set_manifests(choose(index.manifests().clone(), tag, |one| {
-                let notes = one.annotations().as_ref();
-                let note = |key| notes?.get(key).cloned();
+        if let Some(index) = self.index()? {
+            let named = choose(index, tag, |one| {
+                let note = |key| one.annotations.get(key).cloned();
                 [ANNOTATION_FULL_NAME, ANNOTATION_REF_NAME].into_iter().filter_map(note).collect()
-            })?);
-            return oci::unpack(self, serde_json::to_vec(&index)?, tree);
+            })?;
+            return oci::unpack(self, oci::choose_manifest(self, &named)?, tree);
         }
         ensure!(
             self.has(DOCKER_LIST),
             "it is not an OCI layout; for a root file system, run `tar -C FOLDER -c . | dago image \
              import - --name NAME`"
         );
-        let all: Vec<Saved> = oci::parse(&self.read(DOCKER_LIST)?, DOCKER_LIST)?;
-        let chosen = choose(all, tag, |one| one.repo_tags.clone().unwrap_or_default())?;
+        let list = self.read(DOCKER_LIST)?;
+        // Under the same name, skopeo's `dir:` has a manifest or an index.
+        if list.trim_ascii_start().starts_with(b"{") {
+            ensure!(tag.is_none(), "it holds one image, which has no tag; leave out --tag");
+            return oci::unpack(self, list, tree);
+        }
+        let all: Vec<Saved> = parse(&list, DOCKER_LIST)?;
+        let chosen = choose(all, tag, |one| one.repo_tags.clone())?;
         let [saved] = &chosen[..] else {
             bail!("it holds {} images without names; save just one", chosen.len());
         };
-        // The configuration is named by its digest, and holds those of the layers.
+        // The configuration holds the digests of the layers. Docker names it by its own.
         let config = self.read(&saved.config)?;
-        let stated = saved.config.file_stem().unwrap_or_default().to_string_lossy();
-        let stated = format!("sha256:{}", stated.trim_start_matches("sha256:"));
-        digest::verify(&digest::of(&config), &stated).context("the configuration")?;
+        let (name, digest) = (saved.config.file_stem().unwrap_or_default(), digest::of(&config));
+        let hash = name.to_string_lossy();
+        if let Ok(stated) =
+            format!("sha256:{}", hash.trim_start_matches(digest::PREFIX)).parse::<Digest>()
+        {
+            digest::verify(&digest, stated.as_ref()).context("the configuration")?;
+        }
         let open = |index: usize, _: &str| Ok((self.open(&saved.layers[index])?, None));
         let env = oci::unpack_layers(&config, saved.layers.len(), tree, open)?;
-        Ok(Origin { digest: Some(stated), env, ..Origin::default() })
+        Ok(Origin { digest: Some(digest), env, ..Origin::default() })
     }
 }
 
 impl Blobs for Folder {
     fn manifest(&self, wanted: &Descriptor) -> Result<Vec<u8>> {
-        oci::read_document(self.blob(wanted, "")?)
+        match self.has(LAYOUT_MARK) {
+            true => oci::read_document(self.blob(wanted, "")?),
+            false => self.read(format!("{}.manifest.json", wanted.digest.digest())),
+        }
     }
 
     fn blob(&self, wanted: &Descriptor, _: &str) -> Result<File> {
-        self.open(format!("blobs/{}/{}", wanted.digest().algorithm(), wanted.digest().digest()))
+        let (algorithm, hash) = (wanted.digest.algorithm(), wanted.digest.digest());
+        self.open(if self.has(LAYOUT_MARK) {
+            format!("blobs/{algorithm}/{hash}")
+        } else {
+            hash.into()
+        })
     }
 }
 

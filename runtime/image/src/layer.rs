@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_archive::formats::{Bounds, Decoder, Format, Records, Sparse};
+use dago_archive::formats::{Bounds, Decoder, Format, LISTED_FOLDER, Records, Sparse};
 use tar::{Entry, EntryType};
 
 use crate::digest::Hashing;
@@ -22,6 +22,7 @@ const MAX_PADDING: u64 = 16 << 20;
 const COMPRESSION: Bounds = Bounds { window_log: 27, members: 4_000_000 };
 const NO_TAR: &str = "can't read it as a tar, plain or with gzip or zstd";
 const STRAY_BYTES: &str = "it has too many bytes that belong to no file";
+pub(crate) const CUT_SHORT: &str = "the tar is cut short; get it again, whole";
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 
@@ -102,20 +103,21 @@ fn add(
     }
     let target =
         path_of(records.get("linkpath").unwrap_or(&entry.link_name_bytes().unwrap_or_default()));
-    let kind = entry.header().entry_type();
-    match if kind.as_byte() == dago_archive::formats::LISTED_FOLDER {
-        EntryType::Directory
-    } else {
-        kind
-    } {
+    let kind = match entry.header().entry_type() {
+        // Old tars mark a folder only by its slash.
+        EntryType::Regular if path.as_os_str().as_bytes().ends_with(b"/") => EntryType::Directory,
+        kind if kind.as_byte() == LISTED_FOLDER => EntryType::Directory,
+        kind => kind,
+    };
+    match kind {
         EntryType::Directory if path.iter().all(|part| part == "." || part == "/") => {
             tree.pass_over()
         }
         EntryType::XGlobalHeader => tree.pass_over(),
-        EntryType::Directory => tree.add_folder(path, mode(entry.header())?),
+        EntryType::Directory => tree.add_folder(path, mode(entry.header())),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let (header, sparse_size) = (entry.header(), records.sparse_size()?);
-            let (mode, time) = (mode(header)?, header.mtime().unwrap_or(0));
+            let (mode, time) = (mode(header), header.mtime().unwrap_or(0));
             let size = sparse_size.unwrap_or(entry.size());
             let written = if sparse_size.is_some() {
                 let body =
@@ -124,7 +126,7 @@ fn add(
             } else {
                 tree.add_file(path, mode, time, entry)?
             };
-            ensure!(written == size, "the tar is cut short");
+            ensure!(written == size, CUT_SHORT);
             Ok(())
         }
         EntryType::Symlink => tree.add_symlink(path, &target),
@@ -135,10 +137,10 @@ fn add(
 }
 
 /// Owners are not kept, so the agent stands in for every user of the image but root.
-fn mode(header: &tar::Header) -> Result<u32> {
-    let mode = header.mode()?;
+fn mode(header: &tar::Header) -> u32 {
+    let mode = header.mode().unwrap_or(0o755);
     let is_roots = header.uid().unwrap_or(0) == 0;
-    Ok(if is_roots { mode } else { mode | (mode >> 6 & 0o5) })
+    if is_roots { mode } else { mode | (mode >> 6 & 0o5) }
 }
 
 /// Fails once it has given as many bytes as `left` allows.

@@ -4,6 +4,7 @@
 //! image's folder, must not run anything that an image holds, and knows nothing of agents.
 
 pub mod digest;
+mod documents;
 mod import;
 pub mod layer;
 pub mod oci;

@@ -5,16 +5,18 @@ use std::fs::File;
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
-use oci_spec::image::{Arch, Descriptor, ImageConfiguration, ImageIndex, ImageManifest, Os};
-use serde::de::DeserializeOwned;
+use oci_spec::image::Arch;
 
 use crate::digest::{self, Hashing};
+use crate::documents::{Configuration, Document, Platform, parse};
+pub use crate::documents::{Descriptor, from_json};
 use crate::tree::Tree;
 use crate::{Origin, layer, progress};
 
 const MAX_DOCUMENT: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTING: usize = 4;
+const NO_IMAGE: &str = "it is an artifact, such as a chart or a signature; name a container image";
 
 /// A layout or a registry. Nothing that it gives is trusted.
 pub trait Blobs {
@@ -24,79 +26,87 @@ pub trait Blobs {
     fn blob(&self, wanted: &Descriptor, label: &str) -> Result<File>;
 }
 
+/// For any JSON that is read whole.
+pub fn check_length(length: u64) -> Result<()> {
+    let most = MAX_DOCUMENT >> 20;
+    ensure!(length <= MAX_DOCUMENT, "it is over {most} MiB long; its maker has to shorten it");
+    Ok(())
+}
+
 pub fn read_document(file: File) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_DOCUMENT, "it is over {} MiB long", MAX_DOCUMENT >> 20);
-    Ok(bytes)
+    check_length(bytes.len() as u64).map(|()| bytes)
 }
 
-pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    serde_json::from_slice(bytes).with_context(|| format!("the image's {what} is not valid"))
+/// Refuses an index or a manifest that is in no format that DAGO reads.
+pub fn check_schema(document: &[u8]) -> Result<()> {
+    ensure!(
+        document.trim_ascii_start().starts_with(b"{"),
+        "it is not JSON; check that the source is a registry or an image"
+    );
+    ensure!(
+        parse::<Document>(document, "manifest")?.schema_version != 1,
+        "it is in Docker's old schema 1; convert it with `skopeo copy` to oci:FOLDER, and import that"
+    );
+    Ok(())
 }
 
 /// Unpacks the image that `document`, an index or a manifest, leads to.
-pub fn unpack(blobs: &dyn Blobs, document: Vec<u8>, tree: &mut Tree) -> Result<Origin> {
-    let document = descend(blobs, document)?;
-    let manifest: ImageManifest = parse(&document, "manifest")?;
-    let (config, most) = (manifest.config(), tree.limits.max_size);
-    let size = manifest.layers().iter().map(Descriptor::size).fold(0, u64::saturating_add);
-    ensure!(size <= most.0, "the image is larger than {most}; raise --max-size");
-    ensure!(config.size() <= MAX_DOCUMENT, "the image's configuration is too long");
+pub fn unpack(blobs: &dyn Blobs, mut document: Vec<u8>, tree: &mut Tree) -> Result<Origin> {
+    for _ in 0..=MAX_NESTING {
+        check_schema(&document)?;
+        let Document { manifests, config, layers, .. } = parse(&document, "manifest")?;
+        if let Some(config) = config {
+            let env = unpack_manifest(blobs, &config, &layers, tree)?;
+            return Ok(Origin { digest: Some(digest::of(&document)), env, ..Origin::default() });
+        }
+        document = choose_manifest(blobs, &manifests)?;
+    }
+    bail!("the image's indexes are nested over {MAX_NESTING} deep; name an inner one by its digest")
+}
 
-    let config = blobs
-        .blob(config, "the configuration")
+fn unpack_manifest(
+    blobs: &dyn Blobs,
+    config: &Descriptor,
+    layers: &[Descriptor],
+    tree: &mut Tree,
+) -> Result<BTreeMap<String, String>> {
+    let size = layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
+    let most = tree.limits.max_size;
+    ensure!(size <= most.0, "the image is larger than {most}; raise --max-size");
+    let config = check_length(config.size)
+        .and_then(|()| blobs.blob(config, "the configuration"))
         .and_then(read_document)
         .and_then(|bytes| verified(bytes, config))
         .context("the configuration")?;
-    let layers = manifest.layers();
-    let env = unpack_layers(&config, layers.len(), tree, |index, label| {
-        Ok((blobs.blob(&layers[index], label)?, Some(layers[index].digest().to_string())))
-    })?;
-    Ok(Origin { digest: Some(digest::of(&document)), env, ..Origin::default() })
-}
-
-fn verified(bytes: Vec<u8>, stated: &Descriptor) -> Result<Vec<u8>> {
-    digest::verify(&digest::of(&bytes), stated.digest().as_ref()).map(|()| bytes)
-}
-
-/// Follows indexes to the manifest for this machine.
-fn descend(blobs: &dyn Blobs, mut document: Vec<u8>) -> Result<Vec<u8>> {
-    for _ in 0..=MAX_NESTING {
-        if parse::<serde_json::Value>(&document, "manifest")?.get("manifests").is_none() {
-            return Ok(document);
-        }
-        let index: ImageIndex = parse(&document, "index")?;
-        let chosen = for_this_machine(index.manifests())?;
-        let next = blobs.manifest(chosen).and_then(|bytes| verified(bytes, chosen));
-        document = next.context("the manifest")?;
-    }
-    bail!("the image's indexes are nested over {MAX_NESTING} deep")
-}
-
-fn for_this_machine(offered: &[Descriptor]) -> Result<&Descriptor> {
-    let fitting = offered.iter().filter(|one| {
-        one.platform().as_ref().is_none_or(|platform| runs(platform.os(), platform.architecture()))
-    });
-    // The lowest variant asks least of the processor.
-    let rank = |one: &&Descriptor| {
-        one.platform().as_ref().map_or((1, None), |platform| (0, platform.variant().clone()))
-    };
-    fitting.min_by_key(rank).ok_or_else(|| {
-        let platforms = offered.iter().filter_map(|one| one.platform().as_ref());
-        wrong_platform(platforms.map(|platform| (platform.os(), platform.architecture())))
+    unpack_layers(&config, layers.len(), tree, |index, label| {
+        Ok((blobs.blob(&layers[index], label)?, Some(layers[index].digest.to_string())))
     })
 }
 
-fn runs(os: &Os, architecture: &Arch) -> bool {
-    *os == Os::Linux && *architecture == Arch::default()
+fn verified(bytes: Vec<u8>, stated: &Descriptor) -> Result<Vec<u8>> {
+    digest::verify(&digest::of(&bytes), stated.digest.as_ref()).map(|()| bytes)
 }
 
-fn wrong_platform<'a>(offered: impl Iterator<Item = (&'a Os, &'a Arch)>) -> anyhow::Error {
-    let offered: Vec<_> =
-        offered.map(|(os, architecture)| format!("{os}/{architecture}")).collect();
-    let offered = if offered.is_empty() { "no platform".into() } else { offered.join(", ") };
-    anyhow::anyhow!("the image is for {offered}, and this machine is linux/{}", Arch::default())
+/// The document for this machine, of those that an index has `offered`.
+pub(crate) fn choose_manifest(blobs: &dyn Blobs, offered: &[Descriptor]) -> Result<Vec<u8>> {
+    ensure!(!offered.is_empty(), "its index lists no image; make it anew");
+    // The lowest variant asks least of the processor.
+    let chosen = offered.iter().filter(|one| one.platform.is_ours()).min_by_key(|one| {
+        (!one.artifact_type.is_empty(), one.platform.architecture.is_empty(), &one.platform.variant)
+    });
+    let chosen = chosen.ok_or_else(|| wrong_platform(offered.iter().map(|one| &one.platform)))?;
+    blobs.manifest(chosen).and_then(|bytes| verified(bytes, chosen)).context("the manifest")
+}
+
+fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> anyhow::Error {
+    let offered: Vec<_> = offered.take(30).map(Platform::to_string).collect();
+    anyhow::anyhow!(
+        "the image is for {}, and this machine is linux/{}; get one that is built for that",
+        offered.join(", "),
+        Arch::default()
+    )
 }
 
 /// Unpacks `count` layers, and returns the environment. `open` gives a layer and its digest, if it
@@ -107,22 +117,20 @@ pub fn unpack_layers(
     tree: &mut Tree,
     open: impl Fn(usize, &str) -> Result<(File, Option<String>)>,
 ) -> Result<BTreeMap<String, String>> {
-    let config: ImageConfiguration = parse(config, "configuration")?;
-    if !runs(config.os(), config.architecture()) {
-        return Err(wrong_platform([(config.os(), config.architecture())].into_iter()));
-    }
-    let contents = config.rootfs().diff_ids();
-    ensure!(count <= MAX_LAYERS, "the image has over {MAX_LAYERS} layers");
-    ensure!(count == contents.len(), "the image has {count} layers, and lists {}", contents.len());
+    let Configuration { platform, config, rootfs } = parse(config, "configuration")?;
+    let contents = rootfs.context(NO_IMAGE)?.diff_ids;
+    ensure!(platform.is_ours(), wrong_platform([&platform].into_iter()));
+    ensure!(count <= MAX_LAYERS, "the image has over {MAX_LAYERS} layers; squash some into one");
+    let listed = contents.len();
+    ensure!(count == listed, "the image has {count} layers, and lists {listed}; make it anew");
     for (index, content) in contents.iter().enumerate() {
         let label = format!("layer {} of {count}", index + 1);
         open(index, &label)
             .and_then(|(file, stated)| unpack_layer(file, stated, content, &label, tree))
             .context(label)?;
     }
-    let variables = config.config().iter().flat_map(|config| config.env().iter().flatten());
-    let pairs =
-        variables.filter(|text| !text.contains('\0')).filter_map(|text| text.split_once('='));
+    let variables = config.env.iter().filter(|text| !text.contains('\0') && !text.starts_with('='));
+    let pairs = variables.filter_map(|text| text.split_once('='));
     Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
 }
 

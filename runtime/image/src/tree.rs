@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use dago_common::paths::{is_absent, resolve};
 use dago_common::text::say;
 use dago_common::units::Size;
@@ -31,7 +31,8 @@ pub struct Tree {
     pub limits: Limits,
     bytes: u64,
     entries: u64,
-    left_out: u64,
+    /// The devices and FIFOs.
+    left_out: HashSet<PathBuf>,
     /// What the current layer has written, which its own whiteouts spare.
     fresh: HashSet<PathBuf>,
     /// The folders in which nothing of a lower layer is left.
@@ -41,8 +42,8 @@ pub struct Tree {
 impl Tree {
     pub fn create(root: PathBuf, limits: Limits) -> Result<Self> {
         make_folder(&root)?;
-        let (fresh, pruned) = Default::default();
-        Ok(Self { root, limits, bytes: 0, entries: 0, left_out: 0, fresh, pruned })
+        let (left_out, fresh, pruned) = Default::default();
+        Ok(Self { root, limits, bytes: 0, entries: 0, left_out, fresh, pruned })
     }
 
     pub fn root(&self) -> &Path {
@@ -127,12 +128,25 @@ impl Tree {
     }
 
     pub fn add_hard_link(&mut self, path: &Path, target: &Path) -> Result<()> {
-        let place = self.prepare(path)?;
-        remove(&place)?;
-        // Only now, since the removal may have changed where the target leads.
         let original = self.root.join(self.locate(target)?);
-        fs::hard_link(original, place)
-            .with_context(|| format!("it links to {}, no file of the image", target.display()))
+        let is_there = original.symlink_metadata().is_ok();
+        if !is_there && self.left_out.contains(&original) {
+            return self.leave_out(path);
+        }
+        let place = self.prepare(path)?;
+        // Tar writes a file that it meets twice as a link to itself.
+        if is_there && original == place {
+            return Ok(());
+        }
+        remove(&place)?;
+        // Anew, since the removal may have changed where the target leads.
+        let original = self.root.join(self.locate(target)?);
+        fs::hard_link(original, place).map_err(|error| {
+            anyhow!(
+                "it links to {}, no file of the image; make the layer anew ({error})",
+                target.display()
+            )
+        })
     }
 
     /// An entry that makes nothing. It counts, so that a tar can't be endless.
@@ -142,13 +156,15 @@ impl Tree {
 
     /// A device or a FIFO. It still replaces what a lower layer has there.
     pub fn leave_out(&mut self, path: &Path) -> Result<()> {
-        self.left_out += 1;
-        Ok(remove(&self.prepare(path)?)?)
+        let place = self.prepare(path)?;
+        remove(&place)?;
+        self.left_out.insert(place);
+        Ok(())
     }
 
     pub fn mention_left_out(&self) {
-        if self.left_out > 0 {
-            say(format_args!("left out {} devices and FIFOs", self.left_out));
+        if !self.left_out.is_empty() {
+            say(format_args!("left out {} devices and FIFOs", self.left_out.len()));
         }
     }
 

@@ -30,7 +30,7 @@ pub enum Verb {
         #[command(flatten)]
         new: New,
     },
-    /// Read an OCI layout, a `docker save` archive or a tar of a root file system
+    /// Read an OCI layout, a `docker save` archive, skopeo's dir: or a tar of a root file system
     Import {
         /// A folder or a tar (plain, gzip or zstd); - reads a tar from standard input
         source: PathBuf,
