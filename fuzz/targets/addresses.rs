@@ -14,7 +14,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         survives_showing::<Port>(text),
     ];
     for word in shown.into_iter().flatten() {
-        assert!(!word.starts_with('-') && !word.contains(['%', ',', '/']));
+        assert!(!word.starts_with('-') && !word.contains([',', '/']));
+        // Only an IPv6 address may name its interface.
+        assert!(word.split(['[', ']']).step_by(2).all(|outside| !outside.contains('%')));
         assert!(word.bytes().all(|byte| byte.is_ascii_graphic()));
     }
 });

@@ -143,11 +143,93 @@ fn a_queued_agent_does_not_start_once_its_authority_is_revoked() {
 }
 
 #[test]
-fn a_certificate_picks_no_tier_past_the_first_visit() {
+fn a_certificate_counts_however_its_authority_wrote_it() {
+    let lab = Lab::new();
+    holder(&lab, "ada", "ca", "-n staff");
+    let host = trusting(&lab, "a");
+    // Today's ssh-keygen sorts the extensions. So two of them change places, and are signed anew.
+    lab.write("swap.py", SWAP_EXTENSIONS);
+    lab.bash(r#"ssh-keygen -qN '' -t rsa -b 2048 -m PEM -f old"#).ok();
+    host.verb(&[
+        "allow",
+        "--ca",
+        "old.pub",
+        "--name",
+        "old",
+        "--principal",
+        "staff",
+        "--tier",
+        "staff",
+    ])
+    .ok();
+    certify(
+        &lab,
+        "old",
+        "ada/key.pub",
+        "-n staff -O extension:a@example.org -O extension:b@example.org",
+    );
+    lab.bash("python3 swap.py ada/key-cert.pub old; ssh-keygen -Lf ada/key-cert.pub | grep -o '.@example.org'").prints("b@example.org\na@example.org\n");
+    host.run("ada", "result $TIER").ok().prints("staff\n");
+
+    certify(
+        &lab,
+        "ca",
+        "ada/key.pub",
+        r"-I $'ren\xe9' -n $'staff,ren\xe9' -O extension:x@example.org=$'\xff'",
+    );
+    host.run("ada", "result $TIER").ok().prints("staff\n");
+}
+
+const SWAP_EXTENSIONS: &str = r#"
+import base64, subprocess, sys
+kind, text = open(sys.argv[1]).read().split()[:2]
+blob = base64.b64decode(text)
+start = blob.rindex(b'rsa-sha2-512') - 8
+body = blob[:start].replace(b'a@example', b'_@example').replace(b'b@example', b'a@example').replace(b'_@example', b'b@example')
+signature = subprocess.check_output(['openssl', 'dgst', '-sha512', '-sign', sys.argv[2]], input=body)
+blob = body + blob[start:-len(signature)] + signature
+open(sys.argv[1], 'w').write(f'{kind} {base64.b64encode(blob).decode()}\n')
+"#;
+
+#[test]
+fn a_signers_tier_holds_at_every_hop_of_a_fleet_that_lists_no_key() {
     let lab = Lab::new();
     holder(&lab, "sender", "ca", "-n staff");
-    let host = trusting(&lab, "a");
-    host.link(&host, |command| command + " --tier staff").ok();
-    lab.agent("again", "result $TIER.; [ $DAGO_HOP = 1 ] || go a");
-    lab.dago(&["send", "a", "again", "--quiet"]).ok().prints("staff.\n.\n");
+    let hosts = ["a", "b", "c"].map(|name| lab.host(name, ""));
+    hosts.iter().for_each(|host| {
+        certify(&lab, "ca", &format!("{}/key.pub", host.name), &format!("-n hosts,{}", host.name))
+    });
+    let ca = lab.read("ca.pub");
+    lab.write("authorized", format!("cert-authority,principals=\"staff,hosts\" {ca}"));
+    let configure = |host: &dago_tests::Host, top: &str, people: &str, fleet: &str| {
+        let key = format!("key = '{}'", ca.trim());
+        let settings = format!(
+            "{top}\n[tier.staff]\ngo = ['*']\nenv.TIER = 'staff'\n\
+             [authority.people]\n{key}\ntier = 'staff'\nprincipals = ['{people}']\n\
+             [authority.fleet]\n{key}\npeer = true\n{fleet}"
+        );
+        host.configure(&settings, "env.TIER = 'default'");
+    };
+    let all = "principals = ['hosts']";
+    hosts.iter().for_each(|host| configure(host, "", "staff", all));
+    lab.agent(
+        "tour",
+        "route=(b a b c); [ $DAGO_HOP = 4 ] || go ${route[DAGO_HOP]}; result $DAGO_HOST $TIER",
+    );
+    let tour = |options: &[&str]| lab.dago(&[&["send", "a", "tour"], options].concat()).ok();
+    tour(&[]).prints("c staff\n");
+    tour(&["--unsigned"]).prints("c default\n");
+    lab.new_key("other");
+    tour(&["--key", "other"]).prints("c default\n");
+
+    let revoked = format!("revoked = ['{}']", lab.fingerprint("a"));
+    for (top, people, fleet, words) in [
+        ("", "others", all, ""),
+        ("", "staff", "principals = ['b']", "it has been on a"),
+        (&revoked, "staff", all, "it has been on a"),
+        ("", "staff", "principals = ['hosts']\ntrusted = false", "is not trusted here"),
+    ] {
+        configure(&hosts[2], top, people, fleet);
+        tour(&[]).prints("c default\n").says(words);
+    }
 }

@@ -3,6 +3,7 @@
 mod credits;
 mod examples;
 mod granted;
+mod login_keys;
 mod negotiation;
 mod nested;
 mod signing;

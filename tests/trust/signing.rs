@@ -165,3 +165,24 @@ fn a_python_folder_travels_with_a_stale_cache() {
     lab.agent("agent", "#!/usr/bin/python3\nimport dago, helper\nif dago.var.get('location') == 'a': dago.go(helper.NEXT)");
     lab.dago(&["send", "a", "agent"]).ok().never_says("left behind");
 }
+
+#[test]
+fn unseal_opens_armour_as_mail_and_editors_leave_it_and_fails_if_any_stays_closed() {
+    let lab = Lab::new();
+    let host = lab.host("a", "");
+    lab.agent("agent", "result --seal hush");
+    let id = lab.dago(&["send", "-d", "a", "agent"]).line();
+    let armour = host.ssh(&format!("wait {id}")).ok().stdout;
+    let unseal = |text: &str| lab.command("dago").arg("unseal").feed(text);
+    for line_end in ["\r\n", " \n", "\n\n", "\n\t"] {
+        unseal(armour.replace('\n', line_end).trim_end()).ok().prints("hush\n");
+    }
+    unseal(&format!("a\r\n{}b\r\n", armour.replace('\n', "\r\n"))).ok().prints("a\r\nhush\nb\r\n");
+    for damaged in [&armour[..100], &armour.replace('\n', " "), &armour.replace('\n', "\n> ")] {
+        let text = format!("{damaged}\n");
+        unseal(&(text.clone() + &armour))
+            .exits(1)
+            .says("1 sealed parts stay closed")
+            .prints(&(text + "hush\n"));
+    }
+}

@@ -138,3 +138,14 @@ fn only_a_static_program_is_copied() {
     lab.bash(&format!("cp {} . && {send}", project("bin/dago").display())).refuses("can't be read");
     lab.bash(&format!("cp /bin/true dago-run && {send}")).refuses("not a statically linked");
 }
+
+#[test]
+fn quiet_keeps_the_output_of_each_host() {
+    let lab = Lab::new();
+    let _web = server(&lab, "web", "none");
+    lab.write("hosts.txt", "web");
+    send(&lab, &["-q", "--each", "hosts.txt", "--", "echo", "hi"])
+        .ok()
+        .says("web | hi\n")
+        .never_says("dago:");
+}

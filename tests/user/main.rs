@@ -18,6 +18,8 @@ mod promises;
 mod queue;
 mod reader;
 mod sending;
+mod ssh_settings;
+mod standard_streams;
 mod states;
 mod streams;
 mod way_back;

@@ -71,11 +71,13 @@ fn ctrl_c_says_how_to_come_back_and_the_agent_runs_on() {
 }
 
 #[test]
-fn a_large_upload_shows_progress_and_arrives_whole() {
+fn a_large_upload_shows_progress_only_on_a_terminal_and_arrives_whole() {
     let lab = Lab::new();
     let _host = lab.host("a", "");
     let sum = lab.bash("head -c 20M /dev/urandom >big; cksum big").ok().stdout;
-    lab.dago(&["send", "a", "--in", "big", "--", "cksum", "big"]).ok().prints(&sum).says(" of 20");
+    let send = "dago send a --in big -- cksum big";
+    lab.bash(send).ok().prints(&sum).never_says(" of 20");
+    lab.bash(&format!("script -qec '{send}' /dev/null")).ok().says(" of 20");
 }
 
 #[test]
@@ -160,4 +162,52 @@ fn the_report_is_never_an_earlier_runs() {
         lab.dago(&["send", "a", "--report", "r.json", "--out", "out", "--", "sh", "-c", script]);
         assert_eq!(lab.read_json("r.json")["reason"], reason);
     }
+}
+
+#[test]
+fn a_sender_is_not_advised_to_pass_a_flag_that_grants_nothing() {
+    let lab = Lab::new();
+    let _host = lab.host("a", "go = []");
+    for request in [
+        "--allow-port 4444",
+        "--allow-service x",
+        "--share /etc",
+        "--image x",
+        "--keep-groups",
+        "--seccomp /x.json",
+    ] {
+        lab.bash(&format!("dago send a {request} -- true"))
+            .refuses("only the owner of a can set")
+            .never_says(" --");
+    }
+    lab.agent("agent", "go b; mail_result ada@example.org; echo >/dev/tcp/host/4444");
+    let ran = lab.dago(&["send", "a", "agent"]).never_says(" --");
+    ran.says("takes `go` in").says("takes `mail` in").says("takes \"4444\" among the `ports` in");
+    lab.dago_run(&["agent"]).says("--allow-go").says("--allow-mail").says("--allow-port 4444");
+}
+
+#[test]
+fn kill_and_rm_take_many_ids_and_go_on_past_a_wrong_one() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let host = lab.host("a", &gate.tier());
+    lab.agent("agent", &gate.wait());
+    for program in ["dago", "ssh -F sender/ssh_config a"] {
+        let [one, two] = [(); 2].map(|()| lab.dago(&["send", "-d", "a", "agent"]).line());
+        lab.bash(&format!("{program} kill {one} {two}")).ok().says(&format!("{two}: killed on a"));
+        lab.bash(&format!("{program} rm {one} 0123456789 {two}")).refuses("0123456789: ");
+        assert!(host.spool("journeys").is_empty());
+    }
+}
+
+#[test]
+fn sftp_lists_what_its_session_has_uploaded() {
+    let lab = Lab::new();
+    let host = lab.host("a", "");
+    let size = lab.agent("one", "true").len();
+    let sftp = |lines: &str| lab.client("sftp", "sender").args(["-qb", "-", "a"]).feed(lines);
+    sftp("@ls\n@ls -la /\n").ok().prints("");
+    sftp("@put one.tar\n@put one.tar two.tar\n@ls -1\n").ok().prints("one.tar\ntwo.tar\n");
+    sftp("put one.tar\nls -l\nls -l *.tar\n").ok().says(&format!(" {size} "));
+    sftp("ls one.tar\n").fails().says("not found");
+    assert_eq!(host.spool("journeys").len(), 3);
 }

@@ -5,7 +5,9 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
 use ssh_key::public::KeyData;
-use ssh_key::{Certificate, Fingerprint, HashAlg, PublicKey};
+use ssh_key::{Fingerprint, HashAlg, PublicKey};
+
+use crate::Certificate;
 
 /// Shown as `ssh-keygen -l` shows it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +32,7 @@ impl FromStr for Key {
             return Ok(Self(fingerprint));
         }
         let line = words.take(2).collect::<Vec<_>>().join(" ");
-        (Certificate::from_openssh(&line).ok().map(|certificate| certificate.public_key().into()))
+        (line.parse().ok().as_ref().map(Certificate::key))
             .or_else(|| Some(PublicKey::from_openssh(&line).ok()?.key_data().into()))
             .with_context(|| {
                 format!("{line:.30} is not a public key; give the line of a .pub file, or SHA256:…")

@@ -3,6 +3,7 @@
 //!
 //! It is data only. It must not know of jails, hosts or the spool, and opens no path.
 
+mod certificate;
 mod envelope;
 mod header;
 pub mod inventory;
@@ -19,6 +20,7 @@ pub mod trail;
 pub mod verdict;
 pub mod wound;
 
+pub use certificate::Certificate;
 pub use envelope::{Envelope, Id};
 pub use header::Header;
 pub use key::Key;

@@ -9,8 +9,8 @@ pub use age::x25519::Identity;
 #[allow(deprecated)]
 pub type Recipient = age::x25519::Recipient;
 
-const BEGIN: &[u8] = b"-----BEGIN AGE ENCRYPTED FILE-----\n";
-const END: &[u8] = b"-----END AGE ENCRYPTED FILE-----\n";
+const BEGIN: &[u8] = b"-----BEGIN AGE ENCRYPTED FILE-----";
+const END: &[u8] = b"-----END AGE ENCRYPTED FILE-----";
 /// Above the armour of the longest request.
 const MAX_BLOCK: usize = 24 << 20;
 
@@ -30,35 +30,43 @@ pub fn seal(recipient: &Recipient, bytes: &[u8]) -> Result<String> {
 
 /// The armour may have been indented, as in a script.
 pub fn open(identity: &Identity, armour: &[u8]) -> Result<Vec<u8>> {
-    let lines: Vec<&[u8]> =
-        armour.trim_ascii().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).collect();
+    let lines: Vec<&[u8]> = armour
+        .trim_ascii()
+        .split(|&byte| byte == b'\n')
+        .map(<[u8]>::trim_ascii)
+        .filter(|line| !line.is_empty())
+        .collect();
     Ok(age::decrypt(identity, &lines.join(&b'\n'))?)
 }
 
-/// Copies `input` with each block that `identity` opens in the clear. Returns how many it could not.
+/// Copies `input` with each block that `identity` opens in the clear, whatever blanks and line ends
+/// it has gained on its way. Returns how many it could not open.
 pub fn open_all(
     identity: &Identity,
     mut input: impl BufRead,
     mut output: impl Write,
 ) -> Result<usize> {
-    let (mut held, mut start, mut closed) = (Vec::new(), None, 0);
-    while input.by_ref().take(MAX_BLOCK as u64).read_until(b'\n', &mut held)? > 0 {
-        if held.ends_with(BEGIN) {
-            start = Some(held.len() - BEGIN.len());
+    let (mut line, mut block, mut closed) = (Vec::new(), Vec::new(), 0);
+    while input.by_ref().take(MAX_BLOCK as u64).read_until(b'\n', &mut line)? > 0 {
+        if let Some(at) = line.windows(BEGIN.len()).rposition(|bytes| bytes == BEGIN) {
+            // A block counts as closed until it has been opened.
+            closed += 1;
+            output.write_all(&block)?;
+            output.write_all(&line[..at])?;
+            block = line[at..].to_vec();
+        } else if block.is_empty() {
+            output.write_all(&line)?;
+        } else {
+            block.extend(&line);
+            if line.trim_ascii_end().ends_with(END) || block.len() > MAX_BLOCK {
+                let block = std::mem::take(&mut block);
+                output
+                    .write_all(&open(identity, &block).inspect(|_| closed -= 1).unwrap_or(block))?;
+            }
         }
-        match start {
-            Some(at) if held.ends_with(END) => match open(identity, &held[at..]) {
-                Ok(clear) => drop(held.splice(at.., clear)),
-                Err(_) => closed += 1,
-            },
-            Some(_) if held.len() < MAX_BLOCK => continue,
-            _ => {}
-        }
-        output.write_all(&held)?;
-        held.clear();
-        start = None;
+        line.clear();
     }
-    output.write_all(&held)?;
+    output.write_all(&block)?;
     output.flush()?;
     Ok(closed)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inventory::Baseline;
 use crate::signed::Statement;
-use crate::{Id, Key, Report};
+use crate::{Certificate, Id, Key, Report};
 
 /// One finished visit.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -30,6 +30,10 @@ pub struct TrailEntry {
     /// The key that handed it over, unless that was the first sender's or one that the host trusts.
     /// That host may have left its own entry out.
     pub doubtful_sender: Option<Key>,
+    /// The certificate with which the key that handed it over logged in, unless this host has put
+    /// it in an earlier entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sender_certificate: Option<Certificate>,
     /// The digest of the entry before.
     pub previous: String,
     /// The digest of the inventory of what the host sent on.

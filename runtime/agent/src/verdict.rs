@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
+use dago_common::destination::Destination;
 use serde::Serialize;
 
 use crate::inventory::Inventory;
@@ -44,8 +45,8 @@ impl KnownHosts {
 
     /// Whether `destination` names a host that we know, and `key` is not that host's.
     fn is_another(&self, key: Key, destination: &str) -> bool {
-        let name = destination.rsplit('@').next().and_then(|rest| rest.split(':').next());
-        let name = name.unwrap_or_default();
+        let Ok(destination) = destination.parse::<Destination>() else { return false };
+        let name = destination.host();
         !self.is_called(key, name) && self.0.keys().any(|&known| self.is_called(known, name))
     }
 }

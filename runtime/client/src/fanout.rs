@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -64,9 +63,8 @@ impl HostOutcome {
 }
 
 /// One host a line. Blank lines, `#` comments and repeats are passed over.
-pub fn read_hosts(path: &Path) -> Result<Vec<Destination>> {
-    let shown = path.display();
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_HOSTS_FILE + 1)));
+pub fn read_hosts(input: impl Read, shown: &str) -> Result<Vec<Destination>> {
+    let text = io::read_to_string(input.take(MAX_HOSTS_FILE + 1));
     let text = text.with_context(|| format!("can't read {shown}"))?;
     ensure!(
         text.len() as u64 <= MAX_HOSTS_FILE,

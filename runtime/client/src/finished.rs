@@ -43,7 +43,7 @@ impl Finished {
 
     /// Opens sealed results with the key of `home`, which must be that of whoever will see them.
     pub fn unsealed(mut self, home: &Home, observer: &dyn Observer) -> Result<Self> {
-        self.opened = unseal(self.result()?, home, observer)?;
+        self.opened = unseal(self.result()?, home, observer)?.map(|unsealed| unsealed.text);
         Ok(self)
     }
 
@@ -68,8 +68,14 @@ pub(crate) fn scanned(received: impl Read) -> Result<File> {
     Ok(archive)
 }
 
+pub struct Unsealed {
+    pub text: File,
+    /// How many sealed parts could not be opened.
+    pub closed: usize,
+}
+
 /// `result` with what is sealed for `home` in the clear, unless nothing can be.
-pub fn unseal(result: impl Read, home: &Home, observer: &dyn Observer) -> Result<Option<File>> {
+pub fn unseal(result: impl Read, home: &Home, observer: &dyn Observer) -> Result<Option<Unsealed>> {
     let Some(identity) = keys::existing_owner_identity(home)? else { return Ok(None) };
     let mut opened = temporary_file()?;
     let closed =
@@ -81,5 +87,5 @@ pub fn unseal(result: impl Read, home: &Home, observer: &dyn Observer) -> Result
         ));
     }
     opened.rewind()?;
-    Ok(Some(opened))
+    Ok(Some(Unsealed { text: opened, closed }))
 }

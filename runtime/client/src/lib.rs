@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use dago_common::units::Size;
 use dago_wire::frames::Kind;
 
-pub use finished::{Finished, unseal};
+pub use finished::{Finished, Unsealed, unseal};
 pub use journeys::Journeys;
 pub use send::{Job, Packed, Route};
 pub use sender::Sender;

@@ -160,8 +160,9 @@ impl<'a> Packed<'a> {
             progress((&archive).stream_position()?, size);
             until_interrupted()
         };
-        let offered =
-            handover::briefly(watch, |watch| handover::offer(client, host, &outgoing, watch));
+        let offered = handover::briefly(client, watch, |watch| {
+            handover::offer(client, host, &outgoing, watch)
+        });
         until_interrupted().context("nothing was sent")?;
         let (link, id, host_id) = match offered? {
             Offered::Ready { link, id, host_id } => (link, id, host_id),
@@ -182,7 +183,9 @@ impl<'a> Packed<'a> {
         self.sender.sent().store(&id, &record)?;
         outgoing.committed = Some((&host_id, Time::now()));
         let settled = handover::commit(link, watch).or_else(|_| {
-            handover::briefly(watch, |watch| handover::repeat(client, host, &outgoing, watch))
+            handover::briefly(client, watch, |watch| {
+                handover::repeat(client, host, &outgoing, watch)
+            })
         });
         match settled.with_context(|| Unsettled(id.clone()))? {
             Settled::Have { .. } => Ok(id),

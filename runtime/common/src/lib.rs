@@ -4,6 +4,7 @@
 //! It must not know what an agent, a jail or a host is.
 
 pub mod confined;
+pub mod destination;
 pub mod disk;
 pub mod environment;
 pub mod grants;

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use dago_agent::Key;
+use dago_agent::{Certificate, Key};
 use dago_common::units::Time;
 use dago_common::{disk, sha256};
 use dago_rules::Certificates;
-use ssh_key::Certificate;
 
 use crate::Host;
 
@@ -41,7 +40,7 @@ impl CertificateFolder {
 
 impl Certificates for CertificateFolder {
     fn last(&self, key: Key) -> Option<Certificate> {
-        Certificate::from_openssh(&fs::read_to_string(self.path(key)).ok()?).ok()
+        fs::read_to_string(self.path(key)).ok()?.parse().ok()
     }
 }
 
@@ -53,7 +52,7 @@ impl Host {
         let longest = config.spool.retention.0.saturating_add(config.spool.max_wait.0);
         let noted = match certificate {
             _ if config.authority.is_empty() => Ok(()),
-            Some(certificate) => folder.keep(key, &certificate.to_openssh()?, longest),
+            Some(certificate) => folder.keep(key, &certificate.to_string(), longest),
             None => Ok(disk::remove(&folder.path(key))?),
         };
         noted.context("can't keep the caller's certificate")

@@ -46,9 +46,7 @@ pub fn read_config(path: &Path) -> Result<Config> {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             None
         }
-        read => {
-            Some(read.with_context(|| format!("can't read {file}; mend that, or pass --home"))?)
-        }
+        read => Some(read.with_context(|| format!("can't read {file}; let the account read it"))?),
     };
     Config::parse(&file, bytes.as_deref(), &machine_name())
 }

@@ -9,6 +9,7 @@ mod authority;
 mod config;
 pub mod mechanisms;
 mod offers;
+mod remedy;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ pub use auditing::Auditing;
 pub use authority::Certificates;
 pub use config::{Bounds, Config};
 pub use offers::{Access, Scope, Service, Variable};
+pub use remedy::Grantor;
 pub use terms::{Storage, Terms};
 pub use tier::{Release, Tier};
 pub use tier_mechanisms::FilterOf;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use dago_agent::{Address, Requests, Variables};
+use dago_common::destination::Destination;
 use dago_common::grants::{ImageName, Port, Profile, Share};
 use dago_common::units::{Cores, Size, Span};
 use dago_jail::{MAX_ATTACHABLE, MAX_PORTS};
 use wildmatch::WildMatch;
 
 use crate::mechanisms::Rules;
-use crate::{Config, Service, Tier};
+use crate::{Config, Grantor, Service, Tier};
 
 const DEFAULT_STORED_OUTPUT: Size = Size::mebibytes(64);
 /// The trail of the longest journey has to fit in one frame.
@@ -30,6 +31,7 @@ pub enum Storage {
 #[derive(Debug, Clone)]
 pub struct Terms {
     pub host: String,
+    pub grantor: Grantor,
     pub memory: Size,
     pub cpu: Cores,
     pub cpu_time: Span,
@@ -58,7 +60,15 @@ pub struct Terms {
 impl Terms {
     /// Refuses what is `asked` beyond `tier`.
     pub fn decide(config: &Config, tier: &Tier, asked: &Requests, output: Storage) -> Result<Self> {
-        ensure!(tier.keep_groups || !asked.keep_groups, "keep_groups is not granted here");
+        let grantor = &match output {
+            Storage::Spool => Grantor::Host(config.name.clone()),
+            Storage::None => Grantor::Caller,
+        };
+        ensure!(
+            tier.keep_groups || !asked.keep_groups,
+            "keep_groups is not granted here; that takes {}",
+            grantor.remedy("--keep-groups", "`keep_groups`")
+        );
         ensure!(
             !tier.is_reviewed() || output == Storage::Spool,
             "the tier has release = \"review\", and a local run can't be held; use `dago send`, or \
@@ -71,16 +81,18 @@ impl Terms {
                 .cloned()
                 .collect()
         };
-        let mut ports = narrowed(&tier.ports, &asked.ports, "port", "--allow-port, or `ports`")?;
+        let remedy = &grantor.remedy("--allow-port", "`ports`");
+        let mut ports = narrowed(&tier.ports, &asked.ports, "port", remedy)?;
         ports.sort();
         ports.dedup();
-        let remedy = "--allow-service, or `services`";
+        let remedy = &grantor.remedy("--allow-service", "`services`");
         let services = narrowed(&tier.services, &asked.services, "the command", remedy)?;
         let services =
             services.into_iter().map(|name| Ok((name.clone(), config.service(&name)?.clone())));
         let stored = (output == Storage::Spool).then_some(DEFAULT_STORED_OUTPUT);
         let terms = Self {
             host: config.name.clone(),
+            grantor: grantor.clone(),
             memory: limit("memory", tier.memory(), asked.memory)?,
             cpu: limit("cpu", tier.cpu.unwrap_or(Cores(1.0)), asked.cpu)?,
             cpu_time: limit("cpu_time", tier.cpu_time(), asked.cpu_time)?,
@@ -101,9 +113,9 @@ impl Terms {
             env: asked.env.overlaid(&tier.env),
             ports,
             services: services.collect::<Result<_>>()?,
-            shares: shares(&tier.shares, &asked.shares)?,
-            image: image(tier, asked)?,
-            seccomp: seccomp(tier, asked)?,
+            shares: shares(&tier.shares, &asked.shares, grantor)?,
+            image: image(tier, asked, grantor)?,
+            seccomp: seccomp(tier, asked, grantor)?,
             rules: config.rules(tier)?.into(),
             tier: tier.clone(),
             go: patterns(&tier.go, &asked.go),
@@ -179,8 +191,9 @@ impl Terms {
         self.check_unreviewed()?;
         ensure!(
             all_match(&self.go, host),
-            "{} does not allow going to {host}; that takes --allow-go, or `go` in its tier",
-            self.host
+            "{} does not allow going to {host}; that takes {}",
+            self.host,
+            self.grantor.remedy("--allow-go", "`go`")
         );
         Ok(())
     }
@@ -189,8 +202,9 @@ impl Terms {
         self.check_unreviewed()?;
         ensure!(
             all_match(&self.mail, address.as_str()),
-            "{} does not allow mail to {address}; that takes --allow-mail, or `mail` in its tier",
-            self.host
+            "{} does not allow mail to {address}; that takes {}",
+            self.host,
+            self.grantor.remedy("--allow-mail", "`mail`")
         );
         Ok(())
     }
@@ -220,15 +234,13 @@ fn narrowed<T: Clone + PartialEq + Display>(
     remedy: &str,
 ) -> Result<Vec<T>> {
     if let Some(one) = asked.iter().find(|one| !granted.contains(one)) {
-        bail!(
-            "the agent asks for {kind} {one}, which is not granted; that takes {remedy} in the tier"
-        );
+        bail!("the agent asks for {kind} {one}, which is not granted; that takes {remedy}");
     }
     Ok(if asked.is_empty() { granted } else { asked }.to_vec())
 }
 
 /// The same for shares, each at the place that was asked for.
-fn shares(granted: &[Share], asked: &[Share]) -> Result<Vec<Share>> {
+fn shares(granted: &[Share], asked: &[Share], grantor: &Grantor) -> Result<Vec<Share>> {
     let mut chosen = if asked.is_empty() { granted.to_vec() } else { Vec::new() };
     for request in asked {
         // An agent may name a share by where the host keeps it, or by where it appears.
@@ -240,8 +252,8 @@ fn shares(granted: &[Share], asked: &[Share]) -> Result<Vec<Share>> {
             }
             None => ensure!(
                 request.optional,
-                "the agent asks for the share {request}, which is not granted; that takes --share, \
-                 or `shares` in the tier"
+                "the agent asks for the share {request}, which is not granted; that takes {}",
+                grantor.remedy("--share", "`shares`")
             ),
         }
     }
@@ -249,25 +261,25 @@ fn shares(granted: &[Share], asked: &[Share]) -> Result<Vec<Share>> {
 }
 
 /// The store is not looked at, so a refusal does not tell what it holds.
-fn image(tier: &Tier, asked: &Requests) -> Result<ImageName> {
+fn image(tier: &Tier, asked: &Requests, grantor: &Grantor) -> Result<ImageName> {
     let usual = tier.image.clone().unwrap_or_else(ImageName::host);
     let name = asked.image.as_ref().unwrap_or(&usual);
     let listed = |pattern: &String| WildMatch::new(pattern).matches(name.as_str());
     ensure!(
         *name == usual || tier.images.iter().any(listed),
-        "the agent asks for the image \"{name}\", which is not granted; that takes --image, or \
-         `images` in the tier"
+        "the agent asks for the image \"{name}\", which is not granted; that takes {}",
+        grantor.remedy("--image", "`images`")
     );
     Ok(name.clone())
 }
 
 /// A request can only narrow what is granted, and never names a file.
-fn seccomp(tier: &Tier, asked: &Requests) -> Result<Vec<Profile>> {
+fn seccomp(tier: &Tier, asked: &Requests, grantor: &Grantor) -> Result<Vec<Profile>> {
     Ok(match (tier.seccomp.clone().unwrap_or(Profile::Default), asked.seccomp.clone()) {
         (granted, None) => vec![granted],
         (_, Some(Profile::File(_))) => bail!(
-            "an agent may ask for the seccomp profile default or strict, but not for a file; that \
-             takes `seccomp` in the tier, or --seccomp on dago-run"
+            "an agent may ask for the seccomp profile default or strict, but not for a file; that takes {}",
+            grantor.remedy("--seccomp", "`seccomp`")
         ),
         (Profile::Strict, Some(Profile::Default)) => bail!(
             "the agent asks for seccomp = default, and strict is granted; ask for strict, or change \
@@ -279,13 +291,17 @@ fn seccomp(tier: &Tier, asked: &Requests) -> Result<Vec<Profile>> {
     })
 }
 
-/// A wildcard never stands for the `@` or `:` of a user or a port: a pattern must spell those.
+/// A wildcard never stands for the `@` or `:` of a user or a port: a pattern must spell those. The
+/// colons of an IPv6 address are within its brackets, and don't count.
 pub(super) fn all_match(lists: &[Vec<String>], text: &str) -> bool {
-    let marks = |text: &str| text.matches(['@', ':']).collect::<String>();
+    let marks = |text: &str| -> String {
+        text.split(['[', ']']).step_by(2).flat_map(|outside| outside.matches(['@', ':'])).collect()
+    };
     let matches = |pattern: &String| {
-        let pattern = pattern.trim();
-        (pattern == "*" && !text.contains(':') || marks(pattern) == marks(text))
-            && WildMatch::new_case_insensitive(pattern).matches(text)
+        let address = pattern.parse::<Destination>().ok().filter(|to| to.host().contains(':'));
+        let pattern = address.map_or(pattern.trim().to_owned(), |to| to.to_string());
+        (pattern == "*" && !marks(text).contains(':') || marks(&pattern) == marks(text))
+            && WildMatch::new_case_insensitive(&pattern).matches(text)
     };
     lists.iter().all(|patterns| patterns.iter().any(matches))
 }
@@ -303,5 +319,16 @@ mod tests {
         assert!(
             !allows("db*", "db:23") && !allows("db*", "db@example.org") && !allows("*", "db:23")
         );
+        assert!(
+            allows("*", "[::1]")
+                && allows("0::1", "[::1]")
+                && allows("[fd00::*]:*", "[fd00::2]:22")
+        );
+        assert!(
+            !allows("*", "[::1]:22")
+                && !allows("[fd00::*", "[fd00::2]:22")
+                && !allows("*:22", "[::22]")
+        );
+        assert!(allows("ada@corp@*", "ada@corp@db") && !allows("ada@*", "ada@corp@db"));
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_agent::Address;
+use dago_common::destination::Destination;
 use dago_common::grants::{Port, Profile};
 use dago_jail::{Call, Filter};
 
@@ -75,8 +76,9 @@ impl Config {
                 "variable",
             ),
             names::GO | names::AGENT_SEND => (
-                first.split(['@', ':']).all(dago_common::text::is_plain_name),
-                "host; write HOST, USER@HOST or HOST:PORT, and | between events",
+                first.split(['@', ':']).all(dago_common::text::is_plain_name)
+                    || first.parse().is_ok_and(|to: Destination| to.to_string() == *first),
+                "host; write HOST, USER@HOST, HOST:PORT or [IPV6] in its shortest form, and | between events",
             ),
             names::MAIL => (
                 first.parse().is_ok_and(|address: Address| address.as_str() == first),

@@ -7,6 +7,7 @@ use dago_agent::{Envelope, Key};
 use serde::{Deserialize, Deserializer};
 
 use crate::Config;
+use crate::authority::Authority;
 
 pub const DEFAULT_TIER: &str = "default";
 
@@ -98,22 +99,41 @@ impl Config {
         );
         let doubt = envelope.signer().and_then(|signer| self.doubt(envelope, signer, sender, own));
         let signer = envelope.signer().filter(|_| doubt.is_none());
-        let (owner, picker) = match envelope.hop {
-            0 => (signer.or(Some(sender)), Some(sender)),
-            // A certificate speaks only for what is delivered with it.
-            _ => (signer, signer.filter(|&signer| self.party(signer).is_some())),
+        let (owner, tier) = match envelope.hop {
+            0 => (signer.or(Some(sender)), self.tier_of(sender)),
+            _ => (signer, signer.map_or(DEFAULT_TIER, |_| self.tier_of_signer(envelope))),
         };
-        let tier = picker.map_or(DEFAULT_TIER, |key| self.tier_of(key)).to_owned();
-        Ok(Trust { tier, signer, owner, doubt })
+        Ok(Trust { tier: tier.to_owned(), signer, owner, doubt })
     }
 
-    /// `own` is this host's key.
+    /// The tier that an agent has while its signer is verified.
+    pub fn tier_of_signer(&self, envelope: &Envelope) -> &str {
+        match envelope.signer() {
+            Some(signer) if envelope.hop == 0 || self.party(signer).is_some() => {
+                self.tier_of(signer)
+            }
+            // Only the certificate that started this journey counts, whatever has logged in since.
+            _ => self
+                .authority_of_signer(envelope)
+                .and_then(|authority| authority.tier.as_deref())
+                .unwrap_or(DEFAULT_TIER),
+        }
+    }
+
+    /// Of a key that has logged in here. `own` is this host's.
     pub fn trusts(&self, key: Key, own: Key) -> bool {
+        self.lists_as_trusted(key, own)
+            || self.party(key).is_none()
+                && self.authority_of(key).is_some_and(Authority::is_trusted)
+    }
+
+    pub(super) fn lists_as_trusted(&self, key: Key, own: Key) -> bool {
         key == own || self.party(key).is_some_and(|(_, party)| party.trusted.unwrap_or(party.peer))
     }
 
     fn doubt(&self, envelope: &Envelope, signer: Key, sender: Key, own: Key) -> Option<String> {
-        let trusts = |key| self.trusts(key, own);
+        let certified = self.certified_hosts(envelope, sender, own);
+        let trusts = |key| self.lists_as_trusted(key, own) || certified.contains(&key);
         // Whoever starts a journey gets its results, so a copy in other hands must gain nothing.
         let name = |key| self.party(key).map(|(name, _)| name);
         let speaks_for_signer = |first: Key| {

@@ -9,6 +9,7 @@ pub mod printer;
 pub mod run;
 pub mod show;
 mod ssh_verbs;
+pub mod stdout;
 pub mod table;
 
 use std::ffi::{OsStr, OsString};
@@ -74,6 +75,20 @@ fn read_confined(job: &OsStr, options: &OsStr) -> Result<()> {
 fn explain_usage(error: &clap::Error) -> u8 {
     let _ = error.print();
     if error.use_stderr() { Report::REFUSED } else { 0 }
+}
+
+/// Does `act` for each of `ids`, whatever becomes of the others. Its words then say which it is.
+pub fn for_each_id(ids: &[String], act: impl Fn(&str) -> Result<Option<String>>) -> u8 {
+    let mut status = 0;
+    for id in ids {
+        let words = act(id).unwrap_or_else(|error| {
+            status = Report::REFUSED;
+            Some(format!("{error:#}"))
+        });
+        let label = if ids.len() > 1 { format!("{id}: ") } else { String::new() };
+        words.inspect(|words| say(format_args!("{label}{words}")));
+    }
+    status
 }
 
 /// Like `print!`, but a closed pipe is an error and no panic.

@@ -11,6 +11,7 @@ use dago_archive::source::Source;
 use dago_archive::stored;
 
 use super::flags::Flags;
+use super::stdout;
 
 #[derive(clap::Args)]
 pub struct Work {
@@ -65,17 +66,17 @@ impl Work {
     }
 }
 
-#[derive(Default, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Results {
     /// Put the regular files that the run made or changed in this folder
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 
-    /// Write the final archive to this file
+    /// Write the final archive to this file; - is standard output, and moves all else to standard error
     #[arg(long, value_name = "FILE")]
     pub save: Option<PathBuf>,
 
-    /// Write how it ended and what it used to this file, as JSON
+    /// Write how it ended and what it used to this file, as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
 }
@@ -87,17 +88,22 @@ impl Results {
 
     /// Fails now, and not after the run, if there will be nowhere to write.
     pub fn prepare(&self) -> Result<()> {
+        let [out, save, report] = [&self.out, &self.save, &self.report]
+            .map(|path| path.as_deref().is_some_and(stdout::is_meant));
+        ensure!(!out, "--out takes a folder; --save - writes an archive to standard output");
+        ensure!(!(save && report), "--save and --report can't both be -; name a file for one");
+        save.then(stdout::reserve).transpose()?;
         if let Some(folder) = &self.out {
             fs::create_dir_all(folder)
                 .with_context(|| format!("can't make {}", folder.display()))?;
             check_writable(folder, folder)?;
         }
-        for file in self.save.iter().chain(&self.report) {
+        for file in self.save.iter().chain(&self.report).filter(|file| !stdout::is_meant(file)) {
             ensure!(!file.is_dir(), "{} is a folder; name a file", file.display());
             check_writable(if file.exists() { file } else { folder_of(file) }, file)?;
         }
         // An earlier run's verdict must not pass for this one's.
-        if let Some(old) = self.report.as_ref().filter(|old| old.is_file()) {
+        if let Some(old) = self.report.as_ref().filter(|old| !report && old.is_file()) {
             File::create(old)?;
         }
         Ok(())
@@ -113,6 +119,9 @@ impl Results {
 
     pub fn write_report(&self, report: &Report) -> Result<()> {
         let Some(path) = &self.report else { return Ok(()) };
+        if stdout::is_meant(path) {
+            return Ok(super::print(super::json(report)?)?);
+        }
         fs::write(path, super::json(report)?)
             .with_context(|| format!("can't write {}", path.display()))
     }
@@ -129,6 +138,9 @@ fn folder_of(file: &Path) -> &Path {
 
 /// An earlier file of that name, which may be the agent itself, is replaced only by a whole one.
 pub fn save(mut archive: &File, path: &Path) -> Result<()> {
+    if stdout::is_meant(path) {
+        return stdout::write_archive(archive);
+    }
     let mut write = || -> Result<()> {
         archive.rewind()?;
         if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {

@@ -1,7 +1,7 @@
 //! Prints a journey's output as it comes, and then its result.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -40,9 +40,9 @@ impl Printer {
         Self { labelled: true, ..Self::plain(false) }
     }
 
-    /// For one of many journeys that run side by side.
-    pub fn among_many(fixed_label: String, hidden: bool) -> Self {
-        Self { fixed_label: Some(fixed_label), hidden, quiet: hidden, ..Self::labelled() }
+    /// For one of many journeys that run side by side. A `hidden` one prints nothing.
+    pub fn among_many(fixed_label: String, quiet: bool, hidden: bool) -> Self {
+        Self { fixed_label: Some(fixed_label), hidden, quiet: quiet || hidden, ..Self::labelled() }
     }
 
     fn label(&self) -> &str {
@@ -60,9 +60,10 @@ impl Printer {
             .archive()
             .map_or(Ok(()), |archive| results.write_files(archive, fixed_labelal));
         let report = finished.report.clone();
-        results.write_report(&written.as_ref().err().into_iter().fold(report, Report::failed))?;
-        written?;
-        print_result(finished.result()?, self.labelled)
+        let report = written.as_ref().err().into_iter().fold(report, Report::failed);
+        let printed = written.and_then(|()| print_result(finished.result()?, self.labelled));
+        // It comes last, since it may go to standard output too.
+        results.write_report(&report).and(printed)
     }
 
     fn write_lines(&mut self, stream: usize, length: usize) -> io::Result<()> {
@@ -155,8 +156,5 @@ pub fn print_result(mut result: impl Read, guarded: bool) -> Result<()> {
 }
 
 pub fn print_archive(finished: &Finished) -> Result<()> {
-    let (mut archive, mut stdout) = (finished.archive().context("no archive came")?, io::stdout());
-    archive.rewind()?;
-    io::copy(&mut archive, &mut stdout)?;
-    Ok(stdout.flush()?)
+    super::stdout::write_archive(finished.archive().context("no archive came")?)
 }

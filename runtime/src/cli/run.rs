@@ -13,7 +13,7 @@ use dago_host::journey::local::{self, LocalRun, Ran};
 use dago_host::{Home, Host, gate};
 use dago_rules::DEFAULT_TIER;
 
-use super::options::Work;
+use super::options::{Results, Work};
 use super::printer::{Printer, print_result};
 use super::ssh_verbs::SshVerbs;
 
@@ -82,7 +82,9 @@ fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Repor
     let Some((report, last)) = end else {
         let end = Journeys::own(host.clone()).follow(&id, &mut printer, wants_files)?;
         let end = end.unsealed(&host.home, &printer)?;
-        printer.deliver(&end, &work.results, Some(&archive))?;
+        // The report is written once, by our caller.
+        let results = Results { report: None, ..work.results.clone() };
+        printer.deliver(&end, &results, Some(&archive))?;
         return Ok(end.report);
     };
     let delivered = work.results.write_files(&last, Some(&archive)).and_then(|()| {
@@ -92,7 +94,7 @@ fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Repor
                 .transpose()?
                 .flatten()
             {
-                Some(opened) => print_result(opened, false),
+                Some(opened) => print_result(opened.text, false),
                 None => print_result(stored::result(&last)?, false),
             },
             false => Ok(()),

@@ -67,23 +67,22 @@ pub fn info(info: &serde_json::Value, as_json: bool) -> Result<u8> {
 }
 
 /// What came of a `kill`.
-pub fn killed(status: &Status) -> Result<u8> {
+pub fn killed(status: &Status) -> Result<String> {
     let (host, detail) = (&status.host, status.detail.as_deref().unwrap_or_default());
-    match (&status.report, status.state) {
+    Ok(match (&status.report, status.state) {
         (Some(report), _) if report.reason == Reason::Killed => {
-            say(format_args!("killed on {host}"))
+            format!("killed on {host}")
         }
         (Some(report), _) => {
-            say(format_args!("it had ended already, on {host}: {}", report.outcome()))
+            format!("it had ended already, on {host}: {}", report.outcome())
         }
         (None, Phase::Unreachable) => {
             bail!("it is marked as killed as far as {host}, but has gone on: {detail}; try again")
         }
-        (None, _) => say(format_args!(
-            "it is marked as killed on {host}, and ends as soon as it can. {detail}"
-        )),
-    }
-    Ok(0)
+        (None, _) => {
+            format!("it is marked as killed on {host}, and ends as soon as it can. {detail}")
+        }
+    })
 }
 
 /// Says why a journey failed, and gives its exit status.

@@ -15,7 +15,7 @@ use rustix::event::PollFlags;
 
 use super::options::Results;
 use super::printer::{Printer, print_archive};
-use super::{explain_usage, print, show};
+use super::{explain_usage, for_each_id, print, show};
 
 /// This host runs DAGO agents. It has no shell
 #[derive(Parser)]
@@ -40,10 +40,10 @@ enum Verb {
     Wait { id: String },
     /// Write a finished journey's archive to standard output
     Fetch { id: String },
-    /// End a journey, wherever it is
-    Kill { id: String },
-    /// Remove a finished journey from every host
-    Rm { id: String },
+    /// End journeys, wherever they are
+    Kill(Ids),
+    /// Remove finished journeys from every host
+    Rm(Ids),
     /// Show each visit of a journey
     Trail(Shown),
     /// List your journeys, and your uploads that were refused
@@ -68,6 +68,12 @@ struct Shown {
     id: String,
     #[arg(long)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+struct Ids {
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
 }
 
 pub struct SshVerbs;
@@ -110,8 +116,10 @@ fn answer(verb: Verb, session: Session) -> Result<u8> {
         Verb::Wait { id } => wait_for(&journeys, &id),
         Verb::Status(Shown { id, json }) => show::status(&journeys.status(&id)?, json),
         Verb::Trail(Shown { id, json }) => show::trail(&journeys.status(&id)?, json),
-        Verb::Kill { id } => show::killed(&journeys.kill(&id)?),
-        Verb::Rm { id } => journeys.remove(&id).map(|()| 0),
+        Verb::Kill(Ids { ids }) => {
+            Ok(for_each_id(&ids, |id| show::killed(&journeys.kill(id)?).map(Some)))
+        }
+        Verb::Rm(Ids { ids }) => Ok(for_each_id(&ids, |id| journeys.remove(id).map(|()| None))),
         Verb::Fetch { id } => {
             print_archive(&journeys.fetch(&id, &mut Printer::plain(true))?).map(|()| 0)
         }

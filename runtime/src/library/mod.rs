@@ -117,7 +117,8 @@ impl Jail {
 
     /// Puts the regular files that the run made or changed in this folder.
     pub fn copy_out(&mut self, folder: impl AsRef<Path>) -> &mut Self {
-        self.option("out", folder.as_ref())
+        // So that `-` is a name like any other.
+        self.option("out", Path::new(".").join(folder))
     }
 
     /// All of its standard input, which is otherwise empty.

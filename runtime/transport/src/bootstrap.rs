@@ -88,7 +88,8 @@ impl Program {
         let link = client.connect(host, &self.command)?;
         let mut last_other = String::new();
         // The script passes over this line. A shell that a start-up file has put in its way runs it.
-        let mut sent = send(&link, format!("echo; echo {MARK} replaced; exit\n").as_bytes());
+        let mut sent = send(&link, format!("echo; echo {MARK} replaced; exit\n").as_bytes())
+            .and_then(|()| link.await_answer(&mut until_interrupted));
         loop {
             let line = match sent.and_then(|()| read_marked_line(&link, &mut last_other)) {
                 Ok(line) => line,

@@ -13,12 +13,15 @@ use dago_common::environment::{self, Variables};
 use dago_common::sha256;
 use dago_common::wait::{self, Watch};
 
-use crate::link::Carrier;
+use crate::link::Channel;
 use crate::master::Session;
+use crate::settings::Settings;
 use crate::{Destination, Fault, FaultKind, Link};
 
 /// ssh adds a suffix of its own, and the whole must fit a socket's address.
 const MAX_CONTROL_PATH: usize = 90;
+/// For settings that have none.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where ssh gets its environment, and so whose ssh-agent it may use.
 #[derive(Debug, Clone)]
@@ -35,16 +38,21 @@ enum Environment {
 pub struct Client {
     /// For `-F`. Without one, ssh reads the user's own.
     pub config: Option<PathBuf>,
-    pub connect_timeout: Duration,
+    /// How long a host may take to answer, before the login and after it. `None` leaves the first
+    /// to ssh's settings.
+    pub connect_timeout: Option<Duration>,
+    /// Hears of a fault that is being tried again for longer than a moment.
+    pub on_retry: fn(&Fault),
     connections: PathBuf,
     /// A person's settings decide on host keys; between hosts they are always strict.
     for_person: bool,
     /// Whether ssh may ask for a passphrase or about a new host key.
     pub may_ask: bool,
-    keeps_warm: bool,
+    /// Whether it only tries the proxy, and does not log in.
+    is_probe: bool,
     environment: Environment,
     /// What [`Self::settings`] has found.
-    settings: Arc<Mutex<BTreeMap<Destination, Vec<u8>>>>,
+    settings: Arc<Mutex<BTreeMap<Destination, Settings>>>,
 }
 
 impl Client {
@@ -52,11 +60,12 @@ impl Client {
     pub fn for_host(config: PathBuf, connections: PathBuf) -> Self {
         Self {
             config: Some(config).filter(|path| path.exists()),
-            connect_timeout: Duration::from_secs(10),
+            connect_timeout: None,
+            on_retry: |_| (),
             connections,
             for_person: false,
             may_ask: false,
-            keeps_warm: true,
+            is_probe: false,
             environment: Environment::Fixed,
             settings: Arc::default(),
         }
@@ -89,28 +98,52 @@ impl Client {
         if let Some(config) = &self.config {
             ssh.arg("-F").arg(config);
         }
-        if let Some(port) = to.port {
+        if let Some(port) = to.port() {
             ssh.arg("-p").arg(port.to_string());
         }
         ssh
     }
 
-    /// What `ssh -G` prints.
-    pub(super) fn settings(&self, to: &Destination) -> Option<Vec<u8>> {
-        if let Some(known) = self.settings.lock().ok()?.get(to) {
-            return Some(known.clone());
+    pub(super) fn settings(&self, to: &Destination) -> Settings {
+        let known = || self.settings.lock().expect("no thread panics");
+        if let Some(settings) = known().get(to) {
+            return settings.clone();
         }
-        let printed = self.ssh(to).args(["-G", "--", &to.login]).stdin(Stdio::null()).output();
-        let settings = printed.ok()?.stdout;
-        self.settings.lock().ok()?.insert(to.clone(), settings.clone());
-        Some(settings)
+        let settings = self.settings_with(to, &[]);
+        known().insert(to.clone(), settings.clone());
+        settings
+    }
+
+    /// Empty if ssh fails. It says why when it is to connect.
+    fn settings_with(&self, to: &Destination, options: &[&str]) -> Settings {
+        let mut ssh = self.ssh(to);
+        let printed =
+            ssh.args(options).args(["-G", "--", &to.login()]).stdin(Stdio::null()).output();
+        Settings(String::from_utf8_lossy(&printed.map(|ran| ran.stdout).unwrap_or_default()).into())
+    }
+
+    /// The files of the keys that ssh would try at `to`.
+    pub(super) fn identity_files(&self, to: &Destination) -> impl Iterator<Item = PathBuf> {
+        let patterns: Vec<_> = self.settings(to).all("identityfile").map(str::to_owned).collect();
+        patterns.into_iter().filter_map(move |pattern| {
+            match pattern.strip_prefix("~/").zip(dago_common::lookup::account()) {
+                // ssh prints these as they were written, but expands the same tokens in ControlPath.
+                _ if pattern.contains(['%', '$'])
+                    || pattern.starts_with('~') && !pattern.starts_with("~/") =>
+                {
+                    Some(self.settings_with(to, &["-S", &pattern]).get("controlpath")?.into())
+                }
+                Some((rest, account)) => Some(account.dir.join(rest)),
+                None => Some(pattern.into()),
+            }
+        })
     }
 
     /// [`Self::connect`], but with no new ssh where a connection is warm and has room.
     pub fn join(&self, to: &Destination, command: &str, watch: Watch) -> Result<Link, Fault> {
         let joined = self.control_path(to).and_then(|socket| {
             Link::new(self, to, |streams| {
-                Session::open(&socket, command, streams, watch).map(Carrier::Master)
+                Session::open(&socket, command, streams, watch).map(Channel::Master)
             })
             .ok()
         });
@@ -126,38 +159,54 @@ impl Client {
     }
 
     fn start(&self, to: &Destination, command: &str) -> anyhow::Result<Link> {
-        let mut options = vec![
-            format!("ConnectTimeout={}", self.connect_timeout.as_secs_f64().ceil()),
-            "ServerAliveInterval=5".into(),
-            "ServerAliveCountMax=3".into(),
-            "ClearAllForwardings=yes".into(),
-            "RemoteCommand=none".into(),
-            "LogLevel=INFO".into(),
-        ];
+        let mut options = self.timeouts(to);
+        options.extend(["ClearAllForwardings=yes".into(), "RemoteCommand=none".into()]);
+        if self.is_probe {
+            options.extend(["LogLevel=DEBUG1".into(), "PreferredAuthentications=none".into()]);
+        } else {
+            options.push("LogLevel=INFO".into());
+        }
         options.extend((!self.may_ask).then(|| "BatchMode=yes".into()));
         options.extend((!self.for_person).then(|| "StrictHostKeyChecking=yes".into()));
-        if let Some(socket) = self.control_path(to).filter(|_| self.keeps_warm) {
+        if let Some(socket) = self.control_path(to).filter(|_| !self.is_probe) {
             let path = format!("ControlPath=\"{socket}\"");
             options.extend([path, "ControlMaster=auto".into(), "ControlPersist=60".into()]);
-        } else if !self.keeps_warm || matches!(self.environment, Environment::Fixed) {
+        } else if self.is_probe || matches!(self.environment, Environment::Fixed) {
             options.push("ControlPath=none".into());
         }
         let mut ssh = self.ssh(to);
         ssh.args(["-T", "-a", "-x"]).args(options.iter().flat_map(|option| ["-o", option]));
-        ssh.args(["--", &to.login, command]);
+        ssh.args(["--", &to.login(), command]);
         Link::new(self, to, move |[stdin, stdout, stderr]| {
             ssh.stdin(stdin.try_clone_to_owned()?).stdout(stdout.try_clone_to_owned()?);
-            ssh.stderr(stderr.try_clone_to_owned()?).spawn().map(Carrier::Ssh)
+            ssh.stderr(stderr.try_clone_to_owned()?).spawn().map(Channel::Ssh)
         })
     }
 
-    /// ssh silences a jump host when it is to keep the connection. One that it won't keep shows why
-    /// the jump fails, if it still does.
-    pub(super) fn fault_of_jump(&self, to: &Destination) -> Option<Fault> {
-        let once = Self { keeps_warm: false, may_ask: false, ..self.clone() };
-        let link = self.keeps_warm.then(|| once.start(to, "info"))?.ok()?;
-        let error = link.reader(&mut wait::until_interrupted).read_exact(&mut [0]).err()?;
-        Some(link.fault(&error))
+    /// Those that ssh's settings don't have.
+    fn timeouts(&self, to: &Destination) -> Vec<String> {
+        let settings = self.settings(to);
+        // ssh counts the time in which a proxy waits for a password, too.
+        let proxy_may_ask = self.may_ask && settings.proxy().is_some();
+        let usual = (!settings.has_connect_timeout() && !proxy_may_ask).then_some(CONNECT_TIMEOUT);
+        let seconds = self.connect_timeout.or(usual).map(|limit| limit.as_secs_f64().ceil());
+        let mut options =
+            Vec::from_iter(seconds.map(|seconds| format!("ConnectTimeout={seconds}")));
+        if !settings.has_keep_alive() {
+            options.extend(["ServerAliveInterval=5".into(), "ServerAliveCountMax=3".into()]);
+        }
+        options
+    }
+
+    /// ssh silences a proxy when it is to keep the connection. One that it won't keep shows why the
+    /// proxy fails, if it still does.
+    pub(super) fn fault_of_proxy(&self, to: &Destination) -> Option<Fault> {
+        let proxy = self.settings(to).proxy()?;
+        let mut link =
+            Self { is_probe: true, may_ask: false, ..self.clone() }.start(to, "true").ok()?;
+        let count = link.reader(&mut wait::until_interrupted).read(&mut [0]).ok()?;
+        (count == 0).then(|| link.exit_status())?;
+        Fault::of_proxy(to, &proxy, &link.log())
     }
 
     /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
@@ -166,7 +215,7 @@ impl Client {
     fn control_path(&self, to: &Destination) -> Option<String> {
         let settings = match &self.config {
             Some(config) if !self.for_person => fs::read(config).ok()?,
-            _ => self.settings(to)?,
+            _ => self.settings(to).0.into_bytes(),
         };
         let mut lines = settings.split(|&byte| byte == b'\n');
         let login = match &self.environment {

@@ -5,22 +5,23 @@
 
 pub mod bootstrap;
 mod client;
-mod destination;
+mod fault;
 mod link;
 mod master;
 pub mod scp;
+mod settings;
 pub mod sftp;
 mod signer;
 
 use std::io::Read;
 
 use anyhow::{Context, Result};
-use dago_agent::Key;
-use ssh_key::Certificate;
+use dago_agent::{Certificate, Key};
 
 pub use client::Client;
-pub use destination::Destination;
-pub use link::{Fault, FaultKind, Link};
+pub use dago_common::destination::Destination;
+pub use fault::{Fault, FaultKind};
+pub use link::Link;
 pub use signer::SshKeygen;
 
 /// Takes a file that scp or SFTP uploads: its name and its bytes, which end only if it is whole.
@@ -35,5 +36,5 @@ pub fn callers_key() -> Result<(Key, Option<Certificate>)> {
     let methods = std::fs::read_to_string(path).context("can't read SSH_USER_AUTH")?;
     let key = methods.lines().find_map(|line| line.strip_prefix("publickey "));
     let line = key.context("DAGO knows senders by their keys; log in with one")?;
-    Ok((line.parse()?, Certificate::from_openssh(line).ok()))
+    Ok((line.parse()?, line.parse().ok()))
 }

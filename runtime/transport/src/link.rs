@@ -1,74 +1,38 @@
-//! One session with a host, and what went wrong with it.
+//! One session with a host.
 
-use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Child;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dago_common::tail::Tail;
+use dago_common::units::Span;
 use dago_common::wait::{self, Timed, Watch};
+use rustix::event::PollFlags;
 
 use crate::master::Session;
-use crate::{Client, Destination};
+use crate::{Client, Destination, Fault, FaultKind, fault};
 
 /// How long a host may say nothing. One that is waiting for an agent sends a beat.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How long we wait for the exit status once the output has ended.
-const LAST_WORD: Duration = Duration::from_secs(2);
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
-/// What kind of failure it was, and so whether trying again can help.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum FaultKind {
-    /// The connection broke, or sshd turned it away for having too many.
-    Dropped,
-    /// Nothing listens there, or the host has no room now.
-    Closed,
-    /// No route, no answer, no such name, or a key that is not accepted.
-    Unreachable,
-    /// The host is there, but drags the conversation out.
-    Stalled,
-    /// The host said no, and would again.
-    Refused,
-    /// The host keeps no such journey for this caller.
-    Unknown,
-}
-
-#[derive(Debug)]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub why: String,
-}
-
-impl Fault {
-    /// The kind of `error`, if it is a fault.
-    pub fn kind_of(error: &anyhow::Error) -> Option<FaultKind> {
-        error.downcast_ref::<Self>().map(|fault| fault.kind)
-    }
-}
-
-impl std::error::Error for Fault {}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.why.fmt(out)
-    }
-}
-
-pub(super) enum Carrier {
+/// What runs the session.
+pub(super) enum Channel {
     Ssh(Child),
     Master(Session),
 }
 
-impl Carrier {
+impl Channel {
     fn exit_status(&mut self) -> Option<i32> {
         let ssh = match self {
-            Self::Master(session) => return session.exit_status(LAST_WORD),
+            Self::Master(session) => return session.exit_status(EXIT_PATIENCE),
             Self::Ssh(ssh) => ssh,
         };
         let mut status = None;
-        let _ = wait::sleep(LAST_WORD, &mut || {
+        let _ = wait::sleep(EXIT_PATIENCE, &mut || {
             status = ssh.try_wait()?;
             status.map_or(Ok(()), |_| Err(ErrorKind::Other.into()))
         });
@@ -80,7 +44,7 @@ impl Carrier {
 pub struct Link {
     pub to: Destination,
     client: Box<Client>,
-    carrier: Carrier,
+    channel: Channel,
     input: File,
     output: File,
     /// What ssh and the remote program wrote to standard error.
@@ -92,16 +56,16 @@ impl Link {
     pub(super) fn new(
         client: &Client,
         to: &Destination,
-        start: impl FnOnce([BorrowedFd; 3]) -> io::Result<Carrier>,
+        start: impl FnOnce([BorrowedFd; 3]) -> io::Result<Channel>,
     ) -> anyhow::Result<Self> {
         let ((stdin, output), (input, stdout)) = (io::pipe()?, io::pipe()?);
         let (log, stderr) = Tail::new()?;
         let [input, output]: [OwnedFd; 2] = [input.into(), output.into()];
         rustix::io::ioctl_fionbio(&input, true)?;
         rustix::io::ioctl_fionbio(&output, true)?;
-        let carrier = start([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
+        let channel = start([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
         let (to, client) = (to.clone(), client.clone().into());
-        Ok(Self { to, client, carrier, input: input.into(), output: output.into(), log })
+        Ok(Self { to, client, channel, input: input.into(), output: output.into(), log })
     }
 
     pub fn reader<'a>(&'a self, watch: Watch<'a>) -> Timed<'a> {
@@ -112,9 +76,32 @@ impl Link {
         Timed { file: &self.output, patience: PATIENCE, watch }
     }
 
+    /// Waits for the first byte of an answer to what has been written, if the client has a connect
+    /// timeout. A person who is asked for a passphrase may take their time.
+    pub fn await_answer(&self, watch: Watch) -> io::Result<()> {
+        let Some(limit) = self.client.connect_timeout else { return Ok(()) };
+        let (begun, mut since) = (Instant::now(), Instant::now());
+        while !wait::ready(&self.input, PollFlags::IN, Duration::from_millis(20))? {
+            watch()?;
+            // ssh leaves its input unread until it has logged in, which it bounds by itself.
+            if rustix::io::ioctl_fionread(&self.output)? > 0 && begun.elapsed() < PATIENCE {
+                since = Instant::now();
+            }
+            if since.elapsed() > limit {
+                let why = format!(
+                    "it timed out after the login, with no answer in {}; see whether a start-up \
+                     file hangs there, or raise --connect-timeout",
+                    Span(limit)
+                );
+                return Err(io::Error::new(ErrorKind::TimedOut, why));
+            }
+        }
+        Ok(())
+    }
+
     /// The command's, or 255 for a failure of ssh's own, if it ends in a moment.
     pub fn exit_status(&mut self) -> Option<i32> {
-        self.carrier.exit_status()
+        self.channel.exit_status()
     }
 
     /// The end of the command's standard error, for a link that is done with.
@@ -141,58 +128,15 @@ impl Link {
             return Fault { kind, why: format!("lost {to}: {error}") };
         }
         let (status, log) = (self.exit_status(), self.log());
-        let tells = |line: &&str| !line.is_empty() && !IDLE.iter().any(|idle| line.contains(idle));
-        let words: Vec<&str> = log.lines().map(str::trim).filter(tells).collect();
-        let words = format!("{:.1000}", words[words.len().saturating_sub(2)..].join("; "));
-        let said = |signs: &[&str]| signs.iter().any(|sign| log.contains(sign));
-        let (kind, why) = match status {
-            Some(127) => (
-                FaultKind::Unreachable,
-                format!(
-                    "{to} is not a DAGO host ({words}); its sshd needs ForceCommand, or use `dago send --bootstrap`"
-                ),
-            ),
-            Some(1) if words.is_empty() => (
-                FaultKind::Unreachable,
-                format!("{to} ran nothing; is its login shell nologin? `dago doctor` there tells"),
-            ),
-            Some(1..=127) => (FaultKind::Unreachable, format!("{to} failed: {words}")),
-            _ if said(&["Connection refused", "connect failed"]) => {
-                (FaultKind::Closed, format!("can't reach {to}: {words}"))
-            }
-            _ if said(&LASTING) => (FaultKind::Unreachable, format!("can't reach {to}: {words}")),
-            _ if words.is_empty() => {
-                (FaultKind::Dropped, format!("the connection to {to} was cut"))
-            }
-            _ => (FaultKind::Dropped, format!("the connection to {to} was cut: {words}")),
-        };
-        let by_jump = kind == FaultKind::Dropped && said(&[JUMP_CLOSED]);
-        by_jump.then(|| self.client.fault_of_jump(&to)).flatten().unwrap_or(Fault { kind, why })
+        let fault = Fault::of_ssh(&to, status, &log);
+        let is_early = fault.kind == FaultKind::Dropped && fault::ended_at_once(&log);
+        is_early.then(|| self.client.fault_of_proxy(&to)).flatten().unwrap_or(fault)
     }
 }
 
-const JUMP_CLOSED: &str = "closed by UNKNOWN port";
-/// ssh's lines that add nothing to those around them.
-const IDLE: [&str; 3] = [JUMP_CLOSED, "kex_exchange_identification", "stdio forwarding failed"];
-
-/// ssh's words for failures that the next moment won't mend.
-const LASTING: [&str; 11] = [
-    "Permission denied",
-    "authentication failures",
-    "Host key verification failed",
-    "Could not resolve",
-    "timed out",
-    "not responding",
-    "No route to host",
-    "is unreachable",
-    "Bad ",
-    "Can't open user config",
-    "Unable to negotiate",
-];
-
 impl Drop for Link {
     fn drop(&mut self) {
-        if let Carrier::Ssh(ssh) = &mut self.carrier {
+        if let Channel::Ssh(ssh) = &mut self.channel {
             let _ = ssh.kill();
             let _ = ssh.wait();
         }

@@ -1,5 +1,7 @@
-//! Just enough of SFTP version 3 to take uploads. The client sees one empty folder.
+//! Just enough of SFTP version 3 to take uploads. The client sees one folder, which holds the
+//! names of what it has uploaded in this session.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 
 use anyhow::Result;
@@ -7,6 +9,12 @@ use anyhow::Result;
 use crate::Upload;
 
 const MAX_PACKET: usize = 1 << 20;
+/// So many uploads are listed, with names of this length at most, which fits in one packet.
+const MAX_LISTED: usize = 100;
+const MAX_NAME: usize = 255;
+
+const FILE_HANDLE: &[u8] = b"agent";
+const FOLDER_HANDLE: &[u8] = b"folder";
 
 const INIT: u8 = 1;
 const VERSION: u8 = 2;
@@ -16,6 +24,8 @@ const WRITE: u8 = 6;
 const LSTAT: u8 = 7;
 const SETSTAT: u8 = 9;
 const FSETSTAT: u8 = 10;
+const OPENDIR: u8 = 11;
+const READDIR: u8 = 12;
 const REALPATH: u8 = 16;
 const STAT: u8 = 17;
 const STATUS: u8 = 101;
@@ -24,6 +34,7 @@ const NAME: u8 = 104;
 const ATTRS: u8 = 105;
 
 const OK: u32 = 0;
+const END_OF_FILE: u32 = 1;
 const NO_SUCH_FILE: u32 = 2;
 const PERMISSION_DENIED: u32 = 3;
 const FAILURE: u32 = 4;
@@ -32,7 +43,7 @@ const OPEN_FOR_WRITING: u32 = 2;
 const HAS_SIZE_AND_MODE: u32 = 1 | 4;
 
 pub fn serve(input: impl Read, output: impl Write, upload: Upload) -> Result<()> {
-    let mut session = Session { input, output, last_taken: None };
+    let mut session = Session { input, output, taken: VecDeque::new(), is_listed: false };
     loop {
         let mut packet = match session.next() {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
@@ -42,10 +53,10 @@ pub fn serve(input: impl Read, output: impl Write, upload: Upload) -> Result<()>
             session.answer_other(packet)?;
             continue;
         }
-        let path = String::from_utf8_lossy(packet.string()?).into_owned();
+        let name = packet.file_name()?;
         match packet.number()? & OPEN_FOR_WRITING {
             0 => session.status(packet.id, PERMISSION_DENIED, "use `ssh HOST fetch ID`")?,
-            _ => session.take_file(packet.id, path, upload)?,
+            _ => session.take_file(packet.id, name, upload)?,
         }
     }
 }
@@ -72,6 +83,19 @@ impl Packet {
         let length = self.number()?;
         self.take(length as usize)
     }
+
+    /// The last part of a path. It is empty for the folder.
+    fn file_name(&mut self) -> io::Result<String> {
+        let path = self.string()?;
+        let is_folder = path.iter().all(|byte| b"./~".contains(byte));
+        let last =
+            path.rsplit(|&byte| byte == b'/').next().filter(|_| !is_folder).unwrap_or_default();
+        Ok(String::from_utf8_lossy(&last[..last.len().min(MAX_NAME)]).into_owned())
+    }
+
+    fn closes_the_file(&self) -> bool {
+        self.kind == CLOSE && self.bytes[self.at..] != string(FOLDER_HANDLE)
+    }
 }
 
 fn string(bytes: &[u8]) -> Vec<u8> {
@@ -85,8 +109,10 @@ fn attributes(size: u64, mode: u32) -> Vec<u8> {
 struct Session<R, W> {
     input: R,
     output: W,
-    /// Some clients learn whether an upload worked only by asking for its size afterwards.
-    last_taken: Option<(String, u64)>,
+    /// Names and sizes. Some clients learn whether an upload worked only by asking for its size.
+    taken: VecDeque<(String, u64)>,
+    /// Whether the folder has been read since it was opened.
+    is_listed: bool,
 }
 
 impl<R: Read, W: Write> Session<R, W> {
@@ -125,16 +151,40 @@ impl<R: Read, W: Write> Session<R, W> {
                 let one_name = [&1u32.to_be_bytes()[..], &string(b"/"), &string(b"/"), &[0; 4]];
                 self.reply(NAME, id, &one_name.concat())
             }
-            STAT | LSTAT => match (packet.string()?, &self.last_taken) {
-                (path, _) if path.iter().all(|byte| b"./~".contains(byte)) => {
-                    self.reply(ATTRS, id, &attributes(0, libc::S_IFDIR | 0o700))
+            STAT | LSTAT | OPENDIR => {
+                let name = packet.file_name()?;
+                match self.taken.iter().find(|(taken, _)| *taken == name) {
+                    _ if name.is_empty() && packet.kind == OPENDIR => {
+                        self.is_listed = false;
+                        self.reply(HANDLE, id, &string(FOLDER_HANDLE))
+                    }
+                    _ if name.is_empty() => {
+                        self.reply(ATTRS, id, &attributes(0, libc::S_IFDIR | 0o700))
+                    }
+                    Some(&(_, size)) if packet.kind != OPENDIR => {
+                        self.reply(ATTRS, id, &attributes(size, libc::S_IFREG | 0o600))
+                    }
+                    _ => self.status(id, NO_SUCH_FILE, "no such file; `ssh HOST ls` lists uploads"),
                 }
-                (path, &Some((ref taken, size))) if path == taken.as_bytes() => {
-                    self.reply(ATTRS, id, &attributes(size, libc::S_IFREG | 0o600))
+            }
+            READDIR if self.is_listed || self.taken.is_empty() => self.status(id, END_OF_FILE, ""),
+            READDIR => {
+                let mut names = (self.taken.len() as u32).to_be_bytes().to_vec();
+                for (name, size) in &self.taken {
+                    let line = format!("-rw------- 1 dago dago {size:8} Jan  1  1970 {name}");
+                    names.extend(
+                        [
+                            string(name.as_bytes()),
+                            string(line.as_bytes()),
+                            attributes(*size, libc::S_IFREG | 0o600),
+                        ]
+                        .concat(),
+                    );
                 }
-                _ => self.status(id, NO_SUCH_FILE, "no such file; `ssh HOST ls` lists uploads"),
-            },
-            SETSTAT | FSETSTAT => self.status(id, OK, ""),
+                self.is_listed = true;
+                self.reply(NAME, id, &names)
+            }
+            SETSTAT | FSETSTAT | CLOSE => self.status(id, OK, ""),
             _ => self.status(
                 id,
                 PERMISSION_DENIED,
@@ -143,18 +193,22 @@ impl<R: Read, W: Write> Session<R, W> {
         }
     }
 
-    fn take_file(&mut self, id: u32, path: String, upload: Upload) -> io::Result<()> {
-        self.reply(HANDLE, id, &string(b"agent"))?;
+    fn take_file(&mut self, id: u32, name: String, upload: Upload) -> io::Result<()> {
+        self.reply(HANDLE, id, &string(FILE_HANDLE))?;
         let mut body = Body { session: self, piece: Default::default(), size: 0, close: None };
-        let outcome = upload(path.rsplit('/').next().unwrap_or_default(), &mut body);
+        let outcome = upload(&name, &mut body);
         let (size, mut close) = (body.size, body.close);
-        self.last_taken = outcome.is_ok().then_some((path, size));
+        self.taken.retain(|(earlier, _)| *earlier != name);
+        if outcome.is_ok() {
+            self.taken.truncate(MAX_LISTED - 1);
+            self.taken.push_front((name, size));
+        }
         let (code, words) =
             outcome.map_or_else(|why| (FAILURE, format!("{why:#}")), |()| (OK, String::new()));
         while close.is_none() {
             let packet = self.next()?;
             match packet.kind {
-                CLOSE => close = Some(packet.id),
+                _ if packet.closes_the_file() => close = Some(packet.id),
                 WRITE => self.status(packet.id, FAILURE, &words)?,
                 _ => self.answer_other(packet)?,
             }
@@ -177,7 +231,7 @@ impl<R: Read, W: Write> Read for Body<'_, R, W> {
         while self.close.is_none() && self.piece.position() == self.piece.get_ref().len() as u64 {
             let mut packet = self.session.next()?;
             match packet.kind {
-                CLOSE => self.close = Some(packet.id),
+                _ if packet.closes_the_file() => self.close = Some(packet.id),
                 WRITE => {
                     packet.string()?;
                     let offset = u64::from(packet.number()?) << 32 | u64::from(packet.number()?);

@@ -178,6 +178,6 @@ pub fn trust(host: &Host, envelope: &Envelope, sender: Key) -> Result<Trust> {
 /// Why the agent does not have its signer's tier, if that would be another.
 pub(crate) fn demotion(host: &Host, envelope: &Envelope, trust: &Trust) -> Option<String> {
     let (doubt, tier) = (trust.doubt.as_ref()?, &trust.tier);
-    (host.config.tier_of(envelope.signer()?) != tier)
+    (host.config.tier_of_signer(envelope) != tier)
         .then(|| format!("the agent has the tier {tier} and not its signer's, since {doubt}"))
 }

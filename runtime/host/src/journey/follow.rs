@@ -257,7 +257,7 @@ pub fn there(
 ) -> Result<Reply, Fault> {
     let mut has_payload = false;
     let sink = std::cell::RefCell::new(sink);
-    handover::briefly(&mut || sink.borrow_mut().beat(), |watch| {
+    handover::briefly(client, &mut || sink.borrow_mut().beat(), |watch| {
         let link = protocol::open(client, to, &Request::Follow(query.clone()), watch)?;
         let (mut input, mut beats) = (link.reader(watch).paced(), Beats::default());
         let (waits, mut expects_payload) = (query.wait_from.is_some(), query.fetch.is_some());

@@ -118,22 +118,29 @@ pub fn repeat(
 
 /// Runs `attempt` again, for a short while, if its fault may pass.
 pub fn briefly<T>(
+    client: &Client,
     watch: Watch,
     mut attempt: impl FnMut(Watch) -> Result<T, Fault>,
 ) -> Result<T, Fault> {
     let (start, mut pauses) = (Instant::now(), Backoff::up_to(Duration::from_secs(2)));
+    let mut on_retry = Some(client.on_retry);
     loop {
         let fault = match attempt(watch) {
             Err(fault) => fault,
             done => return done,
         };
         let patience = match fault.kind {
-            FaultKind::Dropped => RETRY_DROPPED,
+            FaultKind::Dropped => client.connect_timeout.unwrap_or(RETRY_DROPPED),
             FaultKind::Closed => RETRY_CLOSED,
             _ => Duration::ZERO,
         };
         if start.elapsed() >= patience || pauses.wait(watch).is_err() {
             return Err(fault);
+        }
+        if let Some(tell) =
+            on_retry.take_if(|_| fault.kind == FaultKind::Dropped && start.elapsed() > RETRY_CLOSED)
+        {
+            tell(&fault);
         }
     }
 }

@@ -105,7 +105,7 @@ impl Session<'_, '_> {
         // A host does not wait for ever for the first word.
         early.take_if(|_| joined.elapsed() > Duration::from_secs(60));
         let (sync, mut synced) = (|| archive.sync_all().and_then(|()| output.sync_all()), None);
-        let offered = handover::briefly(&mut || self.visit.watch(), |watch| {
+        let offered = handover::briefly(&client, &mut || self.visit.watch(), |watch| {
             let link =
                 early.take().map_or_else(|| client.join(&to, protocol::COMMAND, watch), Ok)?;
             handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(sync))

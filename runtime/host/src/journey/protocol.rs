@@ -247,13 +247,20 @@ pub fn put(link: Link, request: &Request, watch: Watch) -> Result<Link, Fault> {
     match stream::send(link.writer(watch).paced(), &Opening { version: VERSION, request }) {
         // The host may have said why it hung up.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),
+        // The others may have to wait for an agent, or for hosts further on.
+        _ if matches!(request, Request::Key | Request::Info | Request::Offer(_)) => {
+            match link.await_answer(watch) {
+                Ok(()) => Ok(link),
+                Err(error) => Err(link.fault(&error)),
+            }
+        }
         _ => Ok(link),
     }
 }
 
 /// A conversation of one request and one reply, tried again through passing faults.
 pub fn ask(client: &Client, to: &Destination, request: &Request) -> Result<Reply, Fault> {
-    super::handover::briefly(&mut dago_common::wait::until_interrupted, |watch| {
+    super::handover::briefly(client, &mut dago_common::wait::until_interrupted, |watch| {
         hear(open(client, to, request, watch)?, watch).map(|(_, reply)| reply)
     })
 }

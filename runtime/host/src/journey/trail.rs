@@ -37,6 +37,9 @@ pub(super) fn sign_entry(host: &Host, record: &mut Record, end: VisitEnd) -> Res
         doubtful_sender: record
             .sender
             .filter(|&sender| hop > 0 && !host.config.trusts(sender, key.key())),
+        sender_certificate: record.sender.and_then(|sender| {
+            host.config.certificate_to_pass_on(&record.envelope, sender, key.key())
+        }),
         previous: record.envelope.link_before(hop),
         files: end.files.digest(),
         result: Extent::of(end.archive)?,

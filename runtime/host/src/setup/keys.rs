@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
-use dago_agent::Key;
-use ssh_key::{Algorithm, Certificate, PublicKey};
+use dago_agent::{Certificate, Key};
+use ssh_key::{Algorithm, PublicKey};
 
 const MAX_BYTES: u64 = 64 << 10;
 pub(super) const OF_SEVERAL: &str = "these keys may be several people's; allow each by itself, or \
@@ -78,7 +78,7 @@ impl FromStr for PublicKeys {
                 continue;
             }
             ensure!(
-                Certificate::from_openssh(&line).is_err(),
+                line.parse::<Certificate>().is_err(),
                 "that is a certificate; give the key's own .pub file, or else its authority's"
             );
             let key = PublicKey::from_openssh(&line).ok().with_context(|| {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use dago_agent::Key;
+use dago_common::destination::is_user_name;
 
 use super::access::{self, Grant};
 use super::keys::key_in;
@@ -41,6 +42,11 @@ pub fn address(text: &str) -> Result<String> {
         Ok(address) => Ok(address.to_string()),
         Err(_) => plain_name(text),
     }
+}
+
+pub fn user(text: &str) -> Result<String> {
+    ensure!(is_user_name(text.trim()), "use only letters, digits, -, _, ., + and @");
+    Ok(text.trim().to_owned())
 }
 
 fn is_pattern(name: &str) -> bool {

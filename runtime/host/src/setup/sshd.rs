@@ -143,10 +143,7 @@ impl Endpoint {
             let listens = sshd.get("ListenAddress").and_then(|text| text.parse().ok());
             let listens: SocketAddr = listens.context("sshd_config has no address to listen on")?;
             port = listens.port();
-            // `dago send` and scp would take the colons of an IPv6 address for their own.
-            address = Some(listens.ip())
-                .filter(|ip| ip.is_ipv4() && !ip.is_unspecified())
-                .map(|ip| ip.to_string());
+            address = Some(listens.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| ip.to_string());
             key = format!("{}.pub", sshd.get("HostKey").context("sshd has no HostKey")?).into();
         }
         let text = fs::read_to_string(&key);

@@ -80,25 +80,28 @@ impl Visit<'_> {
 
     fn record_denial(&mut self, denial: Denial) {
         let spec = &self.admission.plan.jail;
+        let grantor = &self.admission.terms.grantor;
         let (kind, target, remedy) = match denial {
             Denial::Profile { call, default_allows } => {
                 let remedy = match (default_allows, &spec.seccomp) {
                     (true, Profile::Strict) => {
-                        "--seccomp default, or seccomp = \"default\" in the tier"
+                        grantor.remedy("--seccomp default", "seccomp = \"default\"")
                     }
-                    _ => "a profile that allows it, as --seccomp or `seccomp` in the tier",
+                    _ => grantor.remedy("--seccomp FILE", "a `seccomp` profile that allows it"),
                 };
-                ("call", call.to_string(), remedy.to_owned())
+                ("call", call.to_string(), remedy)
             }
             Denial::Unreachable(to) => match net::port_for(&spec.ports, to) {
                 Some(port) if port.is_local() && to.port() == 53 => {
                     let remedy =
-                        "--allow-port NAME:PORT, or `ports` in the tier, since a jail has no DNS";
-                    ("connect", "a name server".to_owned(), remedy.to_owned())
+                        grantor.remedy("--allow-port NAME:PORT", "NAME:PORT among the `ports`");
+                    ("connect", "a name server".to_owned(), remedy + ", since a jail has no DNS")
                 }
                 Some(port) if !spec.ports.contains(&port) => {
-                    let remedy =
-                        format!("--allow-port {port}, or \"{port}\" in the tier's `ports`");
+                    let remedy = grantor.remedy(
+                        &format!("--allow-port {port}"),
+                        &format!("\"{port}\" among the `ports`"),
+                    );
                     ("connect", port.to_string(), remedy)
                 }
                 // A program that finds no way over IPv6 goes on to IPv4.
@@ -106,7 +109,8 @@ impl Visit<'_> {
                 None => (
                     "connect",
                     to.to_string(),
-                    "a name for it in --allow-port or `ports`".to_owned(),
+                    grantor
+                        .remedy("a name for it in --allow-port", "a name for it among the `ports`"),
                 ),
             },
         };

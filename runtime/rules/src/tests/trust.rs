@@ -4,13 +4,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use dago_agent::signed::{Signed, Signer};
 use dago_agent::trail::Birth;
-use dago_agent::{Envelope, Key, Report, TrailEntry};
+use dago_agent::{Certificate, Envelope, Key, Report, TrailEntry};
 use dago_common::units::Time;
 use fastrand::Rng;
 use serde_json::{Value, json};
+use ssh_key::PrivateKey;
 use ssh_key::certificate::Builder;
 use ssh_key::private::Ed25519Keypair;
-use ssh_key::{Certificate, PrivateKey};
 
 use super::{parse, refused};
 use crate::{Certificates, Config, DEFAULT_TIER, Trust};
@@ -229,7 +229,7 @@ fn a_host_that_requires_signatures_takes_a_child_only_from_good_hands() {
 
 impl Certificates for Certificate {
     fn last(&self, key: Key) -> Option<Certificate> {
-        (Key::from(self.public_key()) == key).then(|| self.clone())
+        (self.key() == key).then(|| self.clone())
     }
 }
 
@@ -237,7 +237,7 @@ fn certificate(holder: Who, issuer: Who, principal: &str) -> Certificate {
     let key = holder.secret().public_key().key_data().clone();
     let mut builder = Builder::new([0; 16], key, 0, EXPIRY).unwrap();
     builder.valid_principal(principal).unwrap();
-    builder.sign(issuer.secret()).unwrap()
+    builder.sign(issuer.secret()).unwrap().to_string().parse().unwrap()
 }
 
 #[test]
@@ -265,4 +265,54 @@ fn a_certificate_is_judged_anew_at_each_request() {
     refused(check(host(""), "staff", EXPIRY), "has expired");
     refused(check(host(""), "guest", 0), "names no principal");
     refused(check(revoking(Authority), "staff", 0), "no longer trusted");
+}
+
+/// Ada's agent has been on `Stranger` and then on `Peer`, which hands it over. The host lists only
+/// `Peer`. `forge` may change the entries, which have the certificates of Ada and of `Stranger`.
+fn tier_by_certificates(forge: impl Fn(&mut [TrailEntry; 2]), last_signer: Who) -> String {
+    let (peer, authority) = (Peer.key(), Authority.key());
+    let config = parse(&format!(
+        "tier.staff = {{}}
+         keys.peer = {{ key = '{peer}', peer = true }}
+         authority.fleet = {{ key = '{authority}', principals = ['hosts'], peer = true }}
+         authority.people = {{ key = '{authority}', principals = ['staff'], tier = 'staff' }}"
+    ));
+    let entry = |host, sender, principal| TrailEntry {
+        sender_certificate: Some(certificate(sender, Authority, principal)),
+        ..TrailEntry::clone(&Visit::at(host).entry())
+    };
+    let mut entries = [entry(Stranger, Ada, "staff"), entry(Peer, Stranger, "hosts")];
+    forge(&mut entries);
+    let mut envelope = Journey::starting(Ada).envelope();
+    let sign = |(entry, who): (_, Who)| Signed::new(entry, who.secret()).unwrap();
+    (envelope.hop, envelope.trail) =
+        (2, entries.iter().zip([Stranger, last_signer]).map(sign).collect());
+    config.unwrap().trust(&envelope, peer, Own.key()).unwrap().tier
+}
+
+/// It names the authority, whose signature it does not have.
+fn forged(holder: Who, principal: &str) -> Certificate {
+    let genuine = certificate(holder, Authority, principal).to_string();
+    let mut bytes = ssh_key::Certificate::from_openssh(&genuine).unwrap().to_bytes().unwrap();
+    *bytes.iter_mut().nth_back(40).unwrap() ^= 1;
+    ssh_key::Certificate::from_bytes(&bytes).unwrap().to_string().parse().unwrap()
+}
+
+#[test]
+fn a_certificate_in_the_trail_counts_only_if_it_is_genuine_and_a_trusted_host_has_signed_for_it() {
+    assert_eq!(tier_by_certificates(|_| (), Peer), "staff");
+    assert_eq!(tier_by_certificates(|_| (), Stranger), DEFAULT_TIER);
+    for (hop, shown) in [
+        (0, None),
+        (0, Some(forged(Ada, "staff"))),
+        (0, Some(certificate(Bob, Authority, "staff"))),
+        (0, Some(certificate(Ada, Stranger, "staff"))),
+        (1, None),
+        (1, Some(forged(Stranger, "hosts"))),
+        (1, Some(certificate(Stranger, Authority, "staff"))),
+    ] {
+        let tier =
+            tier_by_certificates(|entries| entries[hop].sender_certificate = shown.clone(), Peer);
+        assert_eq!(tier, DEFAULT_TIER, "{hop}: {shown:?}");
+    }
 }

@@ -1,13 +1,13 @@
 //! `dago new`, `pack` and `inspect`.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use dago::cli::table::{row, table};
-use dago::cli::{json, options, print};
+use dago::cli::{json, options, print, stdout};
 use dago_agent::signed::Signed;
 use dago_agent::{Envelope, Header, Metadata};
 use dago_archive::source::Source;
@@ -76,14 +76,13 @@ pub fn pack(
     output: Option<PathBuf>,
     signing: Option<(Signing, &Sender)>,
 ) -> Result<u8> {
-    let mut archive = packed(source)?;
+    let archive = packed(source)?;
     let state = Metadata::of(&archive)?.manifest.state;
     signing.map(|(signing, sender)| signing.sign_archive(sender, &archive, &state)).transpose()?;
     let is_named = output.is_some();
     let output = output.unwrap_or_else(|| Path::new(&source.name()).with_extension("tar"));
-    if output == Path::new("-") {
-        io::copy(&mut archive, &mut io::stdout())?;
-        return Ok(print("").map(|()| 0)?);
+    if stdout::is_meant(&output) {
+        return stdout::write_archive(&archive).map(|()| 0);
     }
     let is_source = source.agent.and_then(|agent| agent.canonicalize().ok())
         == Some(std::path::absolute(&output)?);

@@ -24,7 +24,7 @@ pub fn send(packed: &Packed, hosts: &[Destination], arguments: &Arguments) -> Re
     let fan_out =
         FanOut { jobs: arguments.jobs.into(), detach: arguments.detach, remove: arguments.rm };
     let lines = fan_out.send(packed, hosts, |host| HostPrinter {
-        printer: Printer::among_many(host.to_string(), arguments.json || arguments.work.quiet),
+        printer: Printer::among_many(host.to_string(), arguments.work.quiet, arguments.json),
         folder: arguments.work.results.out.as_ref().map(|out| out.join(host.to_string())),
         files: None,
     });

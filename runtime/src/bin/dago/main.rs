@@ -23,7 +23,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use dago::cli::options::{self, Format, Results};
 use dago::cli::printer::{Printer, print_archive, print_result};
-use dago::cli::{self, show};
+use dago::cli::{self, show, stdout};
 use dago_archive::source::Source;
 use dago_client::{Journeys, Sender};
 use dago_common::text::say;
@@ -132,15 +132,15 @@ enum Verb {
         #[command(flatten)]
         results: Results,
     },
-    /// End a journey, wherever it is
-    Kill(Which),
-    /// Remove a finished journey from every host
-    Rm(Which),
+    /// End journeys, wherever they are
+    Kill(Several),
+    /// Remove finished journeys from every host
+    Rm(Several),
     /// Show each visit and hop of a journey, with its times and resource use
     Trail {
         #[command(flatten)]
         journey: Which,
-        /// Draw it as a timeline in this web page
+        /// Draw it as a timeline in this web page; - is standard output
         #[arg(long, value_name = "FILE", conflicts_with = "json")]
         html: Option<PathBuf>,
         #[command(flatten)]
@@ -153,7 +153,7 @@ enum Verb {
         /// Your list of the hosts' public keys [default: host_keys in DAGO's home]
         #[arg(long, value_name = "FILE")]
         keys: Option<PathBuf>,
-        /// Write the very archive that was checked to this file
+        /// Write the very archive that was checked to this file; - is standard output
         #[arg(long, value_name = "FILE")]
         save: Option<PathBuf>,
         #[command(flatten)]
@@ -228,6 +228,16 @@ struct Which {
     host: Option<Destination>,
 }
 
+#[derive(clap::Args)]
+struct Several {
+    /// Each journey's ID, or the start of it
+    #[arg(required = true, value_name = "ID", value_parser = id_prefix)]
+    ids: Vec<String>,
+    /// The host that they were sent to, if that was not with `dago send` from here
+    #[arg(long)]
+    host: Option<Destination>,
+}
+
 fn id_prefix(text: &str) -> Result<String> {
     let is_hex = text.trim().bytes().all(|byte| byte.is_ascii_hexdigit());
     ensure!(is_hex, "an ID has only the digits 0-9 and a-f; to name a host, use --host HOST");
@@ -245,7 +255,10 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
     if verb.is_for_the_hosts_account() {
         dago_host::setup::refuse_root_in_others(&home)?;
     }
-    let sender = Sender::new(home, ssh_config)?;
+    let mut sender = Sender::new(home, ssh_config)?;
+    if !matches!(verb, Verb::Wait { quiet: true, .. }) {
+        sender.client.on_retry = |fault| say(format_args!("{fault}; trying again"));
+    }
     let find = |which: &Which| sender.find(&which.id, which.host.as_ref());
     let status = |which: &Which| find(which).and_then(|(journeys, id)| journeys.status(&id));
     match verb {
@@ -267,19 +280,28 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Status { journey, format } => show::status(&status(&journey)?, format.json),
         Verb::Wait { journey, results, quiet } => wait(find(&journey)?, &sender, &results, quiet),
         Verb::Fetch { journey, results } => fetch(find(&journey)?, results),
-        Verb::Kill(journey) => {
-            show::killed(&find(&journey).and_then(|(journeys, id)| journeys.kill(&id))?)
-        }
-        Verb::Rm(journey) => {
-            let (journeys, id) = find(&journey)?;
-            sender.remove(&journeys, &id).map(|()| 0)
-        }
+        Verb::Kill(Several { ids, host }) => Ok(cli::for_each_id(&ids, |prefix| {
+            let (journeys, id) = sender.find(prefix, host.as_ref())?;
+            show::killed(&journeys.kill(&id)?).map(Some)
+        })),
+        Verb::Rm(Several { ids, host }) => Ok(cli::for_each_id(&ids, |prefix| {
+            let (journeys, id) = sender.find(prefix, host.as_ref())?;
+            sender.remove(&journeys, &id).map(|()| None)
+        })),
         Verb::Trail { journey, html: None, format } => show::trail(&status(&journey)?, format.json),
         Verb::Trail { journey, html: Some(file), .. } => {
-            let written = std::fs::write(&file, timeline::page(&status(&journey)?)?);
+            let page = timeline::page(&status(&journey)?)?;
+            let written = if stdout::is_meant(&file) {
+                cli::print(page)
+            } else {
+                std::fs::write(&file, page)
+            };
             written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
         }
         Verb::Verify { journey, keys, save, format } => {
+            save.iter()
+                .filter(|file| stdout::is_meant(file))
+                .try_for_each(|_| stdout::reserve())?;
             let (is_origin, printer) = (journey.host.is_none(), &mut Printer::plain(true));
             let verification = dago_client::verify::verify(
                 &sender,
@@ -294,7 +316,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             let opened = dago_client::unseal(io::stdin(), &sender.home, &Printer::plain(true))?;
             let opened = opened
                 .context("nothing has been signed from this home, so it has no key to open with")?;
-            print_result(opened, true).map(|()| 0)
+            print_result(opened.text, true).map(|()| u8::from(opened.closed > 0))
         }
         Verb::Wind(arguments) => signing::wind(arguments, &sender),
         Verb::Info { host, format } => show::info(&sender.info(&host)?, format.json),
@@ -335,7 +357,7 @@ fn fetch((journeys, id): (Journeys, String), mut results: Results) -> Result<u8>
     let end = journeys.fetch(&id, &mut Printer::plain(true))?;
     results.write_report(&end.report)?;
     if !results.wants_files() {
-        if !io::stdout().is_terminal() {
+        if !io::stdout().is_terminal() && !results.report.as_deref().is_some_and(stdout::is_meant) {
             return print_archive(&end).map(|()| 0);
         }
         let file = format!("{}.tar", end.status.id.as_ref().map_or(&*id, |id| id.as_str()));

@@ -7,44 +7,31 @@ use dago_common::units::Size;
 
 /// A smaller upload shows no progress.
 const LARGE: u64 = 8 << 20;
+const INTERVAL: Duration = Duration::from_millis(100);
 
-/// A line that is redrawn on a terminal, and repeated now and then anywhere else.
+/// A line that is redrawn on a terminal. Anywhere else there is none.
 pub struct Progress {
-    quiet: bool,
-    on_terminal: bool,
+    is_shown: bool,
     last: Option<Instant>,
 }
 
 impl Progress {
     pub fn new(quiet: bool) -> Self {
-        Self { quiet, on_terminal: io::stderr().is_terminal(), last: None }
+        Self { is_shown: !quiet && io::stderr().is_terminal(), last: None }
     }
 
     pub fn show(&mut self, sent: u64, size: u64) {
-        let interval = Duration::from_millis(if self.on_terminal { 100 } else { 2000 });
-        if self.quiet
-            || size < LARGE
-            || sent == 0
-            || self.last.is_some_and(|last| last.elapsed() < interval)
-        {
-            return;
+        let is_due = self.last.is_none_or(|last| last.elapsed() >= INTERVAL);
+        if self.is_shown && is_due && size >= LARGE && sent > 0 {
+            self.last = Some(Instant::now());
+            let (share, sent, size) =
+                (sent * 100 / size, Size(sent).rounded(), Size(size).rounded());
+            let _ = write!(io::stderr(), "\rdago: sent {sent} of {size} ({share}%)\x1b[K");
         }
-        self.last = Some(Instant::now());
-        let words = format!(
-            "dago: sent {} of {} ({}%)",
-            Size(sent).rounded(),
-            Size(size).rounded(),
-            sent * 100 / size
-        );
-        let _ = write!(
-            io::stderr(),
-            "{}",
-            if self.on_terminal { format!("\r{words}\x1b[K") } else { words + "\n" }
-        );
     }
 
     pub fn clear(&self) {
-        if self.on_terminal && self.last.is_some() {
+        if self.last.is_some() {
             let _ = write!(io::stderr(), "\r\x1b[K");
         }
     }

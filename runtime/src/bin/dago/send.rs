@@ -42,6 +42,10 @@ pub struct Arguments {
     #[arg(long, short, conflicts_with_all = ["rm", "out", "save", "report"])]
     pub detach: bool,
 
+    /// Give the command no input, and leave standard input unread
+    #[arg(long, short)]
+    no_stdin: bool,
+
     /// Leave nothing on the hosts, once the result is here
     #[arg(long)]
     pub rm: bool,
@@ -50,7 +54,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with_all = ["detach", "rm", "expires"])]
     pub bootstrap: bool,
 
-    /// Send it to every host in this file, one a line; --out then keeps a folder for each
+    /// Send it to every host in this file or in -, one a line; --out then keeps a folder for each
     #[arg(long, value_name = "HOSTS_FILE", conflicts_with_all = ["save", "report"])]
     each: Option<PathBuf>,
 
@@ -62,9 +66,9 @@ pub struct Arguments {
     #[arg(long, requires = "each")]
     pub json: bool,
 
-    /// How long a host may take to answer
-    #[arg(long, value_name = "TIME", default_value = "10s")]
-    connect_timeout: Span,
+    /// How long a host may take to answer, before the login and after it [default: ssh's ConnectTimeout, or 10s, before it]
+    #[arg(long, value_name = "TIME")]
+    connect_timeout: Option<Span>,
 
     #[command(flatten)]
     pub work: Work,
@@ -78,12 +82,21 @@ pub struct Arguments {
 }
 
 pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
-    sender.client.connect_timeout = arguments.connect_timeout.0;
+    sender.client.connect_timeout = arguments.connect_timeout.map(|limit| limit.0);
+    if arguments.work.quiet || arguments.json {
+        sender.client.on_retry = |_| ();
+    }
     if let Some(file) = arguments.each.clone() {
         // With no host to name, the one word that is given is the agent.
         ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
         arguments.work.agent = arguments.host.take().map(PathBuf::from);
-        let hosts = read_hosts(&file)?;
+        let hosts = match file.as_os_str() == "-" {
+            true => read_hosts(io::stdin(), "standard input")?,
+            false => {
+                let name = file.display().to_string();
+                read_hosts(File::open(&file).with_context(|| format!("can't read {name}"))?, &name)?
+            }
+        };
         sender.client.may_ask = false;
         return fanout::send(&pack(&arguments, &sender)?, &hosts, &arguments);
     }
@@ -97,7 +110,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     };
     if let Some(program) = packed.program() {
         let mut printer = match is_labelled {
-            true => Printer::among_many(host.to_string(), false),
+            true => Printer::among_many(host.to_string(), false, false),
             false => Printer::plain(work.quiet),
         };
         let end = packed.bootstrap(program, &host, &mut printer).inspect_err(refused)?;
@@ -130,6 +143,8 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
 fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> {
     let work = &arguments.work;
     ensure!(work.agent.is_some() == work.command.is_empty(), "name an agent, or give -- COMMAND");
+    let reads_agent = work.agent.as_ref().is_some_and(|agent| agent.as_os_str() == "-");
+    ensure!(!(arguments.no_stdin && reads_agent), "the agent - is standard input; leave out -n");
     work.results.prepare()?;
     let route = match arguments.bootstrap {
         true => Route::Bootstrap(Program::beside_us()?),
@@ -138,8 +153,9 @@ fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> 
             to_many: arguments.each.is_some(),
         },
     };
-    let stdin =
-        (!work.command.is_empty() && !io::stdin().is_terminal()).then(read_stdin).transpose()?;
+    let stdin = (!work.command.is_empty() && !arguments.no_stdin && !io::stdin().is_terminal())
+        .then(read_stdin)
+        .transpose()?;
     let job = Job {
         name: work.envelope("").name,
         command: work.command.clone(),
@@ -159,9 +175,7 @@ fn read_stdin() -> Result<File> {
     let (mut copy, mut hint) = (temporary_file()?, Some(Instant::now() + Duration::from_secs(3)));
     let watch = &mut || {
         if hint.take_if(|due| Instant::now() > *due).is_some() {
-            say(
-                "reading standard input to its end, to send it along; add </dev/null if there is none",
-            );
+            say("reading standard input to its end, to send it along; add -n if there is none");
         }
         Ok(())
     };

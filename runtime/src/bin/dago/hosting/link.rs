@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use dago_host::Home;
 use dago_host::setup::sshd::Endpoint;
-use dago_host::setup::{DEFAULT_PORT, PublicKeys, link, plain_name};
+use dago_host::setup::{DEFAULT_PORT, PublicKeys, link};
 use dago_rules::DEFAULT_TIER;
 
 #[derive(clap::Args)]
@@ -20,7 +20,7 @@ pub struct Link {
     #[arg(long, requires = "name", default_value_t = DEFAULT_PORT, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Its account [default: the name of this one]
-    #[arg(long, requires = "name", value_parser = plain_name)]
+    #[arg(long, requires = "name", value_parser = link::user)]
     user: Option<String>,
     /// The key of its sshd, to pin
     #[arg(long, value_name = "KEY", group = "pin")]

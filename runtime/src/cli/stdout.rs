@@ -1,0 +1,37 @@
+//! `-` in place of a file to write.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Seek, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use anyhow::{Result, ensure};
+
+/// What was standard output, once it has been reserved.
+static RESERVED: OnceLock<File> = OnceLock::new();
+
+pub fn is_meant(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+/// Keeps standard output for an archive. As with tar, all else then goes to standard error.
+pub fn reserve() -> Result<()> {
+    ensure!(
+        !io::stdout().is_terminal(),
+        "an archive is not for a terminal; name a file, or redirect standard output"
+    );
+    if RESERVED.set(io::stdout().as_fd().try_clone_to_owned()?.into()).is_ok() {
+        rustix::stdio::dup2_stdout(io::stderr())?;
+    }
+    Ok(())
+}
+
+pub fn write_archive(mut archive: &File) -> Result<()> {
+    archive.rewind()?;
+    match RESERVED.get() {
+        Some(mut output) => io::copy(&mut archive, &mut output)?,
+        None => io::copy(&mut archive, &mut io::stdout())?,
+    };
+    Ok(io::stdout().flush()?)
+}
