@@ -361,7 +361,7 @@ impl Loop {
 
     fn suspend_if_wanted(&mut self) {
         if std::mem::take(&mut self.wants_suspend) {
-            signals::send(std::process::id() as i32, libc::SIGSTOP);
+            signals::suspend();
         }
     }
 

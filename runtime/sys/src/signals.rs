@@ -75,6 +75,12 @@ pub fn take_suspend() -> bool {
     SUSPEND.swap(false, Relaxed)
 }
 
+/// Stops this process, and returns once it has been continued.
+pub fn suspend() {
+    // SAFETY: it takes a number. Unlike `kill`, it stops the calling thread before it returns.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
 /// Undoes a caller's choice to ignore SIGCHLD, under which no child can be waited for.
 pub fn keep_children() {
     set(libc::SIGCHLD, libc::SIG_DFL);
