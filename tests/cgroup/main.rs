@@ -7,7 +7,8 @@ mod package;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};
 
-use dago_tests::{ACCOUNT, Gate, Host, Lab, Process, Run, until};
+use dago_tests::{ACCOUNT, Gate, Host, Lab, Process, Run, jail_of, until};
+use rustix::process::Signal;
 use serde_json::json;
 
 /// The tests share one CPU and one account, so they take turns.
@@ -125,6 +126,33 @@ fn the_kernel_shows_the_limits_and_a_killed_supervisor_leaves_no_cgroup_taken() 
     gate.open();
     host.ssh(&format!("wait {id}")).ok();
     until("the jails' cgroups went", || jails().is_empty());
+}
+
+#[test]
+fn a_pid_1_that_stands_still_puts_off_no_limit_and_no_kill() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let hog = "head -c 60M /dev/zero | tail; echo survived";
+    for (then, status) in
+        [(hog, 137), ("while ((SECONDS < 200)); do :; done", 124), ("sleep 200", 137)]
+    {
+        let gate = Gate::new();
+        let tier = format!("{}\nmemory = '32M'\ncpu_time = '4s'", gate.tier());
+        let host = delegated(&lab, &format!("h{}", then.len()), &tier);
+        let id = host.submit(&format!("{}; {then}", gate.wait()));
+        gate.await_callers(1);
+        host.processes()
+            .iter()
+            .flat_map(|one| jail_of(one.pid))
+            .next()
+            .unwrap()
+            .signal(Signal::STOP);
+        gate.open();
+        if then.starts_with("sleep") {
+            host.ssh(&format!("kill {id}")).ok();
+        }
+        host.ssh(&format!("wait {id}")).exits(status).never_says("survived");
+        until("the jail's cgroup went", || jails().is_empty());
+    }
 }
 
 #[test]
