@@ -9,10 +9,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 const FOLDER: &str = "/run/dago/lib";
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 5] = [
     ("dago.py", include_str!("../bindings/dago.py")),
     ("dago.pm", include_str!("../bindings/dago.pm")),
     ("dago.tcl", include_str!("../bindings/dago.tcl")),
+    ("tclIndex", include_str!("../bindings/tclIndex")),
     ("pkgIndex.tcl", include_str!("../bindings/pkgIndex.tcl")),
 ];
 /// Each language's search path, and what separates its folders.

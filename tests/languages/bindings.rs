@@ -209,3 +209,24 @@ fn a_script_without_a_first_line_is_known_by_its_extension() {
         lab.dago_run(&[name]).ok().prints("ran\n");
     }
 }
+
+#[test]
+fn a_tcl_agent_needs_no_package_require() {
+    let lab = Lab::new();
+    lab.write("buy", "#!/bin/sh\necho set cost $#");
+    let service = format!("[service.buy]\ncommand = ['/bin/sh', '{}']", lab.at("buy"));
+    lab.write(
+        "sender/host.toml",
+        format!("waive = ['cgroup']\n{service}\n[tier.default]\nservices = ['buy']"),
+    );
+    // Any of the commands may be the first.
+    for (code, output) in [
+        ("puts [require { {cputime 50} {buy command} }]", "true\n"),
+        ("puts [lindex [lsearch -inline -index 0 [query] location] 2]", "GR\n"),
+        ("eval [buy -item penne]; result $cost", "2\n"),
+        ("proc go {} {return mine}; setdata a [go]; puts [getdata a][go]", "minemine\n"),
+    ] {
+        lab.write("agent.tcl", code);
+        lab.dago_run(&["agent.tcl"]).ok().prints(output);
+    }
+}
