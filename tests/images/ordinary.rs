@@ -43,6 +43,12 @@ behave_as_outside! {
     gcc_and_make: "gcc.sh" under BOTH,
     git: "git.sh" under BOTH,
     sqlite: "sqlite.sh" under BOTH,
+    pdflatex: "latex.sh" under BOTH,
+    php_with_its_extensions: "php.sh" under BOTH,
+    ruby_lua_prolog_and_lisp: "scripts.sh" under &["default"],
+    pascal: "pascal.sh" under BOTH,
+    groff_and_graphviz: "drawing.sh" under BOTH,
+    fakeroot_and_the_ids_of_others: "fakeroot.sh" under &["default"],
 }
 
 #[test]
@@ -98,7 +104,14 @@ fn runtimes_size_themselves_for_the_jail_and_not_for_the_machine() {
 #[test]
 fn the_hosts_keys_accounts_and_tool_settings_stay_outside() {
     let lab = Lab::new();
-    for path in ["/etc/ssl/private", "/etc/ssh", "/etc/shadow", "/etc/apt", "/sys/class/net"] {
+    for path in [
+        "/etc/ssl/private",
+        "/etc/ssh",
+        "/etc/shadow",
+        "/etc/apt",
+        "/var/lib/dpkg",
+        "/sys/class/net",
+    ] {
         lab.bash(&format!("test -e {path}")).ok();
         lab.jail(&[], &format!("test -e {path}")).exits(1);
     }
@@ -115,6 +128,17 @@ fn javas_management_password_is_hidden_though_its_folder_shows() {
                   setpriv --no-new-privs dago-run -- cat $1/jmxremote.{access,password}";
     let unshare = ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script];
     lab.command("unshare").args(unshare).run().ok().prints("public");
+}
+
+#[test]
+fn php_gets_the_hosts_extensions_and_none_of_its_other_settings() {
+    let lab = Lab::new();
+    lab.write("cli/php.ini", "mysqli.default_pw = secret\n");
+    lab.write("cli/conf.d/20-a.ini", "extension = ctype.so\r\nmysqli.default_pw = secret\r\n");
+    let script = "mount --bind cli /etc/php/*/cli
+                  setpriv --no-new-privs dago-run -- sh -c 'php -m; grep -Rs default_pw /etc'";
+    let unshare = ["--map-current-user", "--keep-caps", "--mount", "bash", "-ec", script];
+    lab.command("unshare").args(unshare).run().says("ctype").never_says("secret");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod diagnoses;
 mod full_disk;
 mod machines;
 mod races;
+mod subordinate;
 
 use dago_tests::{Lab, Ran, Run, Running};
 

@@ -42,7 +42,8 @@ fn a_name_that_was_not_found_is_looked_up_again() {
     let (machine, _silent) = with_silent_name_server(&lab);
     std::fs::write(lab.path("nsswitch.conf"), "passwd: files\ngroup: files\nhosts: files\n")
         .unwrap();
-    let script = format!("until {} 2>/dev/null | grep hello; do sleep 0.1; done", ask("late.test", &port));
+    let script =
+        format!("until {} 2>/dev/null | grep hello; do sleep 0.1; done", ask("late.test", &port));
     let mut command = lab.command_under(&machine.wrapper(), "dago-run");
     command.args(["--allow-port", &format!("late.test:{port}"), "--", "bash", "-c", &script]);
     let running = command.start().hear("no address is known");

@@ -22,7 +22,7 @@ fn the_report_tells_a_crash_from_exit_139() {
 #[test]
 fn the_report_has_every_key_of_the_design() {
     let report = Lab::new().jail(&[], "true").ok().report;
-    let keys = "id host uid reason exit_status signal limits_hit cpu_seconds peak_memory_bytes wall_seconds missing";
+    let keys = "id host uid reason exit_status signal limits_hit cpu_seconds peak_memory_bytes wall_seconds missing never_started";
     assert!(keys.split(' ').all(|key| report.get(key).is_some()), "{report}");
 }
 

@@ -148,3 +148,40 @@ fn a_mapped_file_is_no_memory_of_the_programs() {
     let ran = lab.python(&["--memory", "64M", "--share", "data:/data"], read).ok();
     assert!(ran.report["peak_memory_bytes"].as_u64() <= Some(64 << 20), "{}", ran.report);
 }
+
+#[test]
+fn nothing_of_the_callers_limits_or_umask_reaches_the_program() {
+    let lab = Lab::new();
+    let look =
+        "sh -c 'cat /proc/self/limits /proc/self/personality; umask; head -c 2M /dev/zero >big'";
+    let usual = lab.bash(&format!("dago-run -- {look}")).ok().stdout;
+    let changes =
+        "ulimit -S -s 1024 -n 200 -f 1 -t 500 -v 8000000 -d 8000000 -m 100 -x 9 -l 0; umask 077";
+    lab.bash(&format!("{changes}; setarch -R dago-run -- {look}")).ok().prints(&usual);
+    lab.bash(&format!("ulimit -s unlimited; dago-run -- {look}")).ok().prints(&usual);
+
+    // Only root could undo these.
+    let hard = lab.bash("ulimit -t 500; dago-run -- sh -c 'ulimit -t'");
+    hard.ok().prints("500\n").says("`ulimit -Ht`");
+    lab.bash("ulimit -s 9000; dago-run --stack 64M -- true").refuses("ulimit -Hs");
+}
+
+#[test]
+fn the_stack_is_as_large_as_asked_for() {
+    let lab = Lab::new();
+    lab.write(
+        "deep.c",
+        "int main() { volatile char a[32 << 20]; for (long i = sizeof a; i--;) a[i] = 0; }",
+    );
+    lab.bash("cc -o deep deep.c").ok();
+    let run = |options: &[&str], script| lab.jail(&[&["--in", "deep"], options].concat(), script);
+    run(&[], "ulimit -s; exec ./deep").exits(139).prints("8192\n");
+    run(&[], "ulimit -s 65536; exec ./deep").ok();
+    run(&["--stack", "64M"], "exec ./deep").ok();
+    run(&["--stack", "16M"], "ulimit -s 65536 || exec ./deep").exits(139);
+
+    let _host = lab.host("a", "stack = '16M'");
+    let send = |stack| lab.dago(&["send", "a", "--stack", stack, "--", "sh", "-c", "ulimit -s"]);
+    send("1M").ok().prints("1024\n");
+    send("64M").refuses("stack");
+}

@@ -29,6 +29,8 @@ pub struct Requests {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub open_files: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack: Option<Size>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hops: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_children: Option<u32>,
@@ -64,6 +66,7 @@ impl Requests {
             storage: over.storage.or(self.storage),
             max_output: over.max_output.or(self.max_output),
             open_files: over.open_files.or(self.open_files),
+            stack: over.stack.or(self.stack),
             max_hops: over.max_hops.or(self.max_hops),
             max_children: over.max_children.or(self.max_children),
             env: self.env.overlaid(&over.env),

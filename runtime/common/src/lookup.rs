@@ -13,11 +13,51 @@ use std::sync::OnceLock;
 
 use nix::unistd::{Gid, User, geteuid};
 
-fn getent(database: &str, key: &str) -> Command {
-    let mut command = Command::new("getent");
-    command.env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin").args([database, key]);
+fn system_program(name: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(name);
+    command.env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin").args(arguments);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     command
+}
+
+fn getent(database: &str, key: &str) -> Command {
+    system_program("getent", &[database, key])
+}
+
+/// The text of a file such as /etc/passwd. It is empty if there is none.
+pub fn table(path: &str) -> String {
+    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// Where /etc/nsswitch.conf says that `database` is looked up.
+pub fn sources(database: &str) -> Vec<String> {
+    let lines = table("/etc/nsswitch.conf");
+    let listed = lines
+        .lines()
+        .find_map(|line| line.trim().strip_prefix(database)?.trim_start().strip_prefix(':'));
+    let words =
+        listed.and_then(|rest| rest.split('#').next()).unwrap_or_default().split_whitespace();
+    words.filter(|word| !word.contains(['[', ']', '='])).map(str::to_owned).collect()
+}
+
+/// What the program of that name prints, or nothing if it fails.
+pub fn getsubids(arguments: &[&str]) -> String {
+    let output = system_program("getsubids", arguments).output();
+    String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default()).into_owned()
+}
+
+/// Whether `uid` is an account's in a directory such as LDAP, where the machine has one.
+pub fn is_in_directory(uid: u32) -> io::Result<bool> {
+    // The accounts that systemd makes for people and services all have low numbers.
+    let is_local = |source: &String| source == "files" || source == "systemd" && uid > 0xffff;
+    if sources("passwd").iter().all(is_local) {
+        return Ok(false);
+    }
+    let output = getent("passwd", &uid.to_string()).output();
+    Ok(output
+        .map_err(|error| io::Error::other(format!("can't run getent: {error}")))?
+        .status
+        .success())
 }
 
 fn own_entry(table: &str) -> Option<User> {
@@ -41,7 +81,7 @@ fn own_entry(table: &str) -> Option<User> {
 /// The account that we run as, if the machine has an entry for it.
 pub fn account() -> Option<&'static User> {
     static ACCOUNT: OnceLock<Option<User>> = OnceLock::new();
-    let local = || own_entry(&String::from_utf8_lossy(&std::fs::read("/etc/passwd").ok()?));
+    let local = || own_entry(&table("/etc/passwd"));
     let elsewhere = || {
         let output = getent("passwd", &geteuid().to_string()).output().ok()?;
         own_entry(&String::from_utf8_lossy(&output.stdout))

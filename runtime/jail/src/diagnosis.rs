@@ -15,6 +15,7 @@ pub enum Cause {
     NoNewuidmap,
     NoSubordinateRange,
     NoNewPrivs,
+    OtherGroup,
     CgroupV1,
     NoDelegation,
     ControllerNotDelegated,
@@ -108,6 +109,13 @@ fn first_free(taken: &str) -> u64 {
 pub(super) fn no_newuidmap() -> Diagnosis {
     Cause::NoNewuidmap
         .told("newuidmap is not installed", "install the package uidmap, or on Fedora shadow-utils")
+}
+
+pub(super) fn other_group() -> Diagnosis {
+    Cause::OtherGroup.told(
+        "the current group is not the account's own, as after newgrp, so newuidmap can't work",
+        "run `newgrp` with no group to go back, or as root put `GRANT_AUX_GROUP_SUBIDS yes` in /etc/login.defs",
+    )
 }
 
 pub(super) fn no_new_privs() -> Diagnosis {

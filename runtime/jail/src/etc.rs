@@ -1,4 +1,4 @@
-//! The jail's /etc: a few files of its own, and a short list of the host's.
+//! The files of /etc that every jail has of its own.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
@@ -8,63 +8,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::{INSIDE_ID, Spec, mounts, net};
+use crate::{INSIDE_ID, Spec, net};
 
-/// What the programs in /usr can't do without. Settings that may hold a password or a token, such
-/// as those of git, pip, npm and Maven, must stay off this list.
-const FROM_HOST: [&str; 26] = [
-    // Finding programs and libraries.
-    "alternatives",
-    "ld.so.cache",
-    // The time zone, and tables of names.
-    "localtime",
-    "timezone",
-    "locale.alias",
-    "mime.types",
-    "os-release",
-    "protocols",
-    "services",
-    // TLS roots and defaults, in each family of distributions. Keys lie beside them.
-    "ssl/certs",
-    "ssl/cert.pem",
-    "ssl/openssl.cnf",
-    "ca-certificates/extracted",
-    "crypto-policies",
-    "pki/ca-trust",
-    "pki/java",
-    "pki/tls/cert.pem",
-    "pki/tls/certs/ca-bundle.crt",
-    "pki/tls/openssl.cnf",
-    // Parts of packages that distributions keep in /etc.
-    "fonts",
-    "groff",
-    "matplotlibrc",
-    "R/Renviron",
-    "R/ldpaths",
-    "R/Makeconf",
-    "R/repositories",
-];
-/// The same, for folders whose names go on with a version.
-const VERSIONED: [&str; 3] = ["java", "python3.", "ImageMagick-"];
-/// The one secret that Java keeps among its settings.
-const JAVA_SECRET: &str = "management/jmxremote.password";
-/// Where tools that are installed under /usr or /usr/local look instead of /etc.
-const OTHER_ETCS: [&str; 2] = ["usr/etc", "usr/local/etc"];
-/// The settings there that may hold a password or a token.
-const TOOL_SETTINGS: [&str; 12] = [
-    "condarc",
-    "curlrc",
-    "gemrc",
-    "gitconfig",
-    "my.cnf",
-    "netrc",
-    "npmrc",
-    "odbc.ini",
-    "pg_service.conf",
-    "pip.conf",
-    "wgetrc",
-    "yarnrc",
-];
 const MAX_TABLE: u64 = 1 << 20;
 
 /// `image` is the root of the image, whose users and groups keep their entries.
@@ -103,30 +48,4 @@ fn merge<'a>(lines: impl Iterator<Item = &'a str>) -> String {
         }
     }
     entries.values().flat_map(|line| [line, "\n"]).collect()
-}
-
-pub(super) fn show_hosts() -> Result<()> {
-    FROM_HOST.iter().try_for_each(|name| mounts::show(&format!("etc/{name}")))?;
-    for entry in fs::read_dir("/etc")?.flatten() {
-        let Ok(name) = entry.file_name().into_string() else { continue };
-        let is_versioned = |stem: &&str| {
-            let version = name.strip_prefix(stem).map(|rest| rest.trim_start_matches('-'));
-            version.is_some_and(|rest| rest.chars().next().is_none_or(|c| c.is_ascii_digit()))
-        };
-        if VERSIONED.iter().any(is_versioned) && entry.file_type()?.is_dir() {
-            mounts::show(&format!("etc/{name}"))?;
-            mounts::mask(&format!("etc/{name}/{JAVA_SECRET}"))?;
-        }
-    }
-    OTHER_ETCS.iter().try_for_each(|folder| hide_tool_settings(Path::new(folder)))
-}
-
-fn hide_tool_settings(folder: &Path) -> Result<()> {
-    // Links must lead where they will in the jail, whose root is the working directory.
-    let resolve = |path: &Path| dago_common::paths::resolve(Path::new("."), path).ok();
-    let Some(folder) = resolve(folder).filter(|folder| folder.is_dir()) else { return Ok(()) };
-    let places = TOOL_SETTINGS.iter().map(|name| folder.join(name));
-    let files =
-        places.filter(|place| place.symlink_metadata().is_ok()).filter_map(|place| resolve(&place));
-    files.filter(|file| file.is_file()).try_for_each(|file| mounts::mask(&file.to_string_lossy()))
 }

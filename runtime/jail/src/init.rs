@@ -16,7 +16,7 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use rustix::event::PollFlags;
 
-use crate::{Machine, Spec, landlock, mounts, net, privileges, seccomp, shares};
+use crate::{Machine, Spec, landlock, mounts, net, privileges, rlimits, seccomp, shares};
 
 /// Those that it makes itself. It starts in new user and PID namespaces.
 pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
@@ -64,7 +64,7 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
         attachable,
     )?;
     replace_standard_streams()?;
-    privileges::limit(spec, machine.cgroup.is_some())?;
+    rlimits::apply(spec, machine.cgroup.is_some())?;
     privileges::drop_all()?;
     landlock::restrict(&root).context("can't apply Landlock")?;
     let calls = seccomp::load(spec).context("can't load the seccomp filter")?;

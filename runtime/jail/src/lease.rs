@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dago_common::disk::make_private_folder;
-use dago_common::lookup::account;
+use dago_common::lookup::{self, account};
 use nix::unistd::geteuid;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::ids::UidRange;
+use crate::subordinate::Pool;
 
 /// Every UID of the range is leased.
 #[derive(Debug)]
-pub struct NoFreeUid(UidRange);
+pub struct NoFreeUid(String);
 
 impl std::error::Error for NoFreeUid {}
 
@@ -30,29 +30,30 @@ impl std::fmt::Display for NoFreeUid {
 
 pub(super) struct Lease {
     pub uid: u32,
+    pub gid: u32,
     lock: Option<(File, PathBuf)>,
 }
 
 impl Lease {
     /// For the caller's own UID, which needs no lease.
-    pub fn unlocked(uid: u32) -> Self {
-        Self { uid, lock: None }
+    pub fn unlocked(uid: u32, gid: u32) -> Self {
+        Self { uid, gid, lock: None }
     }
 
     /// Searches from a random place, which is quick until nearly all are taken.
-    pub fn take(range: UidRange) -> Result<Self> {
+    pub fn take(pool: &Pool) -> Result<Self> {
         let folder = folder().context("can't make the folder for UID leases")?;
-        let start = fastrand::u32(range.first..=range.last);
-        for uid in (start..=range.last).chain(range.first..start) {
+        for (uid, gid) in pool.candidates(|count| fastrand::u32(..count)) {
             let path = folder.join(uid.to_string());
             if let Some(file) =
                 lock(&path).with_context(|| format!("can't lock {}", path.display()))?
                 && last_holder_is_gone(&file, uid)?
+                && !lookup::is_in_directory(uid)?
             {
-                return Ok(Self { uid, lock: Some((file, path)) });
+                return Ok(Self { uid, gid, lock: Some((file, path)) });
             }
         }
-        Err(NoFreeUid(range).into())
+        Err(NoFreeUid(pool.to_string()).into())
     }
 
     /// Notes the jail's PID 1, which may outlive the lock for a moment if we are killed.

@@ -9,6 +9,7 @@ mod cgroup;
 mod delegation;
 pub mod diagnosis;
 mod etc;
+mod host_image;
 mod ids;
 mod init;
 mod landlock;
@@ -22,10 +23,12 @@ pub mod net;
 mod obstacles;
 mod privileges;
 mod processes;
+mod rlimits;
 mod seccomp;
 mod shares;
 mod shim;
 mod sizes;
+mod subordinate;
 
 use std::fs::File;
 use std::io::Write;
@@ -40,7 +43,6 @@ use dago_common::units::{Cores, Size};
 use dago_sys::TaskClock;
 use dago_wire::control::{Channel, Notice, Order};
 use nix::sched::CloneFlags;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Signal;
 
@@ -52,14 +54,15 @@ use self::processes::Processes;
 
 pub use attach::{Attachments, MAX_ATTACHABLE};
 pub use dago_wire::control::{Exec, ExecId, Exit};
-pub use ids::UidRange;
 pub use landlock::has_landlock;
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Missing, Route};
 pub use meter::Usage;
 pub use net::MAX_PORTS;
+pub use rlimits::{inherited_limits, lift_own_limits};
 pub use seccomp::{Call, Calls, Denial, Filter, HeldCall, filter_of};
 pub use shares::OpenShare;
+pub use subordinate::UidRange;
 
 /// The UID and GID that the program sees.
 const INSIDE_ID: u32 = 1000;
@@ -85,6 +88,8 @@ pub struct Spec {
     pub pids: u32,
     pub storage: Size,
     pub open_files: u32,
+    /// `None` gives the usual size, which a program may raise.
+    pub stack: Option<Size>,
     pub ports: Vec<Port>,
     pub shares: Vec<OpenShare>,
     /// Shares that are absent until [`Attachments::attach`].
@@ -154,9 +159,8 @@ impl Jail {
     }
 
     fn assemble(spec: &Spec, machine: &Machine) -> Result<Self> {
-        // The relay and the shares may need many descriptors.
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        lift_own_limits()?;
+        rlimits::check(spec)?;
         dago_sys::signals::keep_children();
 
         let lease = machine.ids.lease()?;

@@ -6,7 +6,8 @@ use anyhow::Result;
 use dago_common::grants::Protection;
 
 use crate::diagnosis::{self, Cause, Diagnosis};
-use crate::ids::{self, Ids, UidRange};
+use crate::ids::{self, Ids};
+use crate::subordinate::UidRange;
 use crate::{delegation, live, logout};
 
 /// A protection that is not in force.

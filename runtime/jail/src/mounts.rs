@@ -12,14 +12,12 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use crate::shares::{self, by_descriptor};
-use crate::{Machine, Spec, attach, etc, shim, sizes};
+use crate::{Machine, Spec, attach, etc, host_image, shim, sizes};
 
 const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
-/// Beside /usr, where the host has them. On most they are links into it.
-const SYSTEM_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib32", "lib64", "libx32"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Files of /proc that tell the host's secrets, not the jail's.
 const MASKED: [&str; 2] = ["proc/keys", "proc/cmdline"];
@@ -72,7 +70,7 @@ pub(super) fn build_and_enter(
     let root = match image {
         Some(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
             .context("can't mount the image")?,
-        None => add_host_image().map(|()| own).context("can't show the host's /usr")?,
+        None => host_image::show().map(|()| own).context("can't show the host's /usr")?,
     };
 
     shim::mount(shim.as_ref()).context("can't bind the shim")?;
@@ -222,11 +220,6 @@ pub(super) fn mask(file: &str) -> Result<()> {
         }),
         false => Ok(()),
     }
-}
-
-fn add_host_image() -> Result<()> {
-    ["usr"].iter().chain(&SYSTEM_FOLDERS).try_for_each(|name| show(name))?;
-    etc::show_hosts()
 }
 
 fn add_dev() -> Result<()> {

@@ -18,6 +18,7 @@ fn build() -> Jail {
         pids: 16,
         storage: Size::mebibytes(1),
         open_files: 64,
+        stack: None,
         ports: Vec::new(),
         shares: Vec::new(),
         attachable: Vec::new(),

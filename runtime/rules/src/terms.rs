@@ -40,6 +40,7 @@ pub struct Terms {
     pub storage: Size,
     pub max_output: Option<Size>,
     pub open_files: u32,
+    pub stack: Option<Size>,
     pub max_hops: u32,
     pub max_children: u32,
     pub env: Variables,
@@ -99,10 +100,8 @@ impl Terms {
             wall_time: limit("wall_time", tier.wall_time(), asked.wall_time)?,
             pids: limit("pids", tier.pids.unwrap_or(256), asked.pids)?,
             storage: limit("storage", tier.storage(), asked.storage)?,
-            max_output: match tier.max_output.or(stored) {
-                Some(most) => Some(limit("max_output", most, asked.max_output)?),
-                None => asked.max_output,
-            },
+            max_output: optional_limit("max_output", tier.max_output.or(stored), asked.max_output)?,
+            stack: optional_limit("stack", tier.stack, asked.stack)?,
             open_files: limit("open_files", tier.open_files.unwrap_or(1024), asked.open_files)?,
             max_hops: limit("max_hops", tier.max_hops(), asked.max_hops)?,
             max_children: limit(
@@ -129,6 +128,7 @@ impl Terms {
         at_least("storage", self.storage, Size(64 << 10))?;
         at_least("pids", self.pids, 1)?;
         at_least("open_files", self.open_files, 16)?;
+        self.stack.iter().try_for_each(|&stack| at_least("stack", stack, Size(256 << 10)))?;
         ensure!(self.pids < 1 << 22, "pids = {} is more than Linux has", self.pids);
         ensure!(self.max_hops <= MOST_HOPS, "max_hops may be {MOST_HOPS} at most");
         ensure!(self.max_children <= MOST_CHILDREN, "max_children may be {MOST_CHILDREN} at most");
@@ -152,6 +152,7 @@ impl Terms {
             storage: Some(self.storage),
             max_output: self.max_output,
             open_files: Some(self.open_files),
+            stack: self.stack,
             max_hops: Some(self.max_hops),
             max_children: Some(self.max_children),
             services: self.services.keys().cloned().collect(),
@@ -219,6 +220,11 @@ fn limit<T: PartialOrd + Display>(key: &str, granted: T, asked: Option<T>) -> Re
         }
         asked => Ok(asked.unwrap_or(granted)),
     }
+}
+
+/// Where nothing is granted, there is no limit to narrow.
+fn optional_limit(key: &str, granted: Option<Size>, asked: Option<Size>) -> Result<Option<Size>> {
+    granted.map_or(Ok(asked), |granted| limit(key, granted, asked).map(Some))
 }
 
 fn at_least<T: PartialOrd + Display>(key: &str, value: T, least: T) -> Result<()> {

@@ -30,6 +30,8 @@ pub struct Tier {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub open_files: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack: Option<Size>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_hops: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_children: Option<u32>,
@@ -84,6 +86,7 @@ impl Tier {
             storage: flags.storage.or(self.storage),
             max_output: flags.max_output.or(self.max_output),
             open_files: flags.open_files.or(self.open_files),
+            stack: flags.stack.or(self.stack),
             max_hops: flags.max_hops.or(self.max_hops),
             max_children: flags.max_children.or(self.max_children),
             env: self.env.overlaid(&flags.env),

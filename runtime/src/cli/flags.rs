@@ -39,6 +39,10 @@ pub struct Flags {
     #[arg(long, value_name = "COUNT", help_heading = "Limits")]
     open_files: Option<u32>,
 
+    /// The stack of each process [default: 8MiB, which a program may raise]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    stack: Option<Size>,
+
     /// Moves in the whole journey [default: 1000]
     #[arg(long, value_name = "COUNT", help_heading = "Limits")]
     max_hops: Option<u32>,
@@ -116,6 +120,7 @@ impl Flags {
             storage,
             max_output,
             open_files,
+            stack,
             max_hops,
             max_children,
             env,
@@ -138,6 +143,7 @@ impl Flags {
             storage,
             max_output,
             open_files,
+            stack,
             max_hops,
             max_children,
             env,

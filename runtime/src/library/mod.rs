@@ -66,6 +66,11 @@ impl Jail {
         self.option("pids", count.to_string())
     }
 
+    /// Bytes of stack for each process; otherwise 8 MiB, which a program may raise.
+    pub fn stack(&mut self, bytes: u64) -> &mut Self {
+        self.option("stack", bytes.to_string())
+    }
+
     /// Bytes in the home, `/tmp` and `/dev/shm` together.
     pub fn storage(&mut self, bytes: u64) -> &mut Self {
         self.option("storage", bytes.to_string())

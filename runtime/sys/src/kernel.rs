@@ -20,6 +20,23 @@ pub fn start_writing_out(file: &File) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
+/// Undoes `setarch`, under which addresses may not be random. A container's filter may forbid that.
+pub fn reset_personality() {
+    // SAFETY: it takes a number.
+    unsafe { libc::personality(0) };
+}
+
+/// Puts this process under the usual scheduler, if it is under a real-time one.
+pub fn leave_real_time() -> io::Result<()> {
+    // SAFETY: sched_param is plain data, which the kernel only reads.
+    unsafe {
+        if ![libc::SCHED_FIFO, libc::SCHED_RR].contains(&libc::sched_getscheduler(0)) {
+            return Ok(());
+        }
+        check(libc::sched_setscheduler(0, libc::SCHED_OTHER, &std::mem::zeroed()).into()).map(drop)
+    }
+}
+
 /// Replaces the session keyring with a new, empty one.
 pub fn join_new_keyring() -> io::Result<()> {
     // SAFETY: a null name asks for an anonymous keyring.

@@ -11,8 +11,8 @@ pub mod signals;
 
 pub use confine::allow_only_memory_and_pipes;
 pub use kernel::{
-    Instruction, TaskClock, encode_filter, join_new_keyring, load_seccomp, raise_loopback,
-    restrict_mount, restrict_mount_at, start_writing_out,
+    Instruction, TaskClock, encode_filter, join_new_keyring, leave_real_time, load_seccomp,
+    raise_loopback, reset_personality, restrict_mount, restrict_mount_at, start_writing_out,
 };
 pub use notify::{Held, Listener, load_seccomp_with_listener};
 pub use process::{

@@ -142,6 +142,7 @@ impl Admission {
             pids: terms.pids,
             storage: terms.storage,
             open_files: terms.open_files,
+            stack: terms.stack,
             ports: terms.ports.clone(),
             shares: shown,
             attachable: hidden,

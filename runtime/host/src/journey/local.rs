@@ -77,6 +77,7 @@ impl LocalRun<'_> {
     ) -> Result<Ran> {
         let (host, submitter) =
             (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
+        dago_jail::lift_own_limits()?;
         let original = in_memory()?;
         let contents = pack(&original, submitter.tier(host, &envelope)?.1.storage())?;
         let Received { admission, metadata, .. } =

@@ -136,10 +136,12 @@ impl<'a> Visit<'a> {
         let mailbox = in_memory()?;
         let agent = envelope.command.is_empty().then_some((agent, mailbox.try_clone()?));
         let task = Task { archive: archive.try_clone()?, agent, exec, output, kill_mark };
+        let supervisor = Supervisor::start(plan, jail, task)?;
+        dago_jail::inherited_limits(&plan.jail).into_iter().for_each(|line| supervisor.note(line));
         Ok(Self {
             host,
             admission,
-            supervisor: Supervisor::start(plan, jail, task)?,
+            supervisor,
             attachments,
             mailbox,
             id: envelope.id(),

@@ -65,6 +65,7 @@ pub(crate) fn load(spec: &Spec) -> Result<Option<OwnedFd>> {
     let watched: Vec<u32> = spec.watched.iter().map(|call| call.0).chain(observed).collect();
     match dago_sys::load_seccomp_with_listener(&program::notifying(&spec.filters, &watched)) {
         Err(_) if spec.watched.is_empty() => {
+            dago_sys::load_seccomp(&dago_sys::encode_filter(program::own_ids_only()))?;
             spec.filters.iter().try_for_each(|filter| dago_sys::load_seccomp(filter))?;
             Ok(None)
         }

@@ -1,5 +1,7 @@
 //! Compiled filters, read and joined, so that the supervisor hears of what they deny.
 
+use std::ops::Range;
+
 use dago_sys::Instruction;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
@@ -7,6 +9,7 @@ use libc::{
 };
 
 use super::Filter;
+use crate::INSIDE_ID;
 
 const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
 const AND: u32 = BPF_ALU | BPF_AND;
@@ -55,11 +58,10 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32]) -> Vec<u8> {
         }
     }
     // A listener of the jail's own would answer in our place, in the moment after we had died.
-    let flags = ARGUMENTS as u32 + 8 + if cfg!(target_endian = "big") { 4 } else { 0 };
     program.extend([
         (LOAD, 0, 0, 0),
         (IF_EQUAL, 0, 3, libc::SYS_seccomp as u32),
-        (LOAD, 0, 0, flags),
+        (LOAD, 0, 0, lower_half(1)),
         (IF_ANY_BIT, 0, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as u32),
         (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | libc::EBUSY as u32),
         (LOAD, 0, 0, 0),
@@ -67,8 +69,48 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32]) -> Vec<u8> {
     for &number in watched {
         program.extend([(IF_EQUAL, 0, 1, number), (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)]);
     }
-    program.push((BPF_RET, 0, 0, SECCOMP_RET_ALLOW));
+    program.extend(own_ids_only());
     dago_sys::encode_filter(program)
+}
+
+/// The jail maps one UID and GID, and the kernel calls any other invalid. Programs expect EPERM, as
+/// for any user without privileges, and `fakeroot` for one passes over nothing else.
+pub(super) fn own_ids_only() -> Vec<Instruction> {
+    let calls: &[(libc::c_long, Range<usize>)] = &[
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_chown, 1..3),
+        #[cfg(target_arch = "x86_64")]
+        (libc::SYS_lchown, 1..3),
+        (libc::SYS_fchown, 1..3),
+        (libc::SYS_fchownat, 2..4),
+        (libc::SYS_setuid, 0..1),
+        (libc::SYS_setgid, 0..1),
+        (libc::SYS_setreuid, 0..2),
+        (libc::SYS_setregid, 0..2),
+        (libc::SYS_setresuid, 0..3),
+        (libc::SYS_setresgid, 0..3),
+    ];
+    let (allow, unchanged) = ((BPF_RET, 0, 0, SECCOMP_RET_ALLOW), u32::MAX);
+    let mut program = vec![(LOAD, 0, 0, 0)];
+    for (number, ids) in calls {
+        program.push((IF_EQUAL, 0, 4 * ids.len() as u8 + 1, *number as u32));
+        for index in ids.clone() {
+            program.extend([
+                (LOAD, 0, 0, lower_half(index)),
+                (IF_EQUAL, 2, 0, INSIDE_ID),
+                (IF_EQUAL, 1, 0, unchanged),
+                (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | libc::EPERM as u32),
+            ]);
+        }
+        program.push(allow);
+    }
+    program.push(allow);
+    program
+}
+
+/// Where the lower 32 bits of an argument are.
+fn lower_half(index: usize) -> u32 {
+    (ARGUMENTS + 8 * index) as u32 + if cfg!(target_endian = "big") { 4 } else { 0 }
 }
 
 /// The errno with which `filter` denies a call, if it does. With no `arguments`: if it does so

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+printf '.TH PENNE 1\n.SH NAME\npenne \\- a pasta\n' | groff -man -Tascii | cksum
+echo 'digraph { penne -> fusilli }' | dot -Tsvg | cksum
