@@ -3,6 +3,7 @@
 //! shared libraries.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
@@ -16,5 +17,15 @@ fn main() -> io::Result<()> {
     fs::write(folder.join("libseccomp.so"), "INPUT(-l:libseccomp.a)")?;
     println!("cargo::rustc-link-arg-bin=dago-run=-L{}", folder.display());
     println!("cargo::rustc-link-arg-bin=dago-run=-static-pie");
+    // Packed relocations make a start quicker, but an older C library would not apply them.
+    if env::var("HOST") == env::var("TARGET") && glibc_version() >= Some(vec![2, 36]) {
+        println!("cargo::rustc-link-arg-bin=dago-run=-Wl,-z,pack-relative-relocs");
+    }
     Ok(())
+}
+
+fn glibc_version() -> Option<Vec<u32>> {
+    let said = Command::new("getconf").arg("GNU_LIBC_VERSION").output().ok()?.stdout;
+    let version = str::from_utf8(&said).ok()?.trim().strip_prefix("glibc ")?;
+    version.split('.').map(|part| part.parse().ok()).collect()
 }

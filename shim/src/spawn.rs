@@ -1,7 +1,6 @@
 //! One program that PID 1 has started. Whatever reads the jail's files for it runs in a child.
 
 use std::convert::Infallible;
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
@@ -13,7 +12,8 @@ use dago_wire::control::{Agent, Exec, Exit, StartFailure};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior, setpgid};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::{diagnose, launch};
 
@@ -162,7 +162,8 @@ fn become_program(
         Some((name, arguments)) => (launch::command(name, arguments)?, "program"),
         None => (launch::agent(agent.context("there is nothing to run")?)?, "interpreter"),
     };
-    let name: &OsStr = &command.get_program().to_owned();
+    let name = command.get_program().to_owned();
+    let name = name.as_os_str();
     (start.name, start.is_brought) = (name.to_string_lossy().into(), diagnose::is_brought(name));
     write(file, start)?;
     if let Some(why) = diagnose::wrong_kind(name) {

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use dago_common::confined;
 use dago_common::units::Size;
 use dago_wire::data::{Data, Value};
 use dago_wire::{CODE, DATA, MANIFEST, STDIN};
@@ -43,6 +44,12 @@ impl Source<'_> {
     pub fn name(&self) -> String {
         let path = self.agent.and_then(|path| path.canonicalize().ok()).unwrap_or_default();
         path.file_name().unwrap_or("agent".as_ref()).to_string_lossy().into_owned()
+    }
+
+    /// Starts the reader that [`Self::pack`] will need, if the name shows that it will.
+    pub fn prepare(&self) -> Option<confined::Prepared> {
+        let extension = self.agent?.extension()?.to_str()?;
+        ARCHIVE_EXTENSIONS.contains(&extension).then(confined::prepare)
     }
 
     pub fn pack(&self, output: &File, storage: Size) -> Result<Contents> {

@@ -8,15 +8,18 @@ use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use dago_wire::frames::{Frame, Kind, write_frame};
 use dago_wire::stream;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Serialize, de::DeserializeOwned};
+use rustix::process::{DumpableBehavior, Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 use crate::wait::{self, Timed};
 
@@ -30,7 +33,7 @@ const PIECE: usize = 60 << 10;
 /// How long a reader may stop in the middle of a frame.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// One kind of reading, with its options. The program's `main` must pass its name to [`serve`].
+/// One kind of reading, with its options. The program's `main` must pass it to [`serve`].
 pub trait Job: Serialize + DeserializeOwned {
     const NAME: &str;
     type Answer: Serialize + DeserializeOwned;
@@ -42,20 +45,60 @@ pub trait Job: Serialize + DeserializeOwned {
     fn read(&self, input: &mut dyn Read, output: &mut dyn Write) -> Result<Self::Answer>;
 }
 
+/// The reader that [`prepare`] has started.
+static SPARE: Mutex<Option<Child>> = Mutex::new(None);
+
+/// Dropping it ends the reader that was prepared, unless [`run`] has used it.
+pub struct Prepared(());
+
+impl Drop for Prepared {
+    fn drop(&mut self) {
+        take_spare().as_mut().map(end);
+    }
+}
+
+/// Starts the child for the next [`run`] now, so that it gets ready while the caller does other work.
+#[must_use]
+pub fn prepare() -> Prepared {
+    if let Ok(mut spare) = SPARE.lock() {
+        *spare = spare.take().or_else(|| start().ok());
+    }
+    Prepared(())
+}
+
+fn take_spare() -> Option<Child> {
+    SPARE.lock().ok()?.take()
+}
+
+fn start() -> Result<Child> {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("dago-run").arg(FLAG).env_clear();
+    // Ctrl-C is for us, and we may still want to keep what the child is reading.
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+    command.spawn().context("can't start the confined reader")
+}
+
+fn end(child: &mut Child) -> io::Result<ExitStatus> {
+    let _ = child.kill();
+    child.wait()
+}
+
 /// Has a child do `job` on `input`. `output` gets the pieces that it writes, and must bound them.
 pub fn run<J: Job>(
     job: &J,
     input: impl Read,
     output: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<J::Answer> {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("dago-run").args([FLAG, J::NAME]).arg(serde_json::to_string(job)?).env_clear();
-    // Ctrl-C is for us, and we may still want to keep what the child is reading.
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
-    let mut child = command.spawn().context("can't start the confined reader")?;
-    let answer = exchange(&mut child, input, output);
-    let _ = child.kill();
-    let status = child.wait()?;
+    let mut order = Vec::new();
+    stream::send(&mut order, &(J::NAME, job))?;
+    let mut child = take_spare().map_or_else(start, Ok)?;
+    // At its soft limit on time it gets SIGXCPU, which tells that from a kill.
+    let most = job.cpu_time().as_secs().min(getrlimit(Resource::Cpu).maximum.unwrap_or(u64::MAX));
+    let time = Rlimit { current: Some(most.saturating_sub(1)), maximum: Some(most) };
+    let answer = prlimit(Some(Pid::from_child(&child)), Resource::Cpu, time)
+        .context("can't confine the reader")
+        .and_then(|_| exchange(&mut child, order.as_slice().chain(input), output));
+    let status = end(&mut child)?;
     match answer? {
         Some(json) => serde_json::from_slice::<Result<_, String>>(&json)?.map_err(Error::msg),
         // A failure of the machine's, which may pass.
@@ -116,10 +159,19 @@ impl std::fmt::Display for InputFailed {
     }
 }
 
-/// The child's side of [`run`]. `options` is its last argument.
-pub fn serve<J: Job>(options: &str) -> Result<()> {
+/// The child's side of [`run`], for a program that has these two jobs.
+pub fn serve<A: Job, B: Job>() -> Result<()> {
+    let confined = confine().context("can't confine the reader");
+    let (name, options): (String, Box<RawValue>) = stream::receive(io::stdin().lock())?;
+    match name == A::NAME {
+        true => answer::<A>(confined, options.get()),
+        false => answer::<B>(confined, options.get()),
+    }
+}
+
+fn answer<J: Job>(confined: Result<()>, options: &str) -> Result<()> {
     let job: J = serde_json::from_str(options)?;
-    let answer = confine(job.cpu_time()).context("can't confine the reader").and_then(|()| {
+    let answer = confined.and_then(|()| {
         let mut output = BufWriter::with_capacity(PIECE, Pieces);
         let answer = job.read(&mut io::stdin().lock(), &mut output)?;
         output.flush().map(|()| answer).map_err(Error::from)
@@ -127,19 +179,16 @@ pub fn serve<J: Job>(options: &str) -> Result<()> {
     Ok(stream::send(RawOutput, &answer.map_err(|why| format!("{:.2000}", format!("{why:#}"))))?)
 }
 
-fn confine(cpu_time: Duration) -> Result<()> {
+fn confine() -> Result<()> {
     for (resource, most) in [
         (Resource::As, MAX_MEMORY),
-        (Resource::Cpu, cpu_time.as_secs()),
         (Resource::Core, 0),
         (Resource::Fsize, 0),
         (Resource::Nofile, 0),
         (Resource::Nproc, 0),
     ] {
         let most = most.min(getrlimit(resource).maximum.unwrap_or(u64::MAX));
-        // At its soft limit on time it gets SIGXCPU, which tells that from a kill.
-        let soft = if resource == Resource::Cpu { most.saturating_sub(1) } else { most };
-        setrlimit(resource, Rlimit { current: Some(soft), maximum: Some(most) })?;
+        setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
     }
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_no_new_privs(true)?;

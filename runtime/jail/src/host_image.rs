@@ -4,8 +4,8 @@
 //! off these lists.
 
 use std::fs;
-use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -53,28 +53,108 @@ const TOOL_SETTINGS: [&str; 12] = [
     "yarnrc",
 ];
 
-pub(super) fn show() -> Result<()> {
-    SYSTEM_FOLDERS.split(' ').try_for_each(mounts::show)?;
-    let entries = fs::read_dir("/etc")?.flatten();
-    let present: Vec<String> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    for pattern in SETTINGS.iter().flat_map(|line| line.split_whitespace()) {
-        let (first, rest) = pattern.split_at(pattern.find('/').unwrap_or(pattern.len()));
-        for name in present.iter().filter(|name| matches(first, name)) {
-            if first.ends_with('*') && !Path::new("/etc").join(name).is_dir() {
-                continue;
-            }
-            mounts::show(&format!("etc/{name}{rest}"))?;
-            if first == "java*" {
-                mounts::mask(&format!("etc/{name}/{JAVA_SECRET}"))?;
+/// Up to this size, a copy of a file costs less than a mount.
+const MAX_COPY: u64 = 32 << 10;
+
+/// What is to stand at a place.
+enum Part {
+    Link(PathBuf),
+    Copy(Vec<u8>),
+    Bind { is_folder: bool },
+}
+
+/// The parts that this machine has, each with its path from the root.
+#[derive(Default)]
+pub(super) struct HostImage(Vec<(String, Part)>);
+
+impl HostImage {
+    /// Only reads, so it can be done before the jail has its UID.
+    pub fn find() -> Result<Self> {
+        let mut image = Self::default();
+        SYSTEM_FOLDERS.split(' ').try_for_each(|name| image.add(name.to_owned()))?;
+        let present = names_in("/etc");
+        for pattern in SETTINGS.iter().flat_map(|line| line.split_whitespace()) {
+            let (first, rest) = pattern.split_at(pattern.find('/').unwrap_or(pattern.len()));
+            for name in present.iter().filter(|name| matches(first, name)) {
+                if !first.ends_with('*') || Path::new("/etc").join(name).is_dir() {
+                    image.add(format!("etc/{name}{rest}"))?;
+                }
             }
         }
+        GENERATED.split(' ').try_for_each(|name| image.add(format!("var/{name}")))?;
+        names_in("/etc/php").iter().for_each(|version| image.add_php(version));
+        Ok(image)
     }
-    GENERATED.split(' ').try_for_each(|name| mounts::show(&format!("var/{name}")))?;
-    let php = fs::read_dir("/etc/php").into_iter().flatten().flatten();
-    php.into_iter()
-        .try_for_each(|version| configure_php(&version.file_name().to_string_lossy()))?;
-    OTHER_ETCS.iter().try_for_each(|folder| hide_tool_settings(Path::new(folder)))
+
+    fn add(&mut self, name: String) -> Result<()> {
+        let source = Path::new("/").join(&name);
+        let Some(found) = source.symlink_metadata().ok().filter(|_| all_may_reach(&source)) else {
+            return Ok(());
+        };
+        let part = match found.file_type() {
+            kind if kind.is_symlink() => Part::Link(fs::read_link(&source)?),
+            kind if kind.is_file() && found.len() <= MAX_COPY && found.mode() & 0o7 == 0o4 => {
+                Part::Copy(fs::read(&source)?)
+            }
+            kind => Part::Bind { is_folder: kind.is_dir() },
+        };
+        self.0.push((name, part));
+        Ok(())
+    }
+
+    /// PHP's settings often hold passwords. So it gets those that its package ships, and of the
+    /// host's only the lines that load extensions.
+    fn add_php(&mut self, version: &str) {
+        let folder = format!("etc/php/{version}/cli");
+        let mut names = names_in(&format!("/{folder}/conf.d"));
+        names.retain(|name| name.ends_with(".ini"));
+        names.sort();
+        let read = |name| fs::read_to_string(format!("/{folder}/conf.d/{name}")).ok();
+        let texts: Vec<_> = names.iter().filter_map(read).collect();
+        let loads = |line: &&str| {
+            let key = line.split_once('=').map(|(key, _)| key.trim());
+            matches!(key, Some("extension" | "zend_extension"))
+        };
+        let lines = texts.iter().flat_map(|text| text.lines()).filter(loads);
+        let extensions = String::from_iter(lines.flat_map(|line| [line, "\n"]));
+        let shipped = format!("/usr/lib/php/{version}/php.ini-production.cli");
+        self.0.push((format!("{folder}/conf.d/extensions.ini"), Part::Copy(extensions.into())));
+        self.0.push((format!("{folder}/php.ini"), Part::Link(shipped.into())));
+    }
+
+    /// Puts the parts into the working directory, read-only.
+    pub fn show(&self) -> Result<()> {
+        for (name, part) in &self.0 {
+            let make = || match part {
+                Part::Link(target) => symlink(target, name),
+                Part::Copy(bytes) => fs::write(name, bytes),
+                Part::Bind { is_folder: true } => fs::create_dir(name),
+                Part::Bind { is_folder: false } => fs::write(name, ""),
+            };
+            // Most have their folder already.
+            let parent = Path::new(name).parent().unwrap_or(Path::new("."));
+            make().or_else(|_| fs::create_dir_all(parent).and_then(|()| make()))?;
+            if matches!(part, Part::Bind { .. }) {
+                mounts::bind_read_only(Path::new("/").join(name), name)?;
+            }
+            if name.starts_with("etc/java") {
+                mounts::mask(&format!("{name}/{JAVA_SECRET}"))?;
+            }
+        }
+        OTHER_ETCS.iter().try_for_each(|folder| hide_tool_settings(Path::new(folder)))
+    }
+}
+
+fn names_in(folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// Whether every user may enter the folders between /etc or /var and `path`. The account may be let
+/// into more.
+fn all_may_reach(path: &Path) -> bool {
+    let mut folders = path.ancestors().skip(1).take_while(|folder| folder.iter().count() > 2);
+    folders.all(|folder| folder.metadata().is_ok_and(|found| found.mode() & 0o1 != 0))
 }
 
 fn matches(pattern: &str, name: &str) -> bool {
@@ -84,31 +164,6 @@ fn matches(pattern: &str, name: &str) -> bool {
         Some(first) => first.is_ascii_digit(),
         None => end.is_empty(),
     })
-}
-
-/// PHP's settings often hold passwords. So it gets those that its package ships, and of the host's
-/// only the lines that load extensions.
-fn configure_php(version: &str) -> Result<()> {
-    let folder = format!("etc/php/{version}/cli");
-    let Ok(entries) = fs::read_dir(format!("/{folder}/conf.d")) else { return Ok(()) };
-    let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| file.extension().is_some_and(|ending| ending == "ini"));
-    files.sort();
-    let texts: Vec<_> = files.iter().filter_map(|file| fs::read_to_string(file).ok()).collect();
-    let loads = |line: &&str| {
-        line.split_once('=')
-            .is_some_and(|(key, _)| ["extension", "zend_extension"].contains(&key.trim()))
-    };
-    let lines = texts.iter().flat_map(|text| text.lines()).filter(loads);
-    fs::create_dir_all(format!("{folder}/conf.d"))?;
-    fs::write(
-        format!("{folder}/conf.d/extensions.ini"),
-        lines.flat_map(|line| [line, "\n"]).collect::<String>(),
-    )?;
-    Ok(symlink(
-        format!("/usr/lib/php/{version}/php.ini-production.cli"),
-        format!("{folder}/php.ini"),
-    )?)
 }
 
 fn hide_tool_settings(folder: &Path) -> Result<()> {

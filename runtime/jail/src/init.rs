@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -42,8 +42,7 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
     // image does.
     let sources = shares::Sources::open(&spec.shares)?;
     let attachable = spec.attachable.chunks(1).map(shares::Sources::open).collect::<Result<_>>()?;
-    let image = spec.root.as_ref().map(File::open).transpose();
-    let image = image.context("can't open the image; remove it and add it again")?;
+    let image = mounts::Image::open(spec)?;
     let shim = machine.shim.as_deref().and_then(super::shim::open);
     let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
 
@@ -55,14 +54,7 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(
-        spec,
-        machine,
-        shim,
-        image.map(OwnedFd::from),
-        sources,
-        attachable,
-    )?;
+    let root = mounts::build_and_enter(spec, machine, shim, image, sources, attachable)?;
     replace_standard_streams()?;
     rlimits::apply(spec, machine.cgroup.is_some())?;
     privileges::drop_all()?;

@@ -11,8 +11,9 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
+use crate::host_image::HostImage;
 use crate::shares::{self, by_descriptor};
-use crate::{Machine, Spec, attach, etc, host_image, shim, sizes};
+use crate::{Machine, Spec, attach, etc, shim, sizes};
 
 const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
@@ -33,6 +34,22 @@ const WRITABLE: [(&str, &str, u32); 5] = [
     ("run", dago_wire::RUN, 0o700),
 ];
 
+/// [`Spec::root`], ready to be shown.
+pub(super) enum Image {
+    Host(HostImage),
+    Stored(OwnedFd),
+}
+
+impl Image {
+    pub fn open(spec: &Spec) -> Result<Self> {
+        let Some(root) = &spec.root else {
+            return HostImage::find().map(Self::Host).context("can't read the host's /etc");
+        };
+        let root = File::open(root).context("can't open the image; remove it and add it again")?;
+        Ok(Self::Stored(root.into()))
+    }
+}
+
 pub(super) struct Root {
     /// The supervisor measures the jail through these two.
     pub proc: OwnedFd,
@@ -49,12 +66,11 @@ pub(super) fn detach_from_host() -> Result<()> {
         .context("may not mount in a user namespace")
 }
 
-/// `image` is [`Spec::root`], opened.
 pub(super) fn build_and_enter(
     spec: &Spec,
     machine: &Machine,
     shim: Option<OwnedFd>,
-    image: Option<OwnedFd>,
+    image: Image,
     sources: shares::Sources,
     attachable: Vec<shares::Sources>,
 ) -> Result<Root> {
@@ -64,13 +80,14 @@ pub(super) fn build_and_enter(
 
     // Our own files come first, and all mount points: an image's overlay can't be written to.
     lay_out().context("can't make the jail's folders")?;
-    etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
+    let stored = if let Image::Stored(root) = &image { Some(by_descriptor(root)) } else { None };
+    etc::write(spec, stored.as_deref()).context("can't write /etc")?;
     shim::write(shim.as_ref()).context("can't write the shim")?;
     sizes::write(spec).context("can't write /sys")?;
     let root = match image {
-        Some(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
+        Image::Stored(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
             .context("can't mount the image")?,
-        None => host_image::show().map(|()| own).context("can't show the host's /usr")?,
+        Image::Host(image) => image.show().map(|()| own).context("can't show the host's /usr")?,
     };
 
     shim::mount(shim.as_ref()).context("can't bind the shim")?;
@@ -194,22 +211,6 @@ fn bind(source: &Path, place: &str) -> Result<()> {
 pub(super) fn bind_read_only(source: impl AsRef<Path>, place: &str) -> Result<()> {
     bind(source.as_ref(), place)?;
     Ok(dago_sys::restrict_mount_at(place, READ_ONLY)?)
-}
-
-/// Shows the host's `/name` at the same place, read-only, if the host has it.
-pub(super) fn show(name: &str) -> Result<()> {
-    let source = Path::new("/").join(name);
-    let Ok(found) = fs::symlink_metadata(&source) else { return Ok(()) };
-    let make = || match found.file_type() {
-        kind if kind.is_symlink() => symlink(fs::read_link(&source)?, name),
-        kind if kind.is_dir() => fs::create_dir(name),
-        _ => File::create_new(name).map(drop),
-    };
-    // Most have their folder already.
-    make().or_else(|_| {
-        Path::new(name).parent().map(fs::create_dir_all).transpose().and_then(|_| make())
-    })?;
-    if found.is_symlink() { Ok(()) } else { bind_read_only(source, name) }
 }
 
 /// Makes `file` read as empty, if it is there.

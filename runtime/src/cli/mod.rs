@@ -12,14 +12,14 @@ mod ssh_verbs;
 pub mod stdout;
 pub mod table;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use dago_agent::{ManifestReader, Report};
 use dago_archive::scanner::Scanner;
-use dago_common::confined::{self, Job};
+use dago_common::confined;
 use dago_common::text::say;
 use dago_host::journey::worker;
 use dago_sys::signals;
@@ -45,8 +45,8 @@ pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
         [_, flag, rest @ ..] if flag == bootstrap::FLAG => {
             dago_client::bootstrap::remote::main(rest, printer::Printer::plain).map(|()| 0)
         }
-        [_, flag, job, options] if flag == confined::FLAG => {
-            read_confined(job, options).map(|()| 0)
+        [_, flag] if flag == confined::FLAG => {
+            confined::serve::<Scanner, ManifestReader>().map(|()| 0)
         }
         _ => A::try_parse_from(arguments).map_or_else(|error| Ok(explain_usage(&error)), run),
     };
@@ -60,15 +60,6 @@ pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
         say(&error);
         signals::interrupt().map_or(Report::REFUSED, |signal| 128 + signal as u8)
     }))
-}
-
-fn read_confined(job: &OsStr, options: &OsStr) -> Result<()> {
-    let options = &options.to_string_lossy();
-    match job.to_str() {
-        Some(Scanner::NAME) => confined::serve::<Scanner>(options),
-        Some(ManifestReader::NAME) => confined::serve::<ManifestReader>(options),
-        _ => anyhow::bail!("{} is for DAGO's own use", confined::FLAG),
-    }
 }
 
 /// A mistake in the options must not look like an exit status of the agent's.

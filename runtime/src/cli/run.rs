@@ -41,6 +41,7 @@ pub struct Arguments {
 }
 
 pub fn main(Arguments { home, tier, work }: Arguments) -> Result<u8> {
+    let _reader = work.source().prepare();
     let host = Home::find(home.as_deref()).and_then(Host::load);
     if work.is_empty() {
         if std::env::var_os("SSH_CONNECTION").is_none() || io::stdin().is_terminal() {

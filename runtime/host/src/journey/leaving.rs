@@ -64,6 +64,7 @@ impl Session<'_, '_> {
     /// Any failure here is a clear no: nothing is recorded, and the agent goes on.
     pub fn go(&mut self, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
         let (to, wait) = self.check_departure(host, wait)?;
+        let _reader = dago_common::confined::prepare();
         let (journey, hop) = ((self.folder)(self.record)?, self.record.envelope.hop);
         self.visit.pause()?;
         // Only now: no event can come between the verdict and the packing.

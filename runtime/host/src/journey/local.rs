@@ -78,11 +78,11 @@ impl LocalRun<'_> {
         let (host, submitter) =
             (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
         dago_jail::lift_own_limits()?;
-        let original = in_memory()?;
+        let (machine, original) = (host.local_machine(), in_memory()?);
         let contents = pack(&original, submitter.tier(host, &envelope)?.1.storage())?;
         let Received { admission, metadata, .. } =
             submitter.receive(host, &mut envelope, &original, &contents)?;
-        let machine = host.local_machine()?;
+        let machine = machine?;
         if !machine.missing.is_empty() && !host.config.exists && !self.quiet {
             let loss = |one: &Missing| format!("{} ({})", one.protection, one.protection.loss());
             let losses: Vec<_> = machine.missing.iter().map(loss).collect();

@@ -97,7 +97,7 @@ fn take_offer(
         Reception::Receive => {}
     }
 
-    let mut was_cut = false;
+    let (_reader, mut was_cut) = (dago_common::confined::prepare(), false);
     let begun = envelope
         .check_signatures()
         .and_then(|()| Arrival::begin(host, envelope.clone(), key, bytes));
