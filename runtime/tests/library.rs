@@ -59,6 +59,22 @@ fn a_command_has_what_is_granted_and_no_more() {
 }
 
 #[test]
+fn what_is_not_copied_out_is_reported_and_a_mirror_brings_it() {
+    let (mut jail, folder) = jail();
+    let work = folder.path().join("work");
+    fs::create_dir_all(work.join(".hg")).unwrap();
+    fs::write(work.join("gone"), "").unwrap();
+    let script = "rm gone; echo [hooks] >.hg/hgrc";
+    let ran = shell(jail.copy_in(work.join(".")).clone().copy_out(&work), script);
+    let [deletion, hook] = &ran.report.warnings[..] else { panic!("{ran:?}") };
+    assert!(deletion.contains("(gone)") && hook.contains("(.hg/hgrc)") && ran.stderr.is_empty());
+    assert!(work.join("gone").exists() && !work.join(".hg/hgrc").exists());
+
+    assert_eq!(shell(jail.mirror_out(&work).allow_hooks(), script).report.warnings, [""; 0]);
+    assert!(!work.join("gone").exists() && work.join(".hg/hgrc").exists());
+}
+
+#[test]
 fn the_report_names_the_limit() {
     let (mut jail, _folder) = jail();
     jail.wall_time(Duration::from_secs(60)).cpu(0.5).pids(16).storage(1 << 20).image("host");

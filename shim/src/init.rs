@@ -16,6 +16,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, wait};
 
 use crate::home::Home;
+use crate::packer;
 use crate::requests::Server;
 use crate::spawn::Program;
 
@@ -116,7 +117,7 @@ impl Init<'_> {
                 (self.server, self.is_stopped) = (None, true);
             }
             Order::Pack(selection) => {
-                let packed = self.home.pack(selection, file()?, self.is_stopped);
+                let packed = packer::pack(&self.home, selection, file()?, self.is_stopped);
                 let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
                 self.channel.send(&notice, &[])?;
             }

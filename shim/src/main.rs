@@ -15,10 +15,12 @@ mod mend;
 mod negotiation;
 mod nested;
 mod node;
+mod packer;
 mod program;
 mod requests;
 mod spawn;
 mod state;
+mod venv;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

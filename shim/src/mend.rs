@@ -23,23 +23,23 @@ const RUNNABLE: u32 = 0o500;
 #[derive(Default)]
 pub struct Originals {
     modes: HashMap<u64, u32>,
-    texts: HashMap<u64, Vec<u8>>,
+    /// As it came, and as it was mended.
+    texts: HashMap<u64, (Vec<u8>, Vec<u8>)>,
 }
 
 impl Originals {
     /// Mends `agent.code`, and the `scripts` that [`is_windows_script`] has picked.
-    pub fn mend(scripts: &[PathBuf]) -> Result<Self> {
-        let mut originals = Self::default();
+    pub fn mend(&mut self, scripts: &[PathBuf]) -> Result<()> {
         let code = Path::new(CODE);
-        originals.make_runnable(code).context("can't read agent.code")?;
+        self.make_runnable(code).context("can't read agent.code")?;
         if saved_on_windows(&program::head(code)?) {
-            originals.convert(code).context("can't mend the line ends of agent.code")?;
+            self.convert(code).context("can't mend the line ends of agent.code")?;
         }
         for path in scripts {
-            (originals.make_runnable(path).and_then(|()| originals.convert(path)))
+            (self.make_runnable(path).and_then(|()| self.convert(path)))
                 .with_context(|| format!("can't mend the line ends of {}", path.display()))?;
         }
-        Ok(originals)
+        Ok(())
     }
 
     fn make_runnable(&mut self, path: &Path) -> io::Result<()> {
@@ -52,15 +52,20 @@ impl Originals {
     }
 
     fn convert(&mut self, path: &Path) -> io::Result<()> {
+        self.replace(path, unix_text(&fs::read(path)?))
+    }
+
+    /// Gives the file at `path` other bytes, for this visit. A second name of it changes nothing.
+    pub fn replace(&mut self, path: &Path, mended: Vec<u8>) -> io::Result<()> {
         let (found, text) = (fs::metadata(path)?, fs::read(path)?);
         if self.texts.contains_key(&found.ino()) {
             return Ok(());
         }
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
         let mut file = File::create(path)?;
-        file.write_all(&unix_text(&text))?;
+        file.write_all(&mended)?;
         file.set_modified(found.modified()?)?;
-        self.texts.insert(found.ino(), text);
+        self.texts.insert(found.ino(), (text, mended));
         file.set_permissions(found.permissions())
     }
 
@@ -72,14 +77,11 @@ impl Originals {
 
     /// The bytes that travel in place of those at `path`, if any.
     pub fn text(&self, path: &Path, file: &Metadata) -> Option<&[u8]> {
-        let text = self.texts.get(&file.ino()).filter(|text| file.len() <= text.len() as u64)?;
+        let (text, mended) = self.texts.get(&file.ino())?;
         let mut now = Vec::new();
-        open_regular(path, OFlags::RDONLY)
-            .ok()?
-            .take(text.len() as u64 + 1)
-            .read_to_end(&mut now)
-            .ok()?;
-        (now == unix_text(text)).then_some(text)
+        let most = mended.len() as u64 + 1;
+        open_regular(path, OFlags::RDONLY).ok()?.take(most).read_to_end(&mut now).ok()?;
+        (now == *mended).then_some(text)
     }
 }
 

@@ -23,6 +23,35 @@ both_ways![
     a_wound_agent_opens,
 ];
 
+#[test]
+fn an_old_host_is_said_to_give_no_mirror() {
+    let lab = Lab::new();
+    let _hosts = fleet(&lab, [Old], "");
+    lab.write("w/gone", "");
+    let send = |options: &[&str]| {
+        let command = ["--in", "w/.", "--", "sh", "-c", "rm gone; echo new >made"];
+        New.dago(&lab, &[&["send", "a"], options, &command].concat())
+    };
+    send(&["--out", "w", "--mirror"]).refuses("removed none").says("needs an upgrade");
+    lab.bash("ls w").prints("gone\nmade\n");
+    send(&["--out", "w"]).ok().says("did not tell what the run removed");
+    send(&["--save", "end.tar"]).ok().says("has only the changed files");
+}
+
+#[test]
+fn an_old_sender_gets_the_changed_files_of_a_run_that_left_more() {
+    let lab = Lab::new();
+    let _hosts = fleet(&lab, [New], "");
+    lab.bash("mkdir w; touch w/gone w/same").ok();
+    let script = "rm w/gone; ln -s /etc/passwd link; mkfifo fifo; echo new >made";
+    let id = Old.dago(&lab, &["send", "-d", "a", "--in", "w", "--", "sh", "-c", script]).line();
+    Old.dago(&lab, &["wait", &id, "--out", "out"]).ok();
+    lab.bash("ls out").prints("made\n");
+    for sender in [Old, New] {
+        sender.dago(&lab, &["verify", &id]).ok().says("verified");
+    }
+}
+
 /// Hosts a, b, c… that take only signed agents, and those under way only from each other. The
 /// sender has the tier `gold` for as long as its signature and the trail check out.
 fn fleet<'a, const N: usize>(lab: &'a Lab, kinds: [Programs; N], tier: &str) -> [Host<'a>; N] {

@@ -43,6 +43,23 @@ fn with_no_review_the_sender_gets_everything() {
 }
 
 #[test]
+fn the_stewards_repository_gets_no_hook_and_a_release_is_no_mirror() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "review");
+    lab.bash("git init -q looked; mkdir w; touch w/f").ok();
+    let script = "mkdir -p .git/hooks; touch .git/hooks/pre-commit made; ln -s made link";
+    let id = lab.dago(&["send", "-d", "clinic", "--in", "w/.", "--", "sh", "-c", script]).line();
+    let waiting = lab.command("dago").args(["wait", &id, "--out", "w", "--mirror"]).start();
+    let waiting = waiting.hear("held for review");
+    host.dago(&["review", &id, "--out", "looked"]).ok().says("--allow-hooks").says("1 link");
+    assert!(lab.path("looked/made").exists() && !lab.path("looked/.git/hooks/pre-commit").exists());
+
+    host.dago(&["release", &id, "made"]).ok();
+    waiting.wait().refuses("it has kept files back");
+    lab.bash("ls -A w").prints("f\nmade\n");
+}
+
+#[test]
 fn the_sender_gets_just_what_is_released() {
     let lab = Lab::new();
     let host = clinic(&lab, "review");

@@ -56,6 +56,9 @@ pub struct Report {
     pub peak_memory_bytes: u64,
     pub wall_seconds: f64,
     pub missing: Vec<Protection>,
+    /// What `--out` and `--save` have left out. Only the side that writes the files sets it.
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 impl Report {
@@ -77,6 +80,7 @@ impl Report {
             peak_memory_bytes: 0,
             wall_seconds: 0.0,
             missing: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 

@@ -5,6 +5,9 @@
 //! agent's files, and nothing of jails.
 
 pub mod formats;
+mod links;
+pub mod out;
+pub mod returned;
 pub mod scan;
 pub mod scanner;
 pub mod source;
@@ -13,4 +16,4 @@ pub mod stored;
 mod tests;
 mod writer;
 
-pub use writer::{Contents, Entry, Kind, Writer};
+pub use writer::{Contents, Entry, Kind, Writer, check_stays_inside};

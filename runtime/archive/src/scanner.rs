@@ -11,11 +11,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use dago_common::confined::Job;
 use dago_common::units::Size;
+use dago_wire::archive::{MAX_ENTRIES, Note, Timestamp};
 use formats::{Bounds, Decoder, Format, Records, Sparse};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use crate::writer::{MAX_ENTRIES, normalise};
+use crate::writer::{check_stays_inside, normalise};
 use crate::{Contents, Entry, Kind, Writer, formats};
 
 const BLOCK: usize = 512;
@@ -67,7 +68,8 @@ pub fn most_bytes(storage: Size) -> u64 {
 pub struct Scanner {
     /// The most that its files may take when unpacked.
     pub storage: Size,
-    /// Whether it is an agent as people pack one, whose extra files from macOS are left out.
+    /// Whether it is an agent as people pack one, whose extra files from macOS are left out, and
+    /// whose links must stay inside.
     pub as_agent: bool,
     /// Only what is in this folder is kept, and moved to the top.
     pub inside: Option<Vec<u8>>,
@@ -84,8 +86,12 @@ impl Job for Scanner {
 
     fn read(&self, input: &mut dyn Read, output: &mut dyn Write) -> Result<Contents> {
         let mut writer = Writer::to_stream(output, self.storage);
-        entries(input, self.storage, |entry, body| {
-            self.adapt(entry.clone())?.map_or(Ok(()), |entry| writer.add(&entry, body))
+        entries(input, self.storage, |found| match found {
+            Found::Entry(entry, body) => {
+                self.adapt(entry)?.map_or(Ok(()), |entry| writer.add(&entry, body))
+            }
+            Found::Note(_) if self.as_agent => Ok(()),
+            Found::Note(note) => writer.note(&note),
         })?;
         writer.finish()
     }
@@ -108,6 +114,7 @@ impl Scanner {
             if is_top || is_from_macos(&normalise(&entry.path).unwrap_or_default()) {
                 return Ok(None);
             }
+            check_stays_inside(&entry)?;
             // Python's `TarInfo` gives a folder the mode of a file, with which nobody can enter it.
             if is_folder && entry.mode & 0o500 == 0o400 {
                 entry.mode |= (entry.mode & 0o444) >> 2;
@@ -122,11 +129,16 @@ pub(super) fn is_from_macos(path: &Path) -> bool {
     name.starts_with(b"._") || name == b".DS_Store" || path.iter().any(|part| part == "__MACOSX")
 }
 
-/// Calls `each` for every entry, and fails unless the archive is whole.
+enum Found<'a> {
+    Entry(Entry, &'a mut dyn Read),
+    Note(Note),
+}
+
+/// Calls `each` for every entry and note, and fails unless the archive is whole.
 fn entries(
     input: impl Read,
     storage: Size,
-    mut each: impl FnMut(&Entry, &mut dyn Read) -> Result<()>,
+    mut each: impl FnMut(Found) -> Result<()>,
 ) -> Result<()> {
     let most = most_bytes(storage);
     let (allowed, ended, headers) = (Cell::new(0), Cell::new(false), RefCell::new(None));
@@ -144,9 +156,7 @@ fn entries(
         let Some(item) = item else { break };
         let mut item = item.context("the archive is broken").map_err(explain)?;
         allowed.set(u64::MAX);
-        if item.header().entry_type() != EntryType::XGlobalHeader {
-            pass_on(&mut item, &headers, &mut each).map_err(explain)?;
-        }
+        pass_on(&mut item, &headers, &mut each).map_err(explain)?;
         // The holes of a sparse file are not in the stream, and `each` may have passed it over.
         unpacked = unpacked.saturating_add(item.size());
         ensure!(unpacked <= most, TOO_LARGE);
@@ -202,21 +212,23 @@ fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
 fn pass_on(
     item: &mut tar::Entry<impl Read>,
     headers: &[u8],
-    each: &mut impl FnMut(&Entry, &mut dyn Read) -> Result<()>,
+    each: &mut impl FnMut(Found) -> Result<()>,
 ) -> Result<()> {
+    if item.header().entry_type() == EntryType::XGlobalHeader {
+        return Note::read(item)?.map_or(Ok(()), |note| each(Found::Note(note)));
+    }
     let records = Records::find(headers).context("the archive is broken")?;
     let name = records.get("GNU.sparse.name").or(records.get("path"));
     let path = path_of(name.unwrap_or(&item.path_bytes()));
+    let mtime = Timestamp::of_header(item.header(), records.get("mtime"));
     let shown = || path.to_string_lossy().chars().take(200).collect::<String>();
     let sparse_size = records.sparse_size().with_context(shown)?;
     let kind = kind(item, &path, &records, sparse_size).with_context(shown)?;
-    let header = item.header();
-    let mode = header.mode().unwrap_or(0o644);
-    let mtime = records.mtime().or(header.mtime().ok()).unwrap_or(0);
+    let mode = item.header().mode().unwrap_or(0o644);
     let entry = Entry { path: path.clone(), kind, mode, mtime };
-    let Some(size) = sparse_size else { return each(&entry, item) };
+    let Some(size) = sparse_size else { return each(Found::Entry(entry, item)) };
     let body = Sparse::open(item, size).context("the map of the sparse file is broken");
-    each(&entry, &mut body.with_context(shown)?)
+    each(Found::Entry(entry, &mut body.with_context(shown)?))
 }
 
 fn path_of(bytes: &[u8]) -> PathBuf {

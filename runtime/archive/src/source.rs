@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use dago_common::confined;
 use dago_common::units::Size;
+use dago_wire::archive::Timestamp;
 use dago_wire::data::{Data, Value};
 use dago_wire::{CODE, DATA, MANIFEST, STDIN};
 
@@ -118,14 +119,14 @@ fn pack_agent(path: &Path, output: &File, storage: Size) -> Result<Contents> {
         add_contents(&mut writer, path, Path::new(""), Some(&output.metadata()?))?;
         return writer.finish();
     }
-    pack_stream(file, path, mtime(&found), output, storage)
+    pack_stream(file, path, Timestamp::of(&found), output, storage)
 }
 
 /// An archive or a script. Only the extension of its `path` counts.
 pub fn pack_stream(
     mut input: impl Read,
     path: &Path,
-    mtime: u64,
+    mtime: Timestamp,
     output: &File,
     storage: Size,
 ) -> Result<Contents> {
@@ -202,8 +203,12 @@ fn add(
     found: &Metadata,
     agent: Option<&Metadata>,
 ) -> Result<()> {
-    let entry =
-        |kind| Entry { path: inside.to_owned(), kind, mode: found.mode(), mtime: mtime(found) };
+    let entry = |kind| Entry {
+        path: inside.to_owned(),
+        kind,
+        mode: found.mode(),
+        mtime: Timestamp::of(found),
+    };
     if found.is_dir() {
         writer.add(&entry(Kind::Folder), io::empty())?;
         add_contents(writer, path, inside, agent)
@@ -213,10 +218,9 @@ fn add(
         let file = File::open(path).with_context(|| format!("can't read {}", path.display()))?;
         writer.add(&entry(Kind::File { size: found.len() }), file)
     } else {
-        bail!("{} is not a file, a folder or a link, so it can't travel", path.display())
+        bail!(
+            "{} is not a file, a folder or a link, so it can't travel; move it away",
+            path.display()
+        )
     }
-}
-
-fn mtime(file: &Metadata) -> u64 {
-    file.mtime().max(0) as u64
 }

@@ -4,38 +4,41 @@
 //! since the writer may have run in a child that its input had taken over.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_common::sha256;
 use dago_common::units::Size;
+use dago_wire::archive::{Note, Timestamp};
 use dago_wire::data::{self, Data};
-use rustix::fs::{AtFlags, Mode, OFlags};
-use rustix::io::Errno;
 use tar::EntryType;
 
-use crate::writer::normalise;
+use crate::writer::{check_note, normalise};
 use crate::{Entry, Kind, Writer};
 
-fn describe(item: &tar::Entry<impl Read>) -> Result<Entry> {
-    let (header, target) =
-        (item.header(), || item.link_name().map(|to| to.unwrap_or_default().into()));
+pub(crate) const FOREIGN: &str = "the archive is not as DAGO writes them";
+
+enum Found {
+    Entry(Entry),
+    Note(Note),
+}
+
+fn describe(item: &mut tar::Entry<impl Read>) -> Result<Found> {
+    if item.header().entry_type() == EntryType::XGlobalHeader {
+        let note = Note::read(item)?.context(FOREIGN)?;
+        return check_note(&note).map(|()| Found::Note(note));
+    }
+    let (mtime, path) = (Timestamp::of_entry(item)?, normalise(&item.path()?)?);
+    let (header, target) = (item.header(), item.link_name()?.unwrap_or_default().into());
     let kind = match header.entry_type() {
         EntryType::Regular => Kind::File { size: item.size() },
         EntryType::Directory => Kind::Folder,
-        EntryType::Symlink => Kind::Symlink(target()?),
-        EntryType::Link => Kind::HardLink(target()?),
-        _ => bail!("the archive is not as DAGO writes them"),
+        EntryType::Symlink => Kind::Symlink(target),
+        EntryType::Link => Kind::HardLink(target),
+        _ => bail!(FOREIGN),
     };
-    Ok(Entry {
-        path: normalise(&item.path()?)?,
-        kind,
-        mode: header.mode()?,
-        mtime: header.mtime()?,
-    })
+    Ok(Found::Entry(Entry { path, kind, mode: header.mode()?, mtime }))
 }
 
 /// Calls `each` for every entry, and leaves the file's position at its start.
@@ -46,7 +49,9 @@ pub fn entries(
     archive.rewind()?;
     for item in tar::Archive::new(BufReader::with_capacity(128 << 10, archive)).entries()? {
         let mut item = item?;
-        each(&describe(&item)?, &mut item)?;
+        if let Found::Entry(entry) = describe(&mut item)? {
+            each(&entry, &mut item)?;
+        }
     }
     Ok(archive.rewind()?)
 }
@@ -56,18 +61,28 @@ pub struct Index<'a> {
     archive: &'a File,
     /// With where each one's bytes start.
     entries: HashMap<PathBuf, (Entry, u64)>,
+    pub(crate) notes: Vec<Note>,
 }
 
 impl<'a> Index<'a> {
     pub fn of(mut archive: &'a File) -> Result<Self> {
         archive.rewind()?;
-        let mut entries = HashMap::new();
+        let (mut entries, mut notes) = (HashMap::new(), Vec::new());
         for item in tar::Archive::new(archive).entries_with_seek()? {
-            let item = item?;
-            let entry = describe(&item)?;
-            entries.insert(entry.path.clone(), (entry, item.raw_file_position()));
+            let mut item = item?;
+            match describe(&mut item)? {
+                Found::Entry(entry) => {
+                    entries.insert(entry.path.clone(), (entry, item.raw_file_position()));
+                }
+                Found::Note(note) => notes.push(note),
+            }
         }
-        Ok(Self { archive, entries })
+        Ok(Self { archive, entries, notes })
+    }
+
+    /// In no order.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values().map(|(entry, _)| entry)
     }
 
     pub fn entry(&self, path: impl AsRef<Path>) -> Option<&Entry> {
@@ -103,10 +118,6 @@ impl<'a> Index<'a> {
     pub fn data(&self) -> Result<Data> {
         Data::parse(&self.small_file(dago_wire::DATA, Size(data::MAX_BYTES as u64))?)
     }
-
-    fn digest(&self, path: &Path) -> io::Result<Option<String>> {
-        self.open(path)?.map(sha256::of_all).transpose()
-    }
 }
 
 /// The bytes of the regular file `name`, if there is one.
@@ -134,45 +145,4 @@ pub fn rewrite(
         writer.add(&Entry::file(name, text.len() as u64), text.as_bytes())?;
     }
     writer.finish().map(drop)
-}
-
-/// Writes under `folder` the regular files of `archive` that differ from those of `original`.
-pub fn extract_changes(archive: &File, original: Option<&File>, folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).with_context(|| format!("can't make {}", folder.display()))?;
-    let top = OwnedFd::from(File::open(folder)?);
-    let (before, now) = (original.map(Index::of).transpose()?, Index::of(archive)?);
-    for (path, (file, _)) in &now.entries {
-        if let Some((before, old)) = before.as_ref().and_then(|all| Some((all, all.entry(path)?)))
-            && (&old.kind, old.mode) == (&file.kind, file.mode)
-            && before.digest(path)? == now.digest(path)?
-        {
-            continue;
-        }
-        let Some(mut body) = now.open(path)? else { continue };
-        let written =
-            create(&top, path, file.mode).and_then(|mut new| Ok(io::copy(&mut body, &mut new)?));
-        written.with_context(|| format!("can't write {}", folder.join(path).display()))?;
-    }
-    Ok(())
-}
-
-/// Follows no link that `top` may hold already, and replaces a file rather than write into it.
-fn create(top: &OwnedFd, path: &Path, mode: u32) -> Result<File> {
-    let mut folder = top.try_clone()?;
-    for name in path.parent().into_iter().flatten() {
-        match rustix::fs::mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
-            Ok(()) | Err(Errno::EXIST) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        folder = rustix::fs::openat(&folder, name, flags, Mode::empty())
-            .with_context(|| format!("{} is there already, and is not a folder", name.display()))?;
-    }
-    let name = path.file_name().context("no name")?;
-    match rustix::fs::unlinkat(&folder, name, AtFlags::empty()) {
-        Ok(()) | Err(Errno::NOENT) => {}
-        Err(errno) => return Err(errno.into()),
-    }
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat(&folder, name, flags, Mode::from_raw_mode(mode & 0o777 | 0o600))?.into())
 }

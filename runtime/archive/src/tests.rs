@@ -9,11 +9,13 @@ use anyhow::Result;
 use dago_common::confined::Job;
 use dago_common::disk::in_memory;
 use dago_common::units::Size;
+use dago_wire::archive::{Note, Timestamp};
 use fastrand::Rng;
 use tar::EntryType::{self, Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
+use crate::returned::{Returned, Run};
 use crate::scanner::Scanner;
-use crate::{Entry, Writer, stored};
+use crate::{Entry, Writer, out, stored};
 
 /// A kind, a path, and a file's content or a link's target.
 type Item<'a> = (EntryType, &'a str, &'a str);
@@ -233,8 +235,52 @@ fn a_link_in_a_stored_archive_steers_no_file_out_of_the_folder() {
     let (inside, outside) = (scratch.path().join("inside"), scratch.path().join("outside"));
     fs::create_dir(&outside).unwrap();
     let items = [(Symlink, "door", "../outside"), (Regular, "door/file", "x")];
-    let _ = stored::extract_changes(&file(&tar(&items)), None, &inside);
+    let archive = file(&tar(&items));
+    let run = Run { returned: &archive, original: None, is_command: true, has_moved: false };
+    for mirror in [false, true] {
+        let options = out::Options { mirror, allow_hooks: true };
+        let _ = out::write(&Returned::of(run).unwrap(), &inside, options, &mut Vec::new());
+    }
     assert!(inside.exists() && fs::read_dir(outside).unwrap().next().is_none());
+}
+
+#[test]
+fn notes_pass_the_scanner_unless_their_path_leads_out() {
+    let through = |note: &Note| -> Result<Vec<Note>> {
+        let (mut builder, mut output) = (tar::Builder::new(Vec::new()), Vec::new());
+        note.write(&mut builder)?;
+        let written = builder.into_inner()?;
+        let scanner = Scanner { storage: Size::mebibytes(1), as_agent: false, inside: None };
+        let scanned = scanner.read(&mut &written[..], &mut output);
+        assert_eq!(scanned.is_ok(), stored::Index::of(&file(&written)).is_ok());
+        scanned.and_then(|_| Ok(stored::Index::of(&file(&output))?.notes))
+    };
+    for length in 1..=1024 {
+        let path = PathBuf::from("n\n=".repeat(length.min(85)));
+        let note = Note::Link(path, Timestamp::new(-1, 5), "t".repeat(length).into());
+        assert_eq!(through(&note).unwrap(), [note]);
+    }
+    for (path, words) in [("../out", "has a .."), ("/out", "is absolute"), ("", "not plain")] {
+        refused(through(&Note::Gone(path.into(), Timestamp::default())), words);
+    }
+}
+
+#[test]
+fn a_jails_clock_that_is_ahead_makes_no_file_newer_than_the_next_edit() {
+    let (scratch, archive) = (tempfile::tempdir().unwrap(), in_memory().unwrap());
+    let [made, packed, chosen] = [0, 1, 2].map(|later| Timestamp::new(4_000_000_000 + later, 0));
+    let mut writer = Writer::new(&archive, Size::ANY).unwrap();
+    writer.note(&Note::Packed(packed)).unwrap();
+    for (name, mtime) in [("made", made), ("chosen", chosen)] {
+        writer.add(&Entry { mtime, ..Entry::file(name, 0) }, io::empty()).unwrap();
+    }
+    writer.finish().unwrap();
+    let run = Run { returned: &archive, original: None, is_command: true, has_moved: false };
+    let home = Returned::of(run).unwrap();
+    out::write(&home, scratch.path(), out::Options::default(), &mut Vec::new()).unwrap();
+    fs::write(scratch.path().join("edit"), "").unwrap();
+    let time = |name| Timestamp::of(&fs::metadata(scratch.path().join(name)).unwrap());
+    assert!(time("made") < time("edit") && time("chosen") == chosen);
 }
 
 #[test]

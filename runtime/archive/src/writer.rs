@@ -1,5 +1,6 @@
 //! The one gate for archives. Whatever is stored, sent on or unpacked was written by [`Writer`],
 //! as a plain tar in which every name is safe and stands once, so no two readers can disagree.
+//! A symbolic link may point anywhere, since nothing ever lies under one.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,17 +10,17 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_common::units::Size;
-use dago_wire::CODE;
+use dago_wire::archive::{self, MAX_DEPTH, MAX_ENTRIES, MAX_PATH, Note, Timestamp, header};
+use dago_wire::{CODE, DATA};
 use serde::{Deserialize, Serialize};
-use tar::{EntryType, Header};
+use tar::EntryType;
 
-/// Files, folders and links, with the folders that names only imply.
-pub const MAX_ENTRIES: usize = 100_000;
-const MAX_PATH: usize = 1024;
 const MAX_NAME: usize = 255;
-const MAX_DEPTH: usize = 64;
+/// One for each entry that went in, one for each that came out, and a few more.
+const MAX_NOTES: usize = 3 * MAX_ENTRIES;
 /// What the jail's storage takes at least for an entry.
 const PAGE: u64 = 4096;
+const TOO_LONG: &str = "shorten it, or bring it inside a tar";
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Kind {
@@ -34,23 +35,23 @@ pub struct Entry {
     pub path: PathBuf,
     pub kind: Kind,
     pub mode: u32,
-    pub mtime: u64,
+    pub mtime: Timestamp,
 }
 
 impl Entry {
     /// A file that DAGO adds.
     pub fn file(name: &str, size: u64) -> Self {
-        Self { path: name.into(), kind: Kind::File { size }, mode: 0o644, mtime: 0 }
+        Self {
+            path: name.into(),
+            kind: Kind::File { size },
+            mode: 0o644,
+            mtime: Timestamp::default(),
+        }
     }
 
     /// `None` for all but a regular file.
     pub fn size(&self) -> Option<u64> {
         if let Kind::File { size } = self.kind { Some(size) } else { None }
-    }
-
-    /// About the room that it takes in a tar.
-    pub fn stored_size(&self) -> u64 {
-        self.size().unwrap_or(0).saturating_add(1024 + self.path.as_os_str().len() as u64)
     }
 }
 
@@ -68,6 +69,8 @@ enum Seen {
 pub struct Contents {
     /// The room that it takes when unpacked.
     pub storage: u64,
+    /// The size of `agent.data`.
+    pub data: u64,
     /// The folder that holds everything, if `agent.code` is in it.
     pub wrapper: Option<Vec<u8>>,
 }
@@ -78,6 +81,7 @@ pub struct Writer<'a> {
     file: Option<&'a File>,
     storage: Size,
     seen: HashMap<PathBuf, Seen>,
+    notes: usize,
     contents: Contents,
 }
 
@@ -93,7 +97,7 @@ impl<'a> Writer<'a> {
     pub fn to_stream(output: impl Write + 'a, storage: Size) -> Self {
         let (tar, (seen, contents)) =
             (tar::Builder::new(Box::new(output) as _), Default::default());
-        Self { tar, file: None, storage, seen, contents }
+        Self { tar, file: None, storage, seen, notes: 0, contents }
     }
 
     pub fn add(&mut self, entry: &Entry, body: impl Read) -> Result<()> {
@@ -116,42 +120,36 @@ impl<'a> Writer<'a> {
             }
             _ => bail!("the name stands twice; make the archive anew, without appending to it"),
         }
-        let mut header = header(entry.mode, entry.mtime);
-        match &entry.kind {
-            Kind::File { size } => {
-                self.claim(&path, Seen::File, *size)?;
-                header.set_size(*size);
-                self.tar.append_data(&mut header, &path, Exactly { body, left: *size })?;
-            }
-            Kind::Folder => self.write_folder(header, &path, Seen::Folder)?,
-            Kind::Symlink(target) => {
-                let shown = target.display();
-                ensure!(
-                    target.as_os_str().len() <= MAX_PATH,
-                    "its target is over {MAX_PATH} bytes long"
-                );
-                ensure!(
-                    dago_wire::link_stays_inside(&path, target),
-                    "the link to {shown} may point out of the archive; leave it out, or put the file itself there"
-                );
-                self.claim(&path, Seen::Link, 0)?;
-                header.set_entry_type(EntryType::Symlink);
-                self.tar.append_link(&mut header, &path, target)?;
-            }
+        let (kind, seen, target) = match &entry.kind {
+            Kind::File { .. } => (EntryType::Regular, Seen::File, None),
+            Kind::Folder => (EntryType::Directory, Seen::Folder, None),
+            Kind::Symlink(target) => (EntryType::Symlink, Seen::Link, Some(check_target(target)?)),
             Kind::HardLink(target) => {
                 let target =
                     normalise(target).context("the hard link points out of the archive")?;
                 let is_file = self.seen.get(&target) == Some(&Seen::File);
                 ensure!(is_file, "the hard link does not point at an earlier file of the archive");
-                self.claim(&path, Seen::File, 0)?;
-                header.set_entry_type(EntryType::Link);
-                self.tar.append_link(&mut header, &path, target)?;
+                (EntryType::Link, Seen::File, Some(target))
             }
+        };
+        let (mut header, size) = (header(kind, entry.mode), entry.size().unwrap_or(0));
+        self.claim(&path, seen, size)?;
+        if path == Path::new(DATA) {
+            self.contents.data = size;
         }
-        Ok(())
+        header.set_size(size);
+        let body = Exactly { body, left: size };
+        Ok(archive::append(&mut self.tar, (header, entry.mtime), &path, target.as_deref(), body)?)
     }
 
-    fn add_parents(&mut self, path: &Path, mtime: u64) -> Result<()> {
+    pub fn note(&mut self, note: &Note) -> Result<()> {
+        self.notes += 1;
+        ensure!(self.notes <= MAX_NOTES, "the archive has over {MAX_NOTES} notes");
+        check_note(note)?;
+        Ok(note.write(&mut self.tar)?)
+    }
+
+    fn add_parents(&mut self, path: &Path, mtime: Timestamp) -> Result<()> {
         let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) else {
             return Ok(());
         };
@@ -160,13 +158,18 @@ impl<'a> Writer<'a> {
             Some(_) => bail!("it lies under {}, which is not a folder", parent.display()),
             None => {
                 self.add_parents(parent, mtime)?;
-                self.write_folder(header(0o755, mtime), parent, Seen::Implied)
+                self.claim(parent, Seen::Implied, 0)?;
+                let header = (header(EntryType::Directory, 0o755), mtime);
+                Ok(archive::append(&mut self.tar, header, parent, None, io::empty())?)
             }
         }
     }
 
     fn claim(&mut self, path: &Path, seen: Seen, size: u64) -> Result<()> {
-        ensure!(self.seen.len() < MAX_ENTRIES, "the archive has over {MAX_ENTRIES} entries");
+        ensure!(
+            self.seen.len() < MAX_ENTRIES,
+            "the archive has over {MAX_ENTRIES} entries; put many small files into one"
+        );
         let pages = size.div_ceil(PAGE).max(1);
         self.contents.storage = self.contents.storage.saturating_add(pages.saturating_mul(PAGE));
         ensure!(
@@ -176,12 +179,6 @@ impl<'a> Writer<'a> {
         );
         self.seen.insert(path.to_owned(), seen);
         Ok(())
-    }
-
-    fn write_folder(&mut self, mut header: Header, path: &Path, seen: Seen) -> Result<()> {
-        self.claim(path, seen, 0)?;
-        header.set_entry_type(EntryType::Directory);
-        Ok(self.tar.append_data(&mut header, path, io::empty())?)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -203,18 +200,48 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn header(mode: u32, mtime: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_mode(mode & 0o777);
-    header.set_mtime(mtime.min(u32::MAX.into()));
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(0);
-    header
+pub(crate) fn check_note(note: &Note) -> Result<()> {
+    if let Some(path) = note.path() {
+        ensure!(
+            path.file_name().is_some() && normalise(path)? == path,
+            "a note's path is not plain"
+        );
+    }
+    if let Note::Link(.., target) = note {
+        check_target(target)?;
+    }
+    Ok(())
+}
+
+fn check_target(target: &Path) -> Result<PathBuf> {
+    let bytes = target.as_os_str().as_bytes();
+    ensure!(bytes.len() <= MAX_PATH, "its target is over {MAX_PATH} bytes long; {TOO_LONG}");
+    ensure!(!bytes.is_empty() && !bytes.contains(&0), "the link has no target; leave it out");
+    Ok(target.into())
+}
+
+/// For an agent that is handed in as a tar, which anybody may also unpack with another program.
+pub fn check_stays_inside(entry: &Entry) -> Result<()> {
+    match &entry.kind {
+        Kind::Symlink(target)
+            if !dago_wire::link_stays_inside(&normalise(&entry.path)?, target) =>
+        {
+            bail!(
+                "{:.200}: the link to {:.200} may point out of the archive; put the file itself there, \
+             or bring the link with --in",
+                entry.path.to_string_lossy(),
+                target.to_string_lossy()
+            )
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn normalise(path: &Path) -> Result<PathBuf> {
-    ensure!(path.as_os_str().len() <= MAX_PATH, "the path is over {MAX_PATH} bytes long");
+    ensure!(
+        path.as_os_str().len() <= MAX_PATH,
+        "the path is over {MAX_PATH} bytes long; {TOO_LONG}"
+    );
     let mut normal = PathBuf::new();
     for part in path.components() {
         match part {
@@ -227,7 +254,10 @@ pub fn normalise(path: &Path) -> Result<PathBuf> {
             _ => bail!("the path is absolute; pack from inside the folder (tar -C FOLDER .)"),
         }
     }
-    ensure!(normal.components().count() <= MAX_DEPTH, "the path is over {MAX_DEPTH} levels deep");
+    ensure!(
+        normal.components().count() <= MAX_DEPTH,
+        "the path is over {MAX_DEPTH} levels deep; {TOO_LONG}"
+    );
     Ok(normal)
 }
 

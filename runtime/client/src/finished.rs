@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek};
 
 use anyhow::{Context, Result};
 use dago_agent::{Report, sealed};
+use dago_archive::returned::Run;
 use dago_archive::{scan, stored};
 use dago_common::units::Time;
 use dago_host::Home;
@@ -20,13 +21,15 @@ pub struct Finished {
     /// The final archive if that was asked for, or else only `agent.result`.
     pub(crate) payload: File,
     is_archive: bool,
+    /// What went in to a command, if its host was asked for that.
+    pub(crate) original: Option<File>,
     /// The result with its sealed parts in the clear.
     opened: Option<File>,
 }
 
 impl Finished {
     pub(crate) fn new(status: Status, report: Report, payload: File, is_archive: bool) -> Self {
-        Self { status, report, payload, is_archive, opened: None }
+        Self { status, report, payload, is_archive, original: None, opened: None }
     }
 
     /// Of a run that no spool knows.
@@ -39,6 +42,16 @@ impl Finished {
 
     pub fn archive(&self) -> Option<&File> {
         self.is_archive.then_some(&self.payload)
+    }
+
+    /// The archives from which its home is made up. `original` is what was sent, if that is at hand.
+    pub fn run<'a>(&'a self, original: Option<&'a File>) -> Option<Run<'a>> {
+        Some(Run {
+            returned: self.archive()?,
+            original: original.or(self.original.as_ref()),
+            is_command: self.status.is_command,
+            has_moved: self.status.hop > 0,
+        })
     }
 
     /// Opens sealed results with the key of `home`, which must be that of whoever will see them.

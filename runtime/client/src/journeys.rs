@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago_agent::{Envelope, Id};
+use dago_archive::returned::Returned;
 use dago_common::wait::until_interrupted;
 use dago_host::Host;
 use dago_host::journey::follow::{self, Discard, Sink};
@@ -140,6 +141,25 @@ impl Journeys {
         })
     }
 
+    /// Adds what went in to a command, since its final archive has only the changes.
+    pub fn with_original(
+        &self,
+        mut end: Finished,
+        observer: &mut dyn Observer,
+    ) -> Result<Finished> {
+        if let (Some(id), Some(archive)) = (&end.status.id, end.archive())
+            && end.status.is_command
+            && Returned::has_notes(archive)?
+        {
+            let mut query =
+                Query { id: id.to_string(), fetch: Some(Payload::Original), ..Query::default() };
+            let original = self.collect(&mut query, observer)?;
+            let original = original.map_err(|status| anyhow!(status.detail.unwrap_or_default()))?;
+            end.original = Some(original.payload);
+        }
+        Ok(end)
+    }
+
     /// The inner error is the status of a journey that has not ended, or can't be reached.
     fn collect(
         &self,
@@ -152,7 +172,7 @@ impl Journeys {
         let status = failure.map_or(status, |failure| Err(failure.into()))?;
         let Some(report) = status.report.clone() else { return Ok(Err(status)) };
         observer.end_of_output()?;
-        let is_archive = query.fetch == Some(Payload::Archive);
+        let is_archive = matches!(query.fetch, Some(Payload::Archive | Payload::Original));
         if is_archive {
             payload.rewind()?;
             payload = scanned(payload)?;

@@ -7,8 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use dago_agent::{Envelope, Report};
+use dago_archive::out;
+use dago_archive::returned::{Returned, Run};
 use dago_archive::source::Source;
-use dago_archive::stored;
+use dago_client::temporary_file;
+use dago_common::text::say;
 
 use super::flags::Flags;
 use super::stdout;
@@ -72,6 +75,9 @@ pub struct Results {
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub copying: Copying,
+
     /// Write the final archive to this file; - is standard output, and moves all else to standard error
     #[arg(long, value_name = "FILE")]
     pub save: Option<PathBuf>,
@@ -81,7 +87,23 @@ pub struct Results {
     pub report: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct Copying {
+    /// With --out: bring the whole home, with links and empty folders, and remove what the run removed
+    #[arg(long, requires = "out")]
+    mirror: bool,
+
+    /// With --out: also write a repository's hooks and configuration, which then run outside the jail
+    #[arg(long, requires = "out")]
+    allow_hooks: bool,
+}
+
 impl Results {
+    /// Whether the files that the run left alone are needed too.
+    pub fn wants_whole_home(&self) -> bool {
+        self.copying.mirror || self.save.is_some()
+    }
+
     pub fn wants_files(&self) -> bool {
         self.out.is_some() || self.save.is_some()
     }
@@ -109,12 +131,25 @@ impl Results {
         Ok(())
     }
 
-    /// `original` is the archive as it was sent, to tell what has changed.
-    pub fn write_files(&self, archive: &File, original: Option<&File>) -> Result<()> {
-        if let Some(folder) = &self.out {
-            stored::extract_changes(archive, original, folder)?;
+    /// `warnings` gets a line for each kind of thing that is left out, even if this fails.
+    pub fn write_files(&self, run: Run, warnings: &mut Vec<String>) -> Result<()> {
+        if !self.wants_files() {
+            return Ok(());
         }
-        self.save.iter().try_for_each(|path| save(archive, path))
+        let (home, Copying { mirror, allow_hooks }) = (Returned::of(run)?, self.copying);
+        let options = out::Options { mirror, allow_hooks };
+        let copied = self.out.iter().try_for_each(|to| out::write(&home, to, options, warnings));
+        let saved = self.save.iter().try_for_each(|to| save(&final_archive(&home, warnings)?, to));
+        copied.and(saved)
+    }
+
+    /// [`Self::write_files`], with the warnings on standard error unless it is to be `quiet`.
+    pub fn show_files(&self, run: Option<Run>, report: &mut Report, quiet: bool) -> Result<()> {
+        let written = run.map_or(Ok(()), |run| self.write_files(run, &mut report.warnings));
+        report.warnings.iter().filter(|_| !quiet).for_each(say);
+        // The host's own word on why files are missing must not get lost.
+        let cause = report.message.as_ref().filter(|_| report.exit_status == Report::REFUSED);
+        written.map_err(|error| cause.cloned().into_iter().fold(error, anyhow::Error::context))
     }
 
     pub fn write_report(&self, report: &Report) -> Result<()> {
@@ -125,6 +160,11 @@ impl Results {
         fs::write(path, super::json(report)?)
             .with_context(|| format!("can't write {}", path.display()))
     }
+}
+
+pub fn final_archive(home: &Returned, warnings: &mut Vec<String>) -> Result<File> {
+    let archive = temporary_file()?;
+    home.write_archive(&archive, warnings).map(|()| archive)
 }
 
 fn check_writable(path: &Path, shown: &Path) -> Result<()> {

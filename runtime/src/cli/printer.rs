@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dago_agent::Report;
+use dago_archive::returned::Returned;
 use dago_client::{Finished, Observer};
 use dago_common::text::{printable, say};
 use dago_common::wait;
 use dago_wire::frames::Kind;
 use rustix::event::PollFlags;
 
-use super::options::Results;
+use super::options::{Results, final_archive};
 
 /// A longer line is broken, so that a label's turn always comes.
 const LONGEST_LINE: usize = 64 << 10;
@@ -49,21 +50,21 @@ impl Printer {
         self.fixed_label.as_ref().unwrap_or(&self.host)
     }
 
-    /// Writes the files and the report that were asked for, and prints the result.
+    /// Writes the files and the report that were asked for, and prints the result. Returns the
+    /// report, with what the files lack. That is also said, unless it is to be `quiet`.
     pub fn deliver(
         &self,
         finished: &Finished,
         results: &Results,
-        fixed_labelal: Option<&File>,
-    ) -> Result<()> {
-        let written = finished
-            .archive()
-            .map_or(Ok(()), |archive| results.write_files(archive, fixed_labelal));
-        let report = finished.report.clone();
+        original: Option<&File>,
+        quiet: bool,
+    ) -> Result<Report> {
+        let mut report = finished.report.clone();
+        let written = results.show_files(finished.run(original), &mut report, quiet);
         let report = written.as_ref().err().into_iter().fold(report, Report::failed);
         let printed = written.and_then(|()| print_result(finished.result()?, self.labelled));
         // It comes last, since it may go to standard output too.
-        results.write_report(&report).and(printed)
+        results.write_report(&report).and(printed).map(|()| report)
     }
 
     fn write_lines(&mut self, stream: usize, length: usize) -> io::Result<()> {
@@ -155,6 +156,14 @@ pub fn print_result(mut result: impl Read, guarded: bool) -> Result<()> {
     }
 }
 
+/// The whole home as a tar. What that lacks is said.
+pub fn whole_archive(finished: &Finished) -> Result<File> {
+    let (run, mut warnings) = (finished.run(None).context("no archive came")?, Vec::new());
+    let archive = final_archive(&Returned::of(run)?, &mut warnings);
+    warnings.iter().for_each(say);
+    archive
+}
+
 pub fn print_archive(finished: &Finished) -> Result<()> {
-    super::stdout::write_archive(finished.archive().context("no archive came")?)
+    super::stdout::write_archive(&whole_archive(finished)?)
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::CommandFactory;
 use dago_agent::{Envelope, Report, Requests};
+use dago_archive::returned::Run;
 use dago_archive::stored;
 use dago_client::{Journeys, unseal};
 use dago_common::text::say;
@@ -80,26 +81,28 @@ fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Repor
     let Ran { id, original: archive, is_signed, end } =
         run.run(envelope, |archive, storage| work.source().pack(archive, storage))?;
     let mut printer = Printer::plain(quiet);
-    let Some((report, last)) = end else {
+    let Some((mut report, last)) = end else {
         let end = Journeys::own(host.clone()).follow(&id, &mut printer, wants_files)?;
         let end = end.unsealed(&host.home, &printer)?;
         // The report is written once, by our caller.
         let results = Results { report: None, ..work.results.clone() };
-        printer.deliver(&end, &results, Some(&archive))?;
-        return Ok(end.report);
+        return printer.deliver(&end, &results, Some(&archive), quiet);
     };
-    let delivered = work.results.write_files(&last, Some(&archive)).and_then(|()| {
-        match work.command.is_empty() {
-            true => match is_signed
-                .then(|| unseal(stored::result(&last)?, &host.home, &printer))
-                .transpose()?
-                .flatten()
-            {
-                Some(opened) => print_result(opened.text, false),
-                None => print_result(stored::result(&last)?, false),
-            },
-            false => Ok(()),
-        }
-    });
+    let is_command = !work.command.is_empty();
+    let run = Run { returned: &last, original: Some(&archive), is_command, has_moved: false };
+    let delivered =
+        work.results.show_files(Some(run), &mut report, quiet).and_then(|()| {
+            match work.command.is_empty() {
+                true => match is_signed
+                    .then(|| unseal(stored::result(&last)?, &host.home, &printer))
+                    .transpose()?
+                    .flatten()
+                {
+                    Some(opened) => print_result(opened.text, false),
+                    None => print_result(stored::result(&last)?, false),
+                },
+                false => Ok(()),
+            }
+        });
     Ok(delivered.map_or_else(|error| report.clone().failed(error), |()| report.clone()))
 }

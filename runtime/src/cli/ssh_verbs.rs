@@ -121,7 +121,9 @@ fn answer(verb: Verb, session: Session) -> Result<u8> {
         }
         Verb::Rm(Ids { ids }) => Ok(for_each_id(&ids, |id| journeys.remove(id).map(|()| None))),
         Verb::Fetch { id } => {
-            print_archive(&journeys.fetch(&id, &mut Printer::plain(true))?).map(|()| 0)
+            let printer = &mut Printer::plain(true);
+            print_archive(&journeys.with_original(journeys.fetch(&id, printer)?, printer)?)
+                .map(|()| 0)
         }
         Verb::Ls { id, all, json } => {
             let (journeys, more) = journeys.list(&id, all)?;
@@ -134,7 +136,7 @@ fn answer(verb: Verb, session: Session) -> Result<u8> {
 fn wait_for(journeys: &Journeys, id: &str) -> Result<u8> {
     let mut printer = Printer::plain(false);
     let end = journeys.wait(id, &mut printer, false)?;
-    printer.deliver(&end, &Results::default(), None)?;
+    printer.deliver(&end, &Results::default(), None, false)?;
     Ok(show::ending(&end, false))
 }
 

@@ -121,9 +121,24 @@ impl Jail {
     }
 
     /// Puts the regular files that the run made or changed in this folder.
+    /// [`Report::warnings`] names what that leaves out.
     pub fn copy_out(&mut self, folder: impl AsRef<Path>) -> &mut Self {
         // So that `-` is a name like any other.
         self.option("out", Path::new(".").join(folder))
+    }
+
+    /// As [`copy_out`](Self::copy_out), but the folder gets the whole home, with its links and empty
+    /// folders, and loses what was copied in and the run removed.
+    pub fn mirror_out(&mut self, folder: impl AsRef<Path>) -> &mut Self {
+        self.options.push("--mirror".into());
+        self.copy_out(folder)
+    }
+
+    /// Lets what is copied out change a repository's hooks and configuration, which its tools then
+    /// run outside the jail.
+    pub fn allow_hooks(&mut self) -> &mut Self {
+        self.options.push("--allow-hooks".into());
+        self
     }
 
     /// All of its standard input, which is otherwise empty.

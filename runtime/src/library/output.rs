@@ -37,6 +37,8 @@ pub struct Report {
     /// The protections that this machine lacks, such as `cgroup` or `subuid`. To refuse such a
     /// run beforehand, give it a [home](crate::Jail::dago_home) with a `host.toml`, even an empty one.
     pub missing: Vec<String>,
+    /// What was not copied out, a sentence for each kind of thing.
+    pub warnings: Vec<String>,
 }
 
 impl Report {
@@ -94,6 +96,8 @@ struct Written {
     wall_seconds: f64,
     peak_memory_bytes: u64,
     missing: Vec<String>,
+    #[serde(default)]
+    warnings: Vec<String>,
 }
 
 impl Output {
@@ -122,6 +126,7 @@ impl Output {
             wall_time: Duration::try_from_secs_f64(written.wall_seconds)?,
             peak_memory: written.peak_memory_bytes,
             missing: written.missing,
+            warnings: written.warnings,
         };
         Ok(Self { stdout, stderr, report })
     }

@@ -71,7 +71,7 @@ pub struct Agent {
 pub enum Selection {
     /// Whatever can travel.
     All,
-    /// The regular files that the run made or changed.
+    /// What the run made or changed.
     Changed,
     /// Only `agent.result`.
     Result,

@@ -3,6 +3,7 @@
 //!
 //! The shim links it, so it stays small. It must not decide anything, nor say how long to wait.
 
+pub mod archive;
 pub mod control;
 pub mod data;
 pub mod frames;

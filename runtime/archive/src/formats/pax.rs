@@ -50,10 +50,6 @@ impl<'a> Records<'a> {
         record.map(|(_, value)| *value).filter(|value| !value.is_empty())
     }
 
-    pub fn mtime(&self) -> Option<u64> {
-        number(self.get("mtime")?.split(|&byte| byte == b'.').next()?)
-    }
-
     /// The size with its holes, if this is a sparse file.
     pub fn sparse_size(&self) -> Result<Option<u64>> {
         if !self.0.iter().any(|(key, _)| key.starts_with(b"GNU.sparse.")) {

@@ -11,6 +11,7 @@ use dago_agent::signed::{Signed, Signer};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_archive::Contents;
 use dago_common::grants::Profile;
+use dago_common::units::Size;
 use dago_image::Image;
 use dago_jail::{OpenShare, Spec};
 use dago_rules::mechanisms::names;
@@ -71,9 +72,12 @@ impl Submitter<'_> {
         let requests = metadata.manifest.requests.overlaid(&envelope.requests);
         let output = if matches!(self, Self::Key(_)) { Storage::Spool } else { Storage::None };
         let doubt = demotion(host, envelope, &trust);
-        let admission = Terms::decide(&host.config, &tier, &requests, output)
+        let mut admission = Terms::decide(&host.config, &tier, &requests, output)
             .and_then(|terms| Admission::prepare(host, trust, terms))
             .map_err(|error| doubt.into_iter().fold(error, anyhow::Error::context))?;
+        if envelope.command.is_empty() {
+            admission.plan.jail.storage.0 = admission.terms.storage.0.saturating_add(2 * OWN_ROOM);
+        }
         let (hop, most) = (envelope.hop, admission.terms.max_hops);
         ensure!(hop <= most, "this would be hop {hop}, and max_hops is {most} here");
         Ok(admission)
@@ -107,14 +111,31 @@ impl Submitter<'_> {
         if let Self::Key(_) = self {
             host.config.check_signed(envelope, &admission.trust)?;
         }
-        let storage = admission.terms.storage;
-        ensure!(
-            contents.storage <= storage.0,
-            "the files don't fit in the {storage} of storage asked for"
-        );
+        check_room(&admission.terms, contents, envelope.command.is_empty())?;
         archive.rewind()?;
         Ok(Received { admission, metadata, came_whole })
     }
+}
+
+/// An agent's jail has this much beyond its `storage` for the language bindings and the granted
+/// commands, and as much again for a shell's copy of `agent.data`.
+const OWN_ROOM: u64 = 64 << 10;
+
+/// What is accepted has to fit when it is unpacked.
+fn check_room(terms: &Terms, contents: &Contents, is_agent: bool) -> Result<()> {
+    let (Terms { storage, memory, .. }, files) = (terms, Size(contents.storage));
+    let copy = if is_agent { contents.data.saturating_sub(OWN_ROOM) } else { 0 };
+    ensure!(
+        files.0.saturating_add(copy) <= storage.0,
+        "the files don't fit in the {storage} of storage asked for{}; bring less, or raise `storage`",
+        if copy > 0 { ", where agent.data counts twice" } else { "" }
+    );
+    ensure!(
+        files < *memory,
+        "the files take {} and count as memory, whose limit is {memory}; bring less, or raise `memory`",
+        files.rounded()
+    );
+    Ok(())
 }
 
 impl Admission {

@@ -66,7 +66,7 @@ pub fn submit(host: &Host, sender: Key, name: &str, archive: impl Read) -> Resul
     let envelope = Envelope::new(&sender.to_string(), name);
     let name = envelope.name.clone();
     let accepted = Arrival::begin(host, envelope, sender, 0).and_then(|mut arrival| {
-        arrival.store_archive(archive)?;
+        arrival.store_archive(archive, true)?;
         arrival.store_output(io::empty())?;
         let id = arrival.envelope.id();
         let earlier = earlier_answer(host, &host.spool.lock()?, &arrival.envelope)?;
@@ -130,12 +130,12 @@ impl<'a> Arrival<'a> {
         Ok(File::options().read(true).write(true).create_new(true).open(path)?)
     }
 
-    pub fn store_archive(&mut self, input: impl Read) -> Result<()> {
+    /// `as_agent` is for a tar as a person packed it, and not one that DAGO has written.
+    pub fn store_archive(&mut self, input: impl Read, as_agent: bool) -> Result<()> {
         let (file, host, submitter) =
             (self.create(Part::Arrival)?, self.host, Submitter::Key(self.sender));
         let most = submitter.tier(host, &self.envelope)?.1.storage();
-        let is_new_agent = self.envelope.command.is_empty() && self.envelope.hop == 0;
-        let contents = scan::scan_with(input, &file, most, is_new_agent, &mut |bytes| {
+        let contents = scan::scan_with(input, &file, most, as_agent, &mut |bytes| {
             if bytes <= self.bytes { Ok(()) } else { self.keep_room(bytes + bytes / 16 + 16_384) }
         });
         let contents = contents.map_err(explain_full_disk)?;

@@ -71,6 +71,10 @@ pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
                 let body: Box<dyn Read> = match payload {
                     Payload::Result => Box::new(stored::result(&archive)?),
                     Payload::Archive => Box::new(&archive),
+                    Payload::Original if record.envelope.command.is_empty() => {
+                        Box::new(io::empty())
+                    }
+                    Payload::Original => Box::new(journey.open(0, Part::Arrival)?),
                     Payload::Envelope => {
                         Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?))
                     }

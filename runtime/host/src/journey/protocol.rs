@@ -86,6 +86,8 @@ pub enum Payload {
     Result,
     Archive,
     Envelope,
+    /// What went in to a command. Only a host whose final archive has notes knows this word.
+    Original,
 }
 
 /// One pass over all the hosts of a finished journey.

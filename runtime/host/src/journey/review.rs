@@ -3,11 +3,11 @@
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_agent::{Reason, Report};
 use dago_archive::{Entry, stored};
+use dago_wire::archive::Timestamp;
 use dago_wire::frames::{Frame, Kind as Stream, Log};
 use serde_json::json;
 
@@ -115,7 +115,7 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
     let arrival =
         held.record.envelope.command.is_empty().then(|| held.open(Part::Arrival)).transpose()?;
     // The steward has seen names and contents, and not the modes and times that the agent chose.
-    let mtime = UNIX_EPOCH.elapsed()?.as_secs();
+    let mtime = Timestamp::now().coarse();
     let choose = |entry: &Entry| {
         files.contains(&entry.path).then(|| Entry { mode: 0o644, mtime, ..entry.clone() })
     };

@@ -104,7 +104,7 @@ fn take_offer(
     let stored = begun.and_then(|mut arrival| {
         stream::send(&mut output, &Reply::Send).inspect_err(|_| was_cut = true)?;
         let mut archive = IncomingFile::new(&mut input);
-        arrival.store_archive(&mut archive).inspect_err(|_| was_cut = archive.was_cut)?;
+        arrival.store_archive(&mut archive, false).inspect_err(|_| was_cut = archive.was_cut)?;
         let mut log = IncomingFile::new(&mut input);
         arrival.store_output(&mut log).inspect_err(|_| was_cut = log.was_cut).map(|()| arrival)
     });

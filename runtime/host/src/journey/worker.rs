@@ -106,7 +106,10 @@ impl<'a> Worker<'a> {
 
     /// Drops the files that nobody can ask for any more, and the ticket.
     pub fn retire(self) -> Result<()> {
+        let is_command = !self.record.envelope.command.is_empty();
         let unneeded: &[Part] = match self.record.state {
+            // A command's departure has only its changes, so the whole home takes both.
+            State::Ended { kept: Part::Departure, .. } if is_command => &[],
             State::Ended { kept: Part::Departure, .. } => &[Part::Arrival],
             State::Ended { .. } => &[Part::Departure],
             State::Held { .. } => &[],

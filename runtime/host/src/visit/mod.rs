@@ -29,6 +29,7 @@ use dago_jail::{Attachments, Exec, Jail, Machine};
 use dago_rules::mechanisms::{Event, State, names};
 pub use dago_supervisor::Output;
 use dago_supervisor::{Ending, Supervisor, Task};
+use dago_wire::archive::{Note, Timestamp};
 use dago_wire::control::Agent;
 pub use dago_wire::control::Selection;
 use dago_wire::request;
@@ -226,12 +227,17 @@ impl<'a> Visit<'a> {
     pub fn pack(&mut self, selection: Selection, archive: &File) -> Result<Contents> {
         // The tmpfs bounds its pages and its inodes apart, and the scanner counts both.
         let (storage, was_over) = (Size(2 * self.admission.terms.storage.0), self.has_ended);
+        let is_last = was_over && selection != Selection::Result;
         let pipe = self.supervisor.pack(selection)?;
         let watch =
             &mut || self.watch().or_else(|ended| if was_over { Ok(()) } else { Err(ended) });
         // The supervisor ends a PID 1 that holds this up.
-        let contents =
-            read_home(Timed { file: &pipe, patience: Duration::MAX, watch }, archive, storage);
+        let contents = read_home(
+            Timed { file: &pipe, patience: Duration::MAX, watch },
+            archive,
+            storage,
+            is_last,
+        );
         drop(pipe);
         self.supervisor.abandon_pack();
         let done = self.await_done();
@@ -307,12 +313,14 @@ impl<'a> Visit<'a> {
 }
 
 /// Most runs leave nothing that is asked for, and an empty tar needs no reader.
-fn read_home(mut tar: impl Read, archive: &File, storage: Size) -> Result<Contents> {
+fn read_home(mut tar: impl Read, archive: &File, storage: Size, is_last: bool) -> Result<Contents> {
     const EMPTY: [u8; 1024] = [0; 1024];
     let mut head = Vec::new();
     tar.by_ref().take(EMPTY.len() as u64 + 1).read_to_end(&mut head)?;
-    match head == EMPTY {
-        true => Writer::new(archive, storage)?.finish(),
-        false => scan::scan(head.as_slice().chain(tar), archive, storage),
+    if head != EMPTY {
+        return scan::scan(head.as_slice().chain(tar), archive, storage);
     }
+    let mut writer = Writer::new(archive, storage)?;
+    is_last.then(|| writer.note(&Note::Packed(Timestamp::now()))).transpose()?;
+    writer.finish()
 }

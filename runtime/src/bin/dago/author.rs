@@ -11,7 +11,7 @@ use dago::cli::{json, options, print, stdout};
 use dago_agent::signed::Signed;
 use dago_agent::{Envelope, Header, Metadata};
 use dago_archive::source::Source;
-use dago_archive::{Kind, stored};
+use dago_archive::{Kind, check_stays_inside, stored};
 use dago_client::signing::Signing;
 use dago_client::{MAX_ARCHIVE, Sender, temporary_file};
 use dago_common::text::say;
@@ -77,6 +77,7 @@ pub fn pack(
     signing: Option<(Signing, &Sender)>,
 ) -> Result<u8> {
     let archive = packed(source)?;
+    stored::entries(&archive, |entry, _| check_stays_inside(entry))?;
     let state = Metadata::of(&archive)?.manifest.state;
     signing.map(|(signing, sender)| signing.sign_archive(sender, &archive, &state)).transpose()?;
     let is_named = output.is_some();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use dago::cli::options::Results;
+use dago::cli::options::{Copying, Results};
 use dago::cli::printer::Printer;
 use dago::cli::table::{brief, row, table};
 use dago::cli::{json, print};
@@ -26,6 +26,7 @@ pub fn send(packed: &Packed, hosts: &[Destination], arguments: &Arguments) -> Re
     let lines = fan_out.send(packed, hosts, |host| HostPrinter {
         printer: Printer::among_many(host.to_string(), arguments.work.quiet, arguments.json),
         folder: arguments.work.results.out.as_ref().map(|out| out.join(host.to_string())),
+        copying: arguments.work.results.copying,
         files: None,
     });
     let failed: Vec<_> = lines.iter().filter(|line| !line.ok).collect();
@@ -74,6 +75,7 @@ pub fn send(packed: &Packed, hosts: &[Destination], arguments: &Arguments) -> Re
 struct HostPrinter {
     printer: Printer,
     folder: Option<PathBuf>,
+    copying: Copying,
     /// For standard output, standard error and the result.
     files: Option<[File; 3]>,
 }
@@ -81,8 +83,8 @@ struct HostPrinter {
 fn results_in(folder: &Path) -> Results {
     Results {
         out: Some(folder.join("files")),
-        save: None,
         report: Some(folder.join("report.json")),
+        ..Results::default()
     }
 }
 
@@ -127,13 +129,16 @@ impl HostObserver for HostPrinter {
     }
 
     fn deliver(&mut self, finished: &Finished, original: &File) -> Result<()> {
-        if let (Some(folder), Some(archive), Some([_, _, result])) =
-            (&self.folder, finished.archive(), &mut self.files)
+        if let (Some(folder), Some(run), Some([_, _, result])) =
+            (&self.folder, finished.run(Some(original)), &mut self.files)
         {
-            let results = results_in(folder);
-            results.write_report(&finished.report)?;
-            results.write_files(archive, Some(original))?;
+            let results = Results { copying: self.copying, ..results_in(folder) };
+            let mut report = finished.report.clone();
+            let written = results.write_files(run, &mut report.warnings);
+            let say = |words| self.printer.note(&format!("{}: {words}", folder.display()));
+            report.warnings.iter().for_each(say);
             io::copy(&mut finished.result()?, result)?;
+            results.write_report(&report).and(written)?;
         }
         dago_wire::stream::in_pieces(finished.result()?, |piece| {
             self.printer.output(Kind::Stdout, piece)

@@ -347,22 +347,30 @@ fn wait(
     signals::catch_interrupts();
     let mut printer =
         if quiet || status.is_command { Printer::plain(true) } else { Printer::labelled() };
-    let end = sender.wait(&journeys, &id, &mut printer, results.wants_files())?;
-    printer.deliver(&end, results, None)?;
+    let mut end = sender.wait(&journeys, &id, &mut printer, results.wants_files())?;
+    if results.wants_whole_home() {
+        end = journeys.with_original(end, &mut printer)?;
+    }
+    printer.deliver(&end, results, None, quiet)?;
     Ok(show::ending(&end, quiet))
 }
 
 fn fetch((journeys, id): (Journeys, String), mut results: Results) -> Result<u8> {
     results.prepare()?;
-    let end = journeys.fetch(&id, &mut Printer::plain(true))?;
-    results.write_report(&end.report)?;
+    let printer = &mut Printer::plain(true);
+    let mut end = journeys.fetch(&id, printer)?;
+    if results.out.is_none() || results.wants_whole_home() {
+        end = journeys.with_original(end, printer)?;
+    }
     if !results.wants_files() {
         if !io::stdout().is_terminal() && !results.report.as_deref().is_some_and(stdout::is_meant) {
-            return print_archive(&end).map(|()| 0);
+            return results.write_report(&end.report).and(print_archive(&end)).map(|()| 0);
         }
         let file = format!("{}.tar", end.status.id.as_ref().map_or(&*id, |id| id.as_str()));
         say(format_args!("writing {file}"));
         results.save = Some(file.into());
     }
-    end.archive().iter().try_for_each(|archive| results.write_files(archive, None)).map(|()| 0)
+    let mut report = end.report.clone();
+    let written = results.show_files(end.run(None), &mut report, false);
+    results.write_report(&report).and(written).map(|()| 0)
 }

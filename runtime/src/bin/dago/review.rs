@@ -4,8 +4,10 @@ use std::io::Read;
 use std::path::{Component, PathBuf};
 
 use anyhow::Result;
+use dago::cli::options::{Copying, Results};
 use dago::cli::table::{brief, row, table};
 use dago::cli::{json, print};
+use dago_archive::returned::Run;
 use dago_archive::stored;
 use dago_common::text::{printable, say};
 use dago_common::units::Size;
@@ -24,6 +26,8 @@ pub struct Review {
     /// Copy the files that the agent made or changed into this folder
     #[arg(long, value_name = "DIR", requires = "id")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    copying: Copying,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -79,7 +83,7 @@ fn rows(all: &[Held]) -> String {
     )
 }
 
-pub fn review(Review { id, out, json: as_json }: Review, host: &Host) -> Result<u8> {
+pub fn review(Review { id, out, copying, json: as_json }: Review, host: &Host) -> Result<u8> {
     let Some(id) = id else {
         let all = Held::all(host)?;
         print(if as_json {
@@ -91,10 +95,11 @@ pub fn review(Review { id, out, json: as_json }: Review, host: &Host) -> Result<
     };
     let held = Held::find(host, &id)?;
     let (archive, files) = (held.open(Part::Departure)?, held.files()?);
-    if let Some(folder) = out {
-        std::fs::create_dir_all(&folder)?;
-        stored::extract_changes(&archive, Some(&held.open(Part::Arrival)?), &folder)?;
-    }
+    let (arrival, is_command) =
+        (held.open(Part::Arrival)?, !held.record.envelope.command.is_empty());
+    let run = Run { returned: &archive, original: Some(&arrival), is_command, has_moved: false };
+    let results = Results { out, copying, ..Results::default() };
+    results.show_files(Some(run), &mut held.report.clone(), false)?;
     let (mut result, [output, errors]) = (Vec::new(), held.output()?);
     let whole = stored::result(&archive)?;
     if whole.limit() > SHOWN {

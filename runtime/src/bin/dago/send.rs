@@ -114,7 +114,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
             false => Printer::plain(work.quiet),
         };
         let end = packed.bootstrap(program, &host, &mut printer).inspect_err(refused)?;
-        printer.deliver(&end, &work.results, Some(&packed.archive()?))?;
+        printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
         return Ok(show::ending(&end, work.quiet));
     }
     let mut progress = Progress::new(work.quiet);
@@ -132,7 +132,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     };
     printer.note(&format!("journey {id}"));
     let end = packed.wait(&host, &id, &mut printer)?;
-    printer.deliver(&end, &work.results, Some(&packed.archive()?))?;
+    printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
     let status = show::ending(&end, work.quiet);
     if arguments.rm {
         packed.remove(&host, &id)?;

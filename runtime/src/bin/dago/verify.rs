@@ -6,12 +6,17 @@ use anyhow::Result;
 use dago::cli::table::{row, table};
 use dago::cli::{json, options, print};
 use dago_agent::verdict::Verdict;
+use dago_archive::stored;
 use dago_client::verify::Verification;
 use dago_common::text::say;
 
 pub fn show(verification: &Verification, save: Option<&Path>, as_json: bool) -> Result<u8> {
     let Verification { finished, envelope, findings, key_list } = verification;
-    finished.archive().zip(save).map(|(archive, path)| options::save(archive, path)).transpose()?;
+    if let Some((archive, path)) = finished.archive().zip(save) {
+        // This drops the notes, which no signature covers.
+        stored::rewrite(archive, |_| true, &[])?;
+        options::save(archive, path)?;
+    }
     let worst = verification.worst();
     let (verdict, signer) = (worst.map_or(Verdict::Verified, |one| one.verdict), envelope.signer());
     let word = |verdict: Verdict| format!("{verdict:?}").to_lowercase();
