@@ -102,3 +102,16 @@ fn a_name_is_never_a_path_and_host_is_taken() {
     lab.dago(&["image", "import", "busybox.tar", "--name", "host"]).refuses("the host's own");
     lab.dago(&["image", "remove", "host"]).refuses("the host's own");
 }
+
+#[test]
+fn a_damaged_record_is_named_and_its_image_can_be_removed() {
+    let lab = Lab::new();
+    busybox(&lab, "sender");
+    let path = lab.write("sender/images/busybox/image.json", [0; 100]).display().to_string();
+    inside(&lab, "busybox", ":").refuses(&format!("{path} is damaged"));
+    assert_eq!(
+        lab.dago(&["doctor", "--json"]).findings().get("storage", "failed")["subject"],
+        path
+    );
+    lab.dago(&["image", "remove", "busybox"]).ok();
+}

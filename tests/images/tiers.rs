@@ -1,6 +1,6 @@
 //! Which images an agent may ask a host for.
 
-use dago_tests::{Lab, Ran};
+use dago_tests::{Gate, Lab, Ran};
 
 use crate::fixtures::*;
 
@@ -36,4 +36,22 @@ fn a_tier_with_an_image_of_its_own_does_not_grant_host() {
     send(&lab, "image = 'host'").refuses("the image \"host\", which is not granted");
     penne.configure("", "image = 'busybox'\nimages = ['host']");
     send(&lab, "image = 'host'").ok().says("in host");
+}
+
+#[test]
+fn a_queued_agent_holds_its_image() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let tier = format!("images = ['*']\n{}", gate.tier());
+    let penne = lab.build_host("penne").settings("max_agents = 1").tier(&tier).start();
+    busybox(&lab, "penne");
+    penne.dago(&["image", "import", "busybox.tar", "--name", "other"]).ok();
+    penne.submit(&gate.wait());
+    let send = ["send", "--detach", "penne", "--image", "busybox", "--", "ls", "/bin/busybox"];
+    let id = lab.dago(&send).line();
+    penne.dago(&["image", "remove", "busybox"]).refuses(&id);
+    penne.dago(&["image", "import", "busybox.tar"]).refuses(&id);
+    penne.dago(&["image", "remove", "other"]).ok();
+    gate.open();
+    lab.dago(&["wait", &id]).ok().prints("/bin/busybox\n");
+    dago_tests::until("it was free", || penne.dago(&["image", "remove", "busybox"]).status == 0);
 }

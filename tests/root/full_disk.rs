@@ -1,6 +1,6 @@
-//! A host whose disk fills up.
+//! A host whose disk fills up, or turns read-only.
 
-use dago_tests::{Gate, Lab};
+use dago_tests::{Gate, Lab, until};
 
 use crate::Machine;
 
@@ -25,4 +25,59 @@ fn a_full_disk_refuses_arrivals_and_loses_nothing_that_was_accepted() {
     host.ssh(&format!("wait {running}")).ok().prints(&numbers);
     host.ssh(&format!("wait {queued}")).ok().prints("had waited\n");
     host.feed("run", lab.agent("late", "true")).ok();
+}
+
+#[test]
+fn go_wait_waits_for_room_on_the_disk_that_it_leaves() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    lab.folder("a/spool");
+    let machine = Machine::with(&lab, "mount -t tmpfs -o size=40m,mode=777 none a/spool");
+    let (a, _b) = (machine.host("a").tier(&gate.tier()).start(), lab.host("b", ""));
+    let leave = |talk: &str| {
+        let wait = gate.wait();
+        format!(
+            "[ $DAGO_HOP = 1 ] || {{ {wait}; {talk}; go b || go --wait 1h b; }}; result $DAGO_HOST"
+        )
+    };
+    // One has no room for its archive, and the other none even for its output.
+    let ids = [a.submit(&leave(":")), a.submit(&leave("seq 2000 >&2"))];
+    gate.await_callers(2);
+    machine.bash("head -c 50M /dev/zero >a/spool/filler").fails();
+    gate.open();
+    until("each had asked twice", || {
+        lab.read("a/audit/audit.log").matches(r#""event":"request""#).count() >= 4
+    });
+    let found = a.dago(&["doctor", "--json"]).findings();
+    assert_eq!(found.get("storage", "failed")["cause"], "disk_full");
+
+    machine.bash("rm a/spool/filler").ok();
+    for id in ids {
+        a.ssh(&format!("wait {id}")).ok().prints("b\n");
+    }
+}
+
+#[test]
+fn a_read_only_disk_is_named_and_a_parked_agent_waits_for_it() {
+    let lab = Lab::new();
+    lab.folder("b/spool");
+    let machine = Machine::with(&lab, "mount -t tmpfs -o mode=777 none b/spool");
+    let (a, b) = (lab.host("a", ""), machine.host("b").start());
+    let done = b.submit("result made");
+    b.ssh(&format!("wait {done}")).ok();
+    until("it was read-only", || machine.as_root("mount -o remount,ro b/spool").status == 0);
+
+    assert_eq!(
+        b.dago(&["doctor", "--json"]).findings().get("storage", "failed")["cause"],
+        "read_only"
+    );
+    b.ssh(&format!("wait {done}")).ok().prints("made\n");
+    let agent = lab.agent("agent", "[ $DAGO_HOP = 1 ] || go --wait 1h b");
+    let [kill, rm] = ["kill", "rm"].map(|verb| b.ssh(&format!("{verb} {done}")));
+    for refused in [b.feed("submit", &agent), kill, rm, b.dago(&["host", "recover"])] {
+        refused.refuses(&lab.at("b/spool/")).says("mounted writable");
+    }
+    let id = a.feed("submit", &agent).line();
+    a.await_state(&id, "parked");
+    machine.as_root("mount -o remount,rw b/spool").ok();
+    a.ssh(&format!("wait {id}")).ok();
 }

@@ -14,8 +14,7 @@ fn a_sound_host_has_each_protection_reported_and_no_trace_left() {
     let host = lab.host("a", &format!("shares = ['{}']", lab.at("data")));
     let (files, found) = (lab.bash("ls a").line(), doctor(&lab, &host));
     assert_eq!(found.causes("failed"), [""; 0]);
-    let checks =
-        "config sshd shell jail namespaces privileges seccomp network subuid linger share tier";
+    let checks = "config storage sshd shell jail namespaces privileges seccomp network subuid linger share tier";
     for check in checks.split(' ') {
         found.get(check, "ok");
     }

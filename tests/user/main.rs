@@ -5,6 +5,7 @@ mod bad_archives;
 mod bootstrap;
 mod commands;
 mod crashes;
+mod damage;
 mod delivery;
 mod ending;
 mod examples;

@@ -153,17 +153,6 @@ fn an_upload_is_refused_as_soon_as_it_passes_a_bound() {
 }
 
 #[test]
-fn an_unreadable_record_hides_no_other_and_recovery_reports_it() {
-    let lab = Lab::new();
-    let host = lab.host("a", "");
-    let [spoilt, whole] = [(); 2].map(|()| host.submit("true"));
-    until("both retired", || host.spool("tickets").is_empty());
-    lab.write(&format!("a/spool/journeys/{spoilt}/0.json"), "");
-    host.ssh("ls").ok().says(&whole).never_says(&spoilt);
-    lab.dago(&["--home", "a", "host", "recover"]).exits(1).says(&spoilt);
-}
-
-#[test]
 fn a_visit_whose_pid_1_is_killed_from_outside_runs_again() {
     let (lab, gate) = (Lab::new(), Gate::new());
     let host = lab.host("a", &gate.tier());

@@ -56,7 +56,13 @@ impl Finished {
 
     /// Opens sealed results with the key of `home`, which must be that of whoever will see them.
     pub fn unsealed(mut self, home: &Home, observer: &dyn Observer) -> Result<Self> {
-        self.opened = unseal(self.result()?, home, observer)?.map(|unsealed| unsealed.text);
+        // With a damaged key, what is not sealed can still be shown.
+        let unsealed = unseal(self.result()?, home, observer).or_else(|error| {
+            let damage: dago_common::disk::Damaged = error.downcast()?;
+            observer.warn(&format!("sealed parts stay closed: {damage}"));
+            anyhow::Ok(None)
+        })?;
+        self.opened = unsealed.map(|unsealed| unsealed.text);
         Ok(self)
     }
 

@@ -135,10 +135,14 @@ impl Journeys {
     pub fn fetch(&self, id: &str, observer: &mut dyn Observer) -> Result<Finished> {
         let mut query =
             Query { id: id.to_owned(), fetch: Some(Payload::Archive), ..Query::default() };
-        self.collect(&mut query, observer)?.or_else(|status| match status.state {
-            Phase::Unreachable => bail!(status.detail.unwrap_or_default()),
+        let status = match self.collect(&mut query, observer)? {
+            Ok(finished) if finished.archive().is_some() => return Ok(finished),
+            Ok(Finished { status, .. }) | Err(status) => status,
+        };
+        match status.state {
+            Phase::Unreachable | Phase::Ended => bail!(status.detail.unwrap_or_default()),
             _ => bail!("the journey has not ended yet; `wait` for it first"),
-        })
+        }
     }
 
     /// Adds what went in to a command, since its final archive has only the changes.
@@ -172,7 +176,10 @@ impl Journeys {
         let status = failure.map_or(status, |failure| Err(failure.into()))?;
         let Some(report) = status.report.clone() else { return Ok(Err(status)) };
         observer.end_of_output()?;
-        let is_archive = matches!(query.fetch, Some(Payload::Archive | Payload::Original));
+        // A host sends no archive that is damaged, and its report says so.
+        let is_lost = payload.stream_position()? == 0 && report.exit_status != 0;
+        let is_archive =
+            matches!(query.fetch, Some(Payload::Archive | Payload::Original)) && !is_lost;
         if is_archive {
             payload.rewind()?;
             payload = scanned(payload)?;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use dago_agent::Id;
 use dago_agent::trail::Extent;
+use dago_common::disk::Damaged;
 use dago_common::parallel;
+use dago_common::units::Time;
 use dago_host::journey::Caller;
 use dago_host::journey::protocol::{self, Phase, Status};
 use dago_host::{Home, Host};
@@ -54,7 +56,9 @@ impl Sender {
         with_files: bool,
     ) -> Result<Finished> {
         let finished = journeys.follow(id, observer, with_files)?;
-        if let Some(mut record) = self.sent().load(id)?.filter(|_| !finished.status.is_command) {
+        let record = self.sent().load(id).inspect_err(|why| observer.warn(&format!("{why:#}")));
+        let record = record.unwrap_or_default();
+        if let Some(mut record) = record.filter(|_| !finished.status.is_command) {
             let result = Extent::of_result(finished.result()?)?;
             if !record.shown.contains(&result) {
                 record.shown.push(result);
@@ -69,6 +73,17 @@ impl Sender {
         journeys.remove(id)?;
         id.parse().iter().for_each(|id| self.sent().forget(id));
         Ok(())
+    }
+
+    /// Forgets the one journey whose ID starts with `prefix`, if its record here is damaged.
+    pub fn forget_damaged(&self, prefix: &str) -> Result<Option<Id>> {
+        Ok(match &self.sent().starting_with(prefix)?[..] {
+            [(id, Err(why))] if why.is::<Damaged>() && !prefix.trim().is_empty() => {
+                self.sent().forget(id);
+                Some(id.clone())
+            }
+            _ => None,
+        })
     }
 
     fn client_for(&self, ssh_config: &Option<PathBuf>) -> Client {
@@ -97,6 +112,7 @@ impl Sender {
         let child = prefix.parse().ok().filter(Id::is_child);
         match &self.sent().starting_with(child.as_ref().map_or(prefix, Id::family))?[..] {
             [(id, record)] if !prefix.trim().is_empty() => {
+                let record = record.as_ref().map_err(|why| anyhow!("{why:#}"))?;
                 return Ok((
                     Journeys::Remote(self.client_for(&record.ssh_config), record.origin.clone()),
                     child.as_ref().unwrap_or(id).to_string(),
@@ -118,7 +134,21 @@ impl Sender {
     /// The journeys in our own spool and at every host that we have sent to, newest first.
     pub fn list(&self, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
         let mut by_host: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut unreadable = Vec::new();
         for (id, record) in self.sent().starting_with(prefix)? {
+            let Ok(record) = record.inspect_err(|why| {
+                let (id, why) = (Some(id.clone()), format!("{why:#}"));
+                unreadable.push(Status::bare(
+                    id,
+                    "-".into(),
+                    Phase::Unreachable,
+                    "-",
+                    Time::now(),
+                    why,
+                ))
+            }) else {
+                continue;
+            };
             by_host
                 .entry((record.origin.clone(), record.ssh_config.clone()))
                 .or_default()
@@ -133,6 +163,7 @@ impl Sender {
         if let Some(host) = self.own_host()? {
             listings.push(Journeys::own(host).list(prefix, all)?);
         }
+        listings.push((unreadable, 0));
         let more = listings.iter().map(|(_, more)| more).sum();
         let mut journeys: Vec<Status> =
             listings.into_iter().flat_map(|(journeys, _)| journeys).collect();

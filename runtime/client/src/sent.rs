@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use dago_agent::Id;
 use dago_agent::trail::Extent;
-use dago_common::disk;
+use dago_common::disk::{self, Damaged};
 use dago_common::units::Time;
 use dago_transport::Destination;
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,8 @@ impl SentFolder {
     }
 
     pub fn load(&self, id: &Id) -> Result<Option<Sent>> {
-        disk::load(&self.path(id))
+        let fix = "add --host HOST to ask about the journey, or forget it with `dago rm ID`";
+        disk::load(&self.path(id)).map_err(Damaged::mended_by(fix))
     }
 
     pub fn store(&self, id: &Id, record: &Sent) -> Result<()> {
@@ -42,11 +43,11 @@ impl SentFolder {
         let _ = std::fs::remove_file(self.path(id));
     }
 
-    pub fn starting_with(&self, prefix: &str) -> Result<Vec<(Id, Sent)>> {
+    pub fn starting_with(&self, prefix: &str) -> Result<Vec<(Id, Result<Sent>)>> {
         let (prefix, mut records) = (prefix.trim().to_ascii_lowercase(), Vec::new());
         for name in disk::names(&self.0)?.iter().filter(|name| name.starts_with(&prefix)) {
             if let Some(id) = name.strip_suffix(".json").and_then(|id| id.parse().ok()) {
-                records.extend(self.load(&id)?.map(|record| (id, record)));
+                records.extend(self.load(&id).transpose().map(|record| (id, record)));
             }
         }
         Ok(records)

@@ -1,12 +1,13 @@
 //! Files that are replaced at one stroke, and that carry a format version.
 
+use std::fmt;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -32,18 +33,61 @@ pub fn version_of(json: &[u8]) -> serde_json::Result<u32> {
     }
 }
 
+/// A stored file that is no longer as it was written.
+#[derive(Debug)]
+pub struct Damaged {
+    pub path: PathBuf,
+    pub why: String,
+    pub fix: &'static str,
+}
+
+impl Damaged {
+    /// Gives an error that is damage another `fix`.
+    pub fn mended_by(fix: &'static str) -> impl Fn(Error) -> Error {
+        move |error| {
+            error.downcast().map_or_else(|other| other, |found| Self { fix, ..found }.into())
+        }
+    }
+}
+
+impl std::error::Error for Damaged {}
+
+impl fmt::Display for Damaged {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} is damaged ({}); {}", self.path.display(), self.why, self.fix)
+    }
+}
+
 /// `None` if there is no such file.
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let read = || -> Result<Option<T>> {
-        let bytes = match fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            bytes => bytes?,
-        };
-        let version = version_of(&bytes)?;
-        ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
-        Ok(serde_json::from_slice(&bytes)?)
+    let read = fs::read(path).map(Some).or_else(ignore_absence);
+    let Some(bytes) = read.map_err(|error| unreadable(path, error))? else { return Ok(None) };
+    let damaged = |why: serde_json::Error| Damaged {
+        path: path.to_owned(),
+        why: format!("{:.200}", why.to_string()),
+        fix: "restore it from a backup, or remove it",
     };
-    read().with_context(|| format!("can't read {}", path.display()))
+    let (version, shown) = (version_of(&bytes).map_err(damaged)?, path.display());
+    ensure!(
+        version <= VERSION,
+        "{shown} has format {version}, from a later DAGO; upgrade this one"
+    );
+    Ok(Some(serde_json::from_slice(&bytes).map_err(damaged)?))
+}
+
+pub fn unreadable(path: &Path, error: io::Error) -> Error {
+    Error::new(error).context(format!("can't read {}", path.display()))
+}
+
+/// Names `path` in the error of a change to it.
+pub fn writing<T>(path: &Path, outcome: io::Result<T>) -> Result<T> {
+    let advise = |error: io::Error| match error.kind() {
+        kind @ ErrorKind::ReadOnlyFilesystem => {
+            io::Error::new(kind, "its file system is read-only; have it mounted writable again")
+        }
+        _ => error,
+    };
+    outcome.map_err(advise).with_context(|| format!("can't write {}", path.display()))
 }
 
 /// Replaces the file at one stroke, and returns once that is on disk. One writer at a time.
@@ -59,8 +103,7 @@ pub fn replace(path: &Path, body: &impl Serialize) -> Result<()> {
 /// [`store`] for bytes as they are.
 pub fn store_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     write(path, bytes, File::sync_all)?;
-    path.parent().map(sync).transpose()?;
-    Ok(())
+    writing(path, path.parent().map_or(Ok(()), sync))
 }
 
 fn write(path: &Path, bytes: &[u8], settle: fn(&File) -> io::Result<()>) -> Result<()> {
@@ -71,9 +114,7 @@ fn write(path: &Path, bytes: &[u8], settle: fn(&File) -> io::Result<()>) -> Resu
         settle(&file)?;
         fs::rename(&new, path)
     };
-    write()
-        .inspect_err(|_| drop(remove(&new)))
-        .with_context(|| format!("can't write {}", path.display()))
+    writing(path, write().inspect_err(|_| drop(remove(&new))))
 }
 
 pub fn make_private_folder(path: &Path) -> io::Result<()> {

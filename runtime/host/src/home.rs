@@ -66,7 +66,9 @@ impl Home {
     }
 
     pub fn images(&self) -> Store {
-        Store(self.state.join("images"))
+        let home = self.clone();
+        let guard = move |name: &_| crate::journey::dispatch::require_unwanted(&home, name);
+        Store(self.state.join("images"), Box::new(guard))
     }
 
     pub fn keys(&self) -> PathBuf {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_common::disk::make_private_folder;
+use dago_common::disk::{Damaged, make_private_folder};
 use dago_common::grants::ImageName;
 use rustix::fs::{CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,10 @@ pub struct Image {
     _lock: File,
 }
 
-pub struct Store(pub PathBuf);
+/// Fails if an image has to stay although no jail has it now.
+pub type Guard = Box<dyn Fn(&ImageName) -> Result<()> + Send + Sync>;
+
+pub struct Store(pub PathBuf, pub Guard);
 
 impl Store {
     fn folder(&self, name: &ImageName) -> PathBuf {
@@ -78,9 +81,12 @@ impl Store {
             )
         })?;
         let folder = self.folder(name);
-        let record = read_record(&folder.join(RECORD)).with_context(|| {
-            format!("can't use the image \"{name}\"; remove it and add it again")
-        })?;
+        let record =
+            read_record(&folder.join(RECORD)).map_err(|error| match error.is::<Damaged>() {
+                true => error,
+                false => error
+                    .context(format!("can't use the image \"{name}\"; remove it and add it again")),
+            })?;
         Ok(Image { name: name.clone(), root: folder.join(ROOT), record, _lock: lock })
     }
 
@@ -110,7 +116,7 @@ impl Store {
             Err(TryLockError::WouldBlock) => {
                 bail!("the image \"{name}\" is in use; try again when its agents have ended")
             }
-            locked => Ok(locked?),
+            locked => locked.map_err(Into::into).and_then(|()| self.1(name)),
         })
     }
 
@@ -158,7 +164,10 @@ impl Store {
 }
 
 fn read_record(path: &Path) -> Result<Record> {
-    let record: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
+    let fix = "remove the image, and add it again";
+    let damaged = |why: serde_json::Error| Damaged { path: path.into(), why: why.to_string(), fix };
+    let bytes = fs::read(path).map_err(|error| dago_common::disk::unreadable(path, error))?;
+    let record: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
     let format = &record["format"];
     ensure!(format == FORMAT, "it is stored in format {format}, and this DAGO reads {FORMAT}");
     Ok(serde_json::from_value(record)?)

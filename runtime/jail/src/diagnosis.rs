@@ -29,6 +29,9 @@ pub enum Cause {
     SshdSettings,
     NoSshd,
     Draining,
+    Damaged,
+    ReadOnly,
+    DiskFull,
     NotChecked,
     /// The words tell it.
     Unclassified,

@@ -370,6 +370,7 @@ impl Loop {
             State::Running | State::Freezing { .. } => {
                 self.enter(State::Freezing { for_caller: true })
             }
+            State::Frozen => self.events.push(Event::Done(Ok(()))),
             _ => self.events.push(Event::Done(Err(anyhow!("the visit was ended")))),
         }
     }

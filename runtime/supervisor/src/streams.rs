@@ -157,7 +157,7 @@ impl Streams {
 
     pub(crate) fn require_stored(&self) -> Result<()> {
         let is_stored = self.pending.is_empty() || matches!(self.output, Output::Direct { .. });
-        ensure!(is_stored, "the host's disk is full");
+        ensure!(is_stored, io::Error::new(ErrorKind::StorageFull, "the host's disk is full"));
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Taking an agent in: room is kept for it, it is checked and stored, and then it is accepted.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -7,8 +8,9 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, bail, ensure};
 use dago_agent::{Envelope, Id, Key, Metadata};
 use dago_archive::scan;
-use dago_common::disk;
+use dago_common::disk::{self, Damaged};
 use dago_common::units::{Size, Time};
+use dago_image::Image;
 use dago_wire::frames::{Log, MAX_LOG};
 
 use super::settlement::{History, Settled};
@@ -16,10 +18,12 @@ use super::{dispatch, drain, removal};
 use crate::Host;
 use crate::admission::{Received, Submitter};
 use crate::audit::Kind;
-use crate::spool::{BLOCK, KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket};
+use crate::spool::{
+    BLOCK, Checksum, KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket,
+};
 
 /// What must stay free on the disk, so that accepted agents can finish.
-const DISK_RESERVE: u64 = 16 << 20;
+pub(crate) const DISK_RESERVE: u64 = 16 << 20;
 
 /// A refusal for want of room, which may pass.
 #[derive(Debug)]
@@ -58,6 +62,9 @@ pub struct Arrival<'a> {
     bytes: u64,
     /// What its record and its folder take besides.
     overhead: u64,
+    checksums: BTreeMap<Part, Checksum>,
+    /// Kept in the store by this, until the record does that.
+    image: Option<Image>,
     ticket: Option<Ticket>,
 }
 
@@ -115,6 +122,8 @@ impl<'a> Arrival<'a> {
             host,
             bytes,
             overhead: ticket.label.bytes - bytes,
+            checksums: BTreeMap::new(),
+            image: None,
             envelope,
             sender,
             metadata: Metadata::default(),
@@ -127,7 +136,7 @@ impl<'a> Arrival<'a> {
 
     fn create(&self, part: Part) -> Result<File> {
         let path = self.ticket.as_ref().context("no ticket")?.incoming(part);
-        Ok(File::options().read(true).write(true).create_new(true).open(path)?)
+        disk::writing(&path, File::options().read(true).write(true).create_new(true).open(&path))
     }
 
     /// `as_agent` is for a tar as a person packed it, and not one that DAGO has written.
@@ -141,8 +150,10 @@ impl<'a> Arrival<'a> {
         let contents = contents.map_err(explain_full_disk)?;
         dago_sys::start_writing_out(&file);
         let had_header = self.envelope.header.is_some();
-        Received { metadata: self.metadata, came_whole: self.came_whole, .. } =
+        let Received { metadata, came_whole, admission } =
             submitter.receive(host, &mut self.envelope, &file, &contents)?;
+        (self.metadata, self.came_whole, self.image) = (metadata, came_whole, admission.image);
+        self.checksums.insert(Part::Arrival, Checksum::of(&file)?);
         if self.envelope.header.is_some() != had_header {
             self.overhead = overhead(&self.envelope)?;
         }
@@ -170,6 +181,7 @@ impl<'a> Arrival<'a> {
             "the journey's output is longer than announced, or over {}",
             Size(MAX_LOG)
         );
+        self.checksums.insert(Part::Output, Checksum::of(&file)?);
         if length > 0 {
             file.sync_all()?;
         }
@@ -180,7 +192,7 @@ impl<'a> Arrival<'a> {
 
         let bytes = length + fs::metadata(ticket.incoming(Part::Arrival))?.len();
         self.keep_room(bytes)?;
-        Ok(self.ticket.as_ref().context("no ticket")?.sync()?)
+        self.ticket.as_ref().context("no ticket")?.sync()
     }
 
     /// Changes the room that is kept for it, if the bounds and the disk allow.
@@ -193,7 +205,7 @@ impl<'a> Arrival<'a> {
         let more = room.saturating_sub(ticket.label.bytes);
         ensure!(more == 0 || spool.free_bytes()? >= more + DISK_RESERVE, full_disk());
         self.bytes = bytes;
-        Ok(ticket.relabel(&lock, Stage::Incoming, room)?)
+        ticket.relabel(&lock, Stage::Incoming, room)
     }
 
     /// The point of no return. Answers "have" or "never".
@@ -209,7 +221,12 @@ impl<'a> Arrival<'a> {
         let ticket = self.ticket.take().context("no ticket")?;
         let (stamp, bytes) = (ticket.label.stamp, self.bytes);
         let mut record = Record::new(self.envelope.clone(), self.metadata.clone(), stamp);
-        if let Some(earlier) = journey.latest_as::<KnownPeers>()? {
+        record.checksums = std::mem::take(&mut self.checksums);
+        let earlier = match journey.latest_as::<KnownPeers>() {
+            Err(error) if error.is::<Damaged>() => Some(KnownPeers::default()),
+            read => read?,
+        };
+        if let Some(earlier) = earlier {
             (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
             dispatch::uncharge(host, &lock, &ticket.label)?;
         }
@@ -217,12 +234,14 @@ impl<'a> Arrival<'a> {
         record.peers.insert(self.sender.to_string());
         journey.create()?;
         for part in [Part::Arrival, Part::Output] {
-            fs::rename(ticket.incoming(part), journey.path(hop, part))?;
+            let path = journey.path(hop, part);
+            disk::writing(&path, fs::rename(ticket.incoming(part), &path))?;
         }
         if dispatch::enqueue(host, &lock, ticket) {
             record.begin_attempt();
         }
         journey.save(&record)?;
+        journey.note_keys(&record);
         let detail = serde_json::json!({"name": record.name(), "owner": record.envelope.owner, "bytes": bytes});
         host.audit(&record.envelope, record.sender).record(Kind::Arrival, detail);
         Ok(Settled::Have { host_id: host.spool.host_id()?.clone() })

@@ -56,6 +56,7 @@ impl Session<'_, '_> {
             children: Vec::new(),
             children_left: share,
             sent_to: Default::default(),
+            checksums: Default::default(),
             ..self.record.clone()
         };
         conclusion::note_permissions(self.visit, &mut child);
@@ -74,6 +75,7 @@ impl Session<'_, '_> {
             birth: Some(birth),
         };
         trail::sign_entry(self.host, &mut child, end)?;
+        let patience = wait.map(|wait| Time(Time::now().0 + wait.0));
         let wait = wait.unwrap_or(USUAL_WAIT).0.min(self.host.config.spool.max_wait.0);
         child.state = State::Parked {
             to: to.to_string(),
@@ -84,17 +86,19 @@ impl Session<'_, '_> {
         let (journey, hop) = (host.spool.journey(&id), child.envelope.hop);
         // If it is here, an earlier attempt at this visit has sent it.
         if journey.hops()?.is_empty() && !host.spool.is_spent(&id) {
-            let ticket = arrival::reserve(host, &child.envelope, archive.metadata()?.len())?;
+            let bytes = archive.metadata()?.len();
+            let ticket =
+                self.with_room(patience, |_| arrival::reserve(host, &child.envelope, bytes))?;
             child.ticket = ticket.label.stamp;
             ticket.sync()?;
             journey.create()?;
-            journey.open_to_write(hop, Part::Output)?;
             let mut stored = journey.open_to_write(hop, Part::Departure)?;
             stored.set_len(0)?;
             archive.rewind()?;
             io::copy(&mut archive, &mut stored)?;
-            stored.sync_all()?;
+            journey.commit_parts(&mut child, &[Part::Departure, Part::Output])?;
             journey.save(&child)?;
+            journey.note_keys(&child);
         }
         let _ = dispatch::resume(host);
         self.count(id.clone(), share);

@@ -1,9 +1,10 @@
 //! Getting an agent that has left the jail to its next host.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use dago_common::disk::{Damaged, in_memory};
 use dago_common::units::Time;
 use dago_common::wait::until_interrupted;
 use dago_transport::{Destination, Fault, Link};
@@ -43,7 +44,7 @@ impl Worker<'_> {
     /// Offers a parked or departing agent to `to`, until it is neither.
     pub(super) fn hand_over(&mut self, to: &Destination) -> Result<()> {
         let (mut pauses, mark) = (Backoff::up_to(LONGEST_PAUSE), self.journey.kill_mark());
-        let mut knows_of_kill = false;
+        let (mut knows_of_kill, mut checked, mut is_whole) = (false, None, true);
         while self.standing().is_some() {
             let _ = pauses.wait(&mut || match self.standing() {
                 Some(Standing::Parked { is_overdue: true, .. }) => {
@@ -53,10 +54,39 @@ impl Worker<'_> {
                 _ => Ok(()),
             });
             knows_of_kill = mark.exists();
-            let heard = self.offer(to)?;
+            let stamps = Some(self.stamps());
+            if std::mem::replace(&mut checked, stamps.clone()) != stamps {
+                is_whole = self.damage()?.is_none();
+            }
+            if !is_whole && matches!(self.record.state, State::Parked { .. }) {
+                return self.give_up("its files were damaged".into());
+            }
+            let heard = self.offer(to, is_whole)?;
             self.act(to, heard)?;
         }
         Ok(())
+    }
+
+    /// Tells cheaply whether the files have been touched.
+    fn stamps(&self) -> Vec<Option<(u64, SystemTime)>> {
+        let stamp = |part| {
+            let file = self.journey.path(self.record.envelope.hop, part).metadata().ok()?;
+            Some((file.len(), file.modified().ok()?))
+        };
+        self.record.parts().into_iter().map(stamp).collect()
+    }
+
+    fn damage(&self) -> Result<Option<Damaged>> {
+        let check = |part| self.journey.open_whole(&self.record, part).err();
+        self.record.parts().into_iter().find_map(check).map(anyhow::Error::downcast).transpose()
+    }
+
+    /// Damage goes before `why`, since that may only be the other host's word for it.
+    fn give_up(&mut self, why: String) -> Result<()> {
+        match self.damage()? {
+            Some(damage) => self.fail(damage),
+            None => self.fail(why),
+        }
     }
 
     fn standing(&self) -> Option<Standing> {
@@ -84,10 +114,11 @@ impl Worker<'_> {
         }
     }
 
-    fn offer(&self, to: &Destination) -> Result<Result<Offered<Link>, Fault>> {
+    /// Damaged files are offered as empty ones, to which the answer is "have" or "never".
+    fn offer(&self, to: &Destination, is_whole: bool) -> Result<Result<Offered<Link>, Fault>> {
         let (envelope, hop) = (&self.record.envelope.onward(), self.record.envelope.hop);
-        let (archive, output) =
-            (&self.journey.open(hop, Part::Departure)?, self.journey.open(hop, Part::Output)?);
+        let open = |part| if is_whole { self.journey.open(hop, part) } else { Ok(in_memory()?) };
+        let (archive, output) = (&open(Part::Departure)?, open(Part::Output)?);
         let committed = match &self.record.state {
             State::Departing { host_id, since, .. } => Some((&**host_id, *since)),
             _ => None,
@@ -113,7 +144,7 @@ impl Worker<'_> {
                 return Ok(());
             }
             Step::Wait(why) => return self.note_cause(why),
-            Step::Keep(why) => return self.fail(why),
+            Step::Keep(why) => return self.give_up(why),
             Step::Kill => return self.kill(),
             Step::Abandon(why) => return self.abandon(to, &why),
         };
@@ -127,7 +158,9 @@ impl Worker<'_> {
             State::Departing { why, .. } => *why = Some(cause),
             _ => {}
         }
-        if self.record.state == before { Ok(()) } else { self.save() }
+        // Ours is the only whole copy of a record that has been damaged.
+        let is_stored = self.journey.load(self.record.envelope.hop).is_ok();
+        if self.record.state == before && is_stored { Ok(()) } else { self.save() }
     }
 
     fn abandon(&mut self, to: &Destination, why: &str) -> Result<()> {

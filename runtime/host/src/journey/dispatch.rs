@@ -4,12 +4,16 @@
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dago_agent::Id;
+use dago_common::disk::Damaged;
+use dago_common::grants::ImageName;
+use dago_rules::{Storage, Terms};
 
 use super::worker;
-use crate::Host;
+use crate::admission::Submitter;
 use crate::spool::{Label, Lock, Record, Sender, Stage, State, Ticket, Usage};
+use crate::{Home, Host};
 
 /// What one pass found.
 #[derive(Debug, Default)]
@@ -114,7 +118,54 @@ pub(super) fn withdraw(host: &Host, lock: &Lock, ticket: Ticket) -> Result<()> {
         journey.remove_visit(hop)?;
         journey.remove_if_empty();
     }
-    Ok(ticket.remove(lock)?)
+    ticket.remove(lock)
+}
+
+/// Removes the tickets of a journey that no worker can go on with, since their record is damaged.
+pub(super) fn withdraw_damaged(host: &Host, lock: &Lock, id: &Id) -> Result<()> {
+    for label in host.spool.tickets(lock)?.iter().filter(|one| one.id == *id) {
+        if record_of(host, label).is_err_and(|error| error.is::<Damaged>())
+            && let Some(ticket) = host.spool.take(lock, label)?
+        {
+            ticket.remove(lock)?;
+            host.spool.recount(lock)?;
+        }
+    }
+    Ok(())
+}
+
+/// Fails if an agent that has been accepted will need the image for its jail.
+pub(crate) fn require_unwanted(home: &Home, image: &ImageName) -> Result<()> {
+    let spool = crate::spool::Spool::at(home.spool());
+    let tickets = if home.spool().exists() { spool.tickets(&spool.lock()?)? } else { Vec::new() };
+    if tickets.is_empty() {
+        return Ok(());
+    }
+    let host = Host::load(home.clone())?;
+    for record in tickets.iter().filter_map(|label| record_of(&host, label).ok()?) {
+        let (State::Queued | State::Running, Some(key)) = (&record.state, record.sender) else {
+            continue;
+        };
+        let requests = record.metadata.manifest.requests.overlaid(&record.envelope.requests);
+        // One that would be refused needs no image.
+        let terms = Submitter::Key(key)
+            .tier(&host, &record.envelope)
+            .and_then(|(_, tier)| Terms::decide(&host.config, &tier, &requests, Storage::Spool));
+        ensure!(
+            !terms.is_ok_and(|terms| terms.image == *image),
+            "the image \"{image}\" is in use: journey {0} waits to run in it; try again once that has \
+             run, or end it with `dago kill {0}`",
+            record.envelope.id()
+        );
+    }
+    Ok(())
+}
+
+/// Whether a process works on the journey.
+pub(super) fn has_worker(host: &Host, id: &Id) -> Result<bool> {
+    let lock = host.spool.lock()?;
+    let is_held = |label: &Label| matches!(host.spool.take(&lock, label), Ok(None));
+    Ok(host.spool.tickets(&lock)?.iter().filter(|one| one.id == *id).any(is_held))
 }
 
 /// Lets a queued visit that is marked as killed end now, without waiting for a place.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use dago_common::disk;
+use dago_common::disk::{self, Damaged};
 use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
@@ -24,8 +24,13 @@ impl Drain {
         home.spool().join("drain.json")
     }
 
+    /// A mark that is damaged still counts.
     pub fn of(home: &Home) -> Result<Option<Self>> {
-        disk::load(&Self::path(home))
+        disk::load(&Self::path(home)).or_else(|error| {
+            let Damaged { path, .. } = error.downcast()?;
+            let reason = Some(format!("{} is damaged", path.display()));
+            Ok(Some(Self { since: Time(path.metadata()?.modified()?), reason }))
+        })
     }
 
     /// A drain that has begun already keeps its time, and its reason unless there is a new one.

@@ -26,7 +26,7 @@ pub fn locate(host: &Host, caller: &Caller, id: &Id, visited: &mut Vec<String>) 
     if visited.contains(host.spool.host_id()?) {
         return Ok(false);
     }
-    Ok(!host.matching(caller, id.as_str())?.is_empty()
+    Ok(!host.entries(caller, id.as_str())?.is_empty()
         || next_host(host, caller, id, visited)?.is_some())
 }
 

@@ -6,8 +6,10 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_agent::{Id, TrailEntry};
+use dago_agent::{Id, Report, TrailEntry};
 use dago_archive::stored;
+use dago_common::disk::Damaged;
+use dago_common::units::Time;
 use dago_transport::{Client, Destination, Fault, FaultKind};
 use dago_wire::frames::{Frame, Kind, Log};
 use dago_wire::stream;
@@ -15,10 +17,13 @@ use dago_wire::stream;
 use super::protocol::{self, Beats, Payload, Phase, Query, Reply, Request, Status};
 use super::{Caller, dispatch, family, handover};
 use crate::Host;
+use crate::services::keys::HostKey;
 use crate::spool::{Journey, Part, Pointer, Promise, Record, Sender, State};
 
 /// How long `kill` stays to see the journey end.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a query waits for a worker to replace a damaged record.
+const REPAIR_PATIENCE: Duration = Duration::from_secs(3);
 /// How many journeys a listing has, unless all are asked for.
 const LISTED: usize = 100;
 
@@ -64,24 +69,12 @@ pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
     query.kill |= journey.kill_mark().exists();
     let mut left_at = None;
     loop {
-        let record = watch(host, &journey, query, sink)?;
+        let record = match watch(host, &id, query, sink) {
+            Ok(record) => record,
+            Err(error) => return Ok(Reply::Status(damaged(host, &id, error.downcast()?).into())),
+        };
         let State::Moved(pointer) = &record.state else {
-            if let (State::Ended { kept, .. }, Some(payload)) = (&record.state, query.fetch) {
-                let archive = journey.open(record.envelope.hop, *kept)?;
-                let body: Box<dyn Read> = match payload {
-                    Payload::Result => Box::new(stored::result(&archive)?),
-                    Payload::Archive => Box::new(&archive),
-                    Payload::Original if record.envelope.command.is_empty() => {
-                        Box::new(io::empty())
-                    }
-                    Payload::Original => Box::new(journey.open(0, Part::Arrival)?),
-                    Payload::Envelope => {
-                        Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?))
-                    }
-                };
-                stream::in_pieces(body, |piece| sink.frame(Kind::Data, piece))?;
-            }
-            return Ok(Reply::Status(status(host, record).into()));
+            return Ok(Reply::Status(deliver(host, record, query.fetch, sink)?.into()));
         };
         if query.via.contains(&pointer.host_id) {
             return Ok(Reply::Back { host_id: pointer.host_id.clone() });
@@ -110,6 +103,64 @@ pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink
                 return Ok(Reply::Status(Status { detail, ..status(host, record) }.into()));
             }
         }
+    }
+}
+
+/// Sends what was asked for, if the journey has ended here and that is whole.
+fn deliver(
+    host: &Host,
+    record: Record,
+    fetch: Option<Payload>,
+    sink: &mut dyn Sink,
+) -> Result<Status> {
+    let State::Ended { kept, .. } = record.state else { return Ok(status(host, record)) };
+    let journey = host.spool.journey(&record.envelope.id());
+    let [archive, log] = [kept, Part::Output].map(|part| journey.open_whole(&record, part));
+    let body: Option<Box<dyn Read>> = match (fetch, &archive) {
+        (Some(Payload::Envelope), _) => {
+            Some(Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?)))
+        }
+        (Some(Payload::Result), Ok(archive)) => Some(Box::new(stored::result(archive)?)),
+        (Some(Payload::Archive), Ok(archive)) => Some(Box::new(archive)),
+        (Some(Payload::Original), _) if !record.envelope.command.is_empty() => {
+            Some(Box::new(journey.open_whole(&record, Part::Arrival)?))
+        }
+        _ => None,
+    };
+    body.map(|body| stream::in_pieces(body, |piece| sink.frame(Kind::Data, piece))).transpose()?;
+    let mut status = status(host, record);
+    if let Some(error) = archive.err().or(log.err()) {
+        let damage = error.downcast()?;
+        status.report = status.report.map(|report| with_damage(report, &damage));
+        status.detail = Some(damage.to_string());
+    }
+    Ok(status)
+}
+
+/// A journey whose files are damaged has failed, however well it ran.
+pub(super) fn with_damage(report: Report, damage: &Damaged) -> Report {
+    let words = match report.message.as_ref().filter(|_| report.exit_status != 0) {
+        Some(first) if first.contains(&*damage.path.to_string_lossy()) => return report,
+        Some(first) => format!("{first}. Also, {damage}"),
+        None => damage.to_string(),
+    };
+    if report.exit_status == 0 {
+        report.failed(words)
+    } else {
+        Report { message: Some(words), ..report }
+    }
+}
+
+/// Of a journey that can't go on from what is stored. It has ended, unless a worker still has it.
+fn damaged(host: &Host, id: &Id, damage: Damaged) -> Status {
+    let journey = host.spool.journey(id);
+    let has_ended = !dispatch::has_worker(host, id).unwrap_or(false);
+    let phase = if has_ended { Phase::Ended } else { Phase::Unreachable };
+    let (sent, why) = (journey.changed().unwrap_or(Time::now()), damage.to_string());
+    Status {
+        hop: journey.hops().unwrap_or_default().pop().unwrap_or(0),
+        report: has_ended.then(|| Report::refusal(Some(id), host.name(), &why)),
+        ..Status::bare(Some(id.clone()), "-".into(), phase, host.name(), sent, why)
     }
 }
 
@@ -157,10 +208,11 @@ fn pass_on(
 }
 
 /// The last visit here. If the query waits, that is once the visit has ended or moved on.
-fn watch(host: &Host, journey: &Journey, query: &mut Query, sink: &mut dyn Sink) -> Result<Record> {
+fn watch(host: &Host, id: &Id, query: &mut Query, sink: &mut dyn Sink) -> Result<Record> {
     let (start, mut active, mut recovered) = (Instant::now(), Instant::now(), Instant::now());
     let mut log: Option<(u32, Log)> = None;
-    let read = || journey.latest()?.context("the journey has been removed");
+    let journey = host.spool.journey(id);
+    let read = || read(host, id, &journey);
     let (mut edition, mut record) = (journey.edition(), read()?);
     // The record comes first in each turn: if it says that the visit is over, the log is whole.
     loop {
@@ -186,7 +238,7 @@ fn watch(host: &Host, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
         }
         if recovered.elapsed() > Duration::from_secs(1) {
             dispatch::resume(host)?;
-            if lacks_room(host, &record) {
+            if hindrance(host, &record).is_some() {
                 return Ok(record);
             }
             recovered = Instant::now();
@@ -202,11 +254,39 @@ fn watch(host: &Host, journey: &Journey, query: &mut Query, sink: &mut dyn Sink)
     }
 }
 
-fn lacks_room(host: &Host, record: &Record) -> bool {
+fn read(host: &Host, id: &Id, journey: &Journey) -> Result<Record> {
+    let start = Instant::now();
+    let record = loop {
+        let has_worker = || dispatch::has_worker(host, id).unwrap_or(false);
+        match journey.latest() {
+            Err(_) if start.elapsed() < REPAIR_PATIENCE && has_worker() => {
+                std::thread::sleep(Duration::from_millis(50))
+            }
+            read => {
+                break read
+                    .or_else(|_| journey.latest())?
+                    .context("the journey has been removed")?;
+            }
+        }
+    };
+    // No worker will come to these files, and a steward can decide nothing on damaged ones.
+    matches!(record.state, State::Held { .. }).then(|| journey.check(&record)).transpose()?;
+    Ok(record)
+}
+
+/// What keeps a visit from going on, until a person has done something about it.
+fn hindrance(host: &Host, record: &Record) -> Option<String> {
     let usage = || host.spool.usage(&host.spool.lock()?);
     let sender = Sender::of(&record.envelope.owner);
-    record.state == State::Queued
-        && usage().is_ok_and(|usage| !dispatch::has_room(host, &usage, &sender))
+    match record.state {
+        State::Queued if usage().is_ok_and(|usage| !dispatch::has_room(host, &usage, &sender)) => {
+            Some("it waits for room in the spool; remove finished journeys with `rm ID`".into())
+        }
+        State::Queued | State::Running => {
+            HostKey::of(&host.home).err().map(|why| format!("it waits, since {why:#}"))
+        }
+        _ => None,
+    }
 }
 
 fn status(host: &Host, record: Record) -> Status {
@@ -215,12 +295,10 @@ fn status(host: &Host, record: Record) -> Status {
         .map(|stop| stop.report.clone())
         .filter(|_| matches!(record.state, State::Ended { .. }));
     let (state, detail) = match &record.state {
-        State::Queued => {
-            let why = "it waits for room in the spool; remove finished journeys with `rm ID`";
-            (Phase::Queued, lacks_room(host, &record).then(|| why.to_owned()))
-        }
+        State::Queued => (Phase::Queued, hindrance(host, &record)),
         State::Running => {
-            (Phase::Running, (record.attempts > 1).then(|| format!("attempt {}", record.attempts)))
+            let repeat = (record.attempts > 1).then(|| format!("attempt {}", record.attempts));
+            (Phase::Running, hindrance(host, &record).or(repeat))
         }
         State::Parked { to, until, why } => {
             (Phase::Parked, Some(format!("waits for {to} until {until}: {why}")))
@@ -306,12 +384,17 @@ pub fn there(
 
 /// The caller's journeys and refused uploads, newest first, and how many more there are.
 pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
-    let mut records = host.matching(caller, prefix)?;
+    let (mut records, mut listed) = (Vec::new(), Vec::new());
+    for (id, found) in host.entries(caller, prefix)? {
+        match found {
+            Ok(record) => records.push(record),
+            Err(damage) => listed.push(damaged(host, &id, damage)),
+        }
+    }
     records.sort_by_key(|record| std::cmp::Reverse(record.envelope.sent));
     let more = leave_out(&mut records, all);
     // A host that is down is asked once.
     let mut down: BTreeMap<String, Option<String>> = BTreeMap::new();
-    let mut listed = Vec::new();
     for record in records {
         let (id, state) = (record.envelope.id(), record.state.clone());
         let mut found = status(host, record);
@@ -340,7 +423,7 @@ pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
         listed.push(Status { trail: Vec::new(), ..found });
     }
     if let (Caller::Key(key), "") = (caller, prefix) {
-        for refusal in host.spool.refusals(&Sender::of(&key.to_string()))? {
+        for refusal in host.spool.refusals(&Sender::of(&key.to_string())) {
             listed.push(Status::bare(
                 None,
                 refusal.name,

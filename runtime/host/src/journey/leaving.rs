@@ -8,16 +8,18 @@ use anyhow::{Context, Result, ensure};
 use dago_agent::inventory::{self, Inventory};
 use dago_agent::{Limit, Metadata};
 use dago_archive::stored;
+use dago_common::disk;
 use dago_common::units::{Span, Time};
 use dago_rules::mechanisms::{Event, names};
 use dago_transport::{Destination, Link};
 
-use super::handover::{self, Outgoing};
+use super::arrival::NoRoom;
+use super::handover::{self, Backoff, Outgoing};
 use super::protocol;
 use super::requests::Session;
 use super::settlement::{Standing, Step};
 use super::trail::{self, VisitEnd};
-use crate::spool::{Part, State};
+use crate::spool::{Journey, Part, State};
 use crate::visit::Selection;
 
 impl Session<'_, '_> {
@@ -65,16 +67,54 @@ impl Session<'_, '_> {
     pub fn go(&mut self, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
         let (to, wait) = self.check_departure(host, wait)?;
         let _reader = dago_common::confined::prepare();
-        let (journey, hop) = ((self.folder)(self.record)?, self.record.envelope.hop);
-        self.visit.pause()?;
+        let until = wait.map(|wait| Time(Time::now().0 + wait.0));
+        let journey = self.with_room(until, |session| {
+            session.visit.pause().and_then(|()| (session.folder)(session.record))
+        })?;
         // Only now: no event can come between the verdict and the packing.
         self.visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
+        self.with_room(until, |session| {
+            // Half an archive would hold the room that everything else here waits for.
+            let hop = session.record.envelope.hop;
+            session.leave(&journey, &to, until).inspect_err(|_| {
+                let _ = journey.discard(hop, &[Part::Departure]);
+            })
+        })
+    }
+
+    /// Tries `attempt` again while this host has no room, if the agent would wait `until` some time.
+    pub fn with_room<T>(
+        &mut self,
+        until: Option<Time>,
+        mut attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut pauses = Backoff::up_to(Duration::from_secs(5));
+        loop {
+            match attempt(self) {
+                Err(error)
+                    if (disk::is_disk_full(&error) || error.is::<NoRoom>())
+                        && until.is_some_and(|until| Time::now() < until) =>
+                {
+                    pauses.wait(&mut || self.visit.watch())?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn leave(
+        &mut self,
+        journey: &Journey,
+        to: &Destination,
+        until: Option<Time>,
+    ) -> Result<Option<Link>> {
+        let hop = self.record.envelope.hop;
         // The next host starts its side while we pack.
         let client = match self.record.sender {
             Some(_) => self.host.home.client(),
             None => self.host.home.client().in_our_environment(),
         };
-        let mut early = client.join(&to, protocol::COMMAND, &mut || self.visit.watch()).ok();
+        let mut early = client.join(to, protocol::COMMAND, &mut || self.visit.watch()).ok();
         let joined = Instant::now();
         let (archive, output) = (
             journey.open_to_write(hop, Part::Departure)?,
@@ -105,30 +145,31 @@ impl Session<'_, '_> {
         };
         // A host does not wait for ever for the first word.
         early.take_if(|_| joined.elapsed() > Duration::from_secs(60));
-        let (sync, mut synced) = (|| archive.sync_all().and_then(|()| output.sync_all()), None);
+        let mut sync = || journey.commit_parts(&mut leaving, &[Part::Departure, Part::Output]);
+        let mut synced = None;
         let offered = handover::briefly(&client, &mut || self.visit.watch(), |watch| {
             let link =
-                early.take().map_or_else(|| client.join(&to, protocol::COMMAND, watch), Ok)?;
-            handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(sync))
+                early.take().map_or_else(|| client.join(to, protocol::COMMAND, watch), Ok)?;
+            handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(&mut sync))
         });
         self.visit.watch()?;
-        let standing = Standing::Running { may_wait: wait.is_some() };
-        let mut link = match (standing.step(&to.to_string(), offered), wait) {
+        synced.unwrap_or_else(sync)?;
+        let standing = Standing::Running { may_wait: until.is_some() };
+        let mut link = match (standing.step(&to.to_string(), offered), until) {
             (Step::Depart { link, host_id }, _) => {
-                super::departure::begin(&mut leaving, &to, host_id);
+                super::departure::begin(&mut leaving, to, host_id);
                 Some(link)
             }
-            (Step::Wait(why), Some(wait)) => {
-                let until = Time(Time::now().0 + wait.0);
+            (Step::Wait(why), Some(until)) => {
                 leaving.state = State::Parked { to: to.to_string(), until, why };
                 None
             }
             (Step::Keep(why), _) => anyhow::bail!(why),
-            _ => anyhow::bail!(protocol::out_of_turn(&to)),
+            _ => anyhow::bail!(protocol::out_of_turn(to)),
         };
-        synced.unwrap_or_else(sync)?;
         if let Err(error) = journey.save(&leaving) {
-            if journey.load(hop)?.is_none_or(|found| found.state == State::Running) {
+            let found = journey.load(hop);
+            if found.is_ok_and(|found| found.is_none_or(|found| found.state == State::Running)) {
                 return Err(error);
             }
             // It is in place, so recovery acts on it. Only its folder did not sync.

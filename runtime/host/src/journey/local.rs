@@ -64,7 +64,7 @@ impl SpoolEntry<'_> {
         ticket.sync()?;
         record.ticket = ticket.label.stamp;
         let journey = host.spool.journey(&ticket.label.id);
-        Ok(journey.create().map(|()| journey)?)
+        journey.create().map(|()| journey)
     }
 }
 

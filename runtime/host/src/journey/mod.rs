@@ -29,11 +29,12 @@ pub mod worker;
 
 use anyhow::{Result, bail, ensure};
 use dago_agent::{Envelope, Id, Key};
+use dago_common::disk::Damaged;
 use dago_common::units::Size;
 use dago_transport::{Client, Fault, FaultKind};
 
 use crate::audit::{Audit, Kind, Subject};
-use crate::spool::{Promise, Record};
+use crate::spool::{Promise, Record, Sender};
 use crate::{Host, admission};
 
 /// Who asks about a journey.
@@ -95,18 +96,30 @@ impl Host {
 
     /// The journeys that `caller` may see and whose ID starts with `prefix`, by their last visit.
     pub fn matching(&self, caller: &Caller, prefix: &str) -> Result<Vec<Record>> {
-        let prefix = prefix.trim().to_ascii_lowercase();
-        let mut records: Vec<Record> = match prefix.parse::<Id>() {
-            Ok(id) => self.spool.journey(&id).latest()?.into_iter().collect(),
-            // A record that can't be read may be anybody's. Recovery reports it.
-            Err(_) => {
-                let ids =
-                    self.spool.ids()?.into_iter().filter(|id| id.as_str().starts_with(&prefix));
-                ids.filter_map(|id| self.spool.journey(&id).latest().ok()?).collect()
+        Ok(self.entries(caller, prefix)?.into_iter().filter_map(|(_, found)| found.ok()).collect())
+    }
+
+    /// [`Self::matching`], with those whose record is damaged.
+    fn entries(&self, caller: &Caller, prefix: &str) -> Result<Vec<(Id, Result<Record, Damaged>)>> {
+        let (is_whole_id, mut entries) = (prefix.trim().parse::<Id>().is_ok(), Vec::new());
+        for id in self.ids(prefix)? {
+            let journey = self.spool.journey(&id);
+            let is_callers = || match caller {
+                Caller::Account => true,
+                Caller::Key(key) => journey.is_noted(&Sender::of(&key.to_string())),
+            };
+            match journey.latest().map_err(anyhow::Error::downcast::<Damaged>) {
+                Ok(Some(record)) if caller.may_see(&record) => entries.push((id, Ok(record))),
+                Err(Ok(damage)) if is_callers() => entries.push((id, Err(damage))),
+                Err(Ok(damage)) if is_whole_id && journey.noted_owner().is_none() => {
+                    let fix = "only the host's account can remove it, with `dago rm ID` there";
+                    bail!("{}", Damaged { fix, ..damage })
+                }
+                Err(Err(error)) if is_whole_id => return Err(error),
+                _ => {}
             }
-        };
-        records.retain(|record| caller.may_see(record));
-        Ok(records)
+        }
+        Ok(entries)
     }
 
     /// The promises never to take a hop that `caller` may see, of IDs that start with `prefix`.
@@ -124,7 +137,7 @@ impl Host {
 
     /// Whether `caller` can ask here about an ID that starts with `prefix`.
     pub fn knows(&self, caller: &Caller, prefix: &str) -> Result<bool> {
-        Ok(!self.matching(caller, prefix)?.is_empty() || !self.promises(caller, prefix)?.is_empty())
+        Ok(!self.entries(caller, prefix)?.is_empty() || !self.promises(caller, prefix)?.is_empty())
     }
 
     fn ids(&self, prefix: &str) -> Result<Vec<Id>> {
@@ -139,8 +152,8 @@ impl Host {
     /// Somebody else's journey and none at all get the same answer.
     fn find(&self, caller: &Caller, prefix: &str) -> Result<Id> {
         ensure!(!prefix.trim().is_empty(), "the ID is empty");
-        match &self.matching(caller, prefix)?[..] {
-            [one] => Ok(one.envelope.id()),
+        match &self.entries(caller, prefix)?[..] {
+            [(id, _)] => Ok(id.clone()),
             [] => {
                 let why = format!(
                     "{} keeps no journey {prefix} of yours; `ls` lists those that it does",

@@ -28,7 +28,7 @@ pub fn remove(host: &Host, caller: &Caller, removal: Removal) -> Result<Vec<Stri
     let Removal { id, pass, mut visited } = removal;
     let Some(pass) = pass else {
         if !id.trim().is_empty()
-            && host.matching(caller, &id)?.is_empty()
+            && host.entries(caller, &id)?.is_empty()
             && let [(first, _), others @ ..] = &host.promises(caller, &id)?[..]
         {
             let is_one = others.iter().all(|(other, _)| other == first);
@@ -58,7 +58,7 @@ pub fn remove(host: &Host, caller: &Caller, removal: Removal) -> Result<Vec<Stri
         return Ok(visited);
     }
     visited.push(host.spool.host_id()?.clone());
-    let is_here = !host.matching(caller, id.as_str())?.is_empty();
+    let is_here = !host.entries(caller, id.as_str())?.is_empty();
     is_here.then(|| await_workers(host, &id)).transpose()?;
     for to in family::sent_to(host, caller, &id)? {
         let removal = Removal { id: id.to_string(), pass: Some(pass), visited };
@@ -103,6 +103,7 @@ pub(super) fn await_workers(host: &Host, id: &Id) -> Result<Lock> {
     let start = Instant::now();
     while start.elapsed() < WORKER_PATIENCE {
         let lock = host.spool.lock()?;
+        dispatch::withdraw_damaged(host, &lock, id)?;
         if is_finished(host, &lock, id)? {
             return Ok(lock);
         }

@@ -50,7 +50,7 @@ impl Held {
     }
 
     pub fn open(&self, part: Part) -> Result<File> {
-        self.journey.open(self.record.envelope.hop, part)
+        self.journey.open_whole(&self.record, part)
     }
 
     /// Standard output, and standard error with DAGO's notes. How the agent cut them into pieces
@@ -105,6 +105,7 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
             (Vec::new(), false, report, (Kind::Reject, json!({"why": reason})))
         }
     };
+    held.open(Part::Output)?;
     let made = held.files()?;
     if let Some(absent) = files.iter().find(|file| made.iter().all(|entry| entry.path != **file)) {
         bail!("the agent left no file {}; `dago review {id}` lists its files", absent.display());
@@ -120,16 +121,15 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
         files.contains(&entry.path).then(|| Entry { mode: 0o644, mtime, ..entry.clone() })
     };
     conclusion::merge(arrival.as_ref(), Some(&held.open(Part::Departure)?), &choose, &released)?;
-    released.sync_all()?;
     if with_output {
         let to = journey.open_to_write(hop, Part::Output)?;
-        let mut log = Log::for_appending(to.try_clone()?)?;
+        let mut log = Log::for_appending(to)?;
         for (kind, bytes) in [Stream::Stdout, Stream::Stderr].into_iter().zip(held.output()?) {
             bytes.chunks(PIECE).try_for_each(|piece| log.append(kind, piece))?;
         }
-        to.sync_all()?;
     }
     let mut record = held.record.clone();
+    journey.commit_parts(&mut record, &[Part::Released, Part::Output])?;
     trail::sign_end(host, &mut record, report, &released)?;
     record.state = State::Ended { kept: Part::Released, mail_due: None };
     journey.save(&record)?;

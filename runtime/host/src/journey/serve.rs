@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use dago_agent::{Envelope, Id, Key};
+use dago_common::disk::Damaged;
 use dago_common::units::Time;
 use dago_transport::{Fault, FaultKind};
 use dago_wire::frames::{Kind, write_frame};
@@ -129,8 +130,11 @@ fn reply(id: Id, answer: Settled) -> Reply {
 }
 
 fn is_lasting(error: &anyhow::Error) -> bool {
-    let from_system = |cause: &io::Error| cause.raw_os_error().is_some();
+    let from_system = |cause: &io::Error| {
+        cause.raw_os_error().is_some() || cause.kind() == io::ErrorKind::ReadOnlyFilesystem
+    };
     !error.is::<NoRoom>()
+        && !error.is::<Damaged>()
         && !error.chain().filter_map(|cause| cause.downcast_ref()).any(from_system)
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use dago_agent::{Address, Report};
-use dago_common::disk::{self, retry_while_full};
+use dago_common::disk::{self, Damaged, retry_while_full};
 use dago_common::units::Time;
 use dago_common::{text, wait};
 use dago_jail::{Killed, NoFreeUid};
@@ -24,6 +24,7 @@ use super::protocol::Query;
 use super::requests::{self, Exit};
 use super::{Caller, conclusion, dispatch, removal, review, trail};
 use crate::admission::{self, Admission, Submitter};
+use crate::services::keys::HostKey;
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
 use crate::visit::{Job, Output, Selection, Visit};
@@ -117,7 +118,9 @@ impl<'a> Worker<'a> {
         };
         self.journey.sync()?;
         self.journey.discard(self.record.envelope.hop, unneeded)?;
-        super::service::refund_unanswered(&self.host.home, &self.record)?;
+        // A damaged balance has lost its open charges anyway.
+        let refunded = super::service::refund_unanswered(&self.host.home, &self.record);
+        refunded.or_else(|error| error.downcast::<Damaged>().map(text::say))?;
         self.journey.discard_replies(self.record.envelope.hop)?;
         let must_chase =
             matches!(self.record.state, State::Moved(_)) && self.journey.kill_mark().exists();
@@ -156,8 +159,9 @@ impl<'a> Worker<'a> {
         retry_while_full(|| self.journey.save(&self.record))
     }
 
-    fn log(&self) -> io::Result<Log> {
-        Log::for_appending(self.journey.open_to_write(self.record.envelope.hop, Part::Output)?)
+    fn log(&self) -> Result<Log> {
+        let file = self.journey.open_to_write(self.record.envelope.hop, Part::Output)?;
+        Ok(Log::for_appending(file)?)
     }
 
     fn has_attempts_left(&self) -> bool {
@@ -166,11 +170,20 @@ impl<'a> Worker<'a> {
 
     /// `is_counted` says that the record has this attempt already.
     fn visit(&mut self, is_counted: bool) -> Result<()> {
+        if !is_counted {
+            // No visit can end without this key, so none spends an attempt while it is damaged.
+            HostKey::of(&self.host.home)?;
+            if let Err(error) = self.journey.check(&self.record) {
+                return self.fail(error.downcast::<Damaged>()?);
+            }
+            // This drops what a crash has left of a frame.
+            self.log()?;
+        }
         if self.journey.kill_mark().exists() {
             return self.kill();
         }
         if is_counted {
-            retry_while_full(|| Ok(self.journey.sync()?))?;
+            retry_while_full(|| self.journey.sync())?;
         } else if self.has_attempts_left() {
             self.record.begin_attempt();
             self.save()?;
@@ -206,8 +219,7 @@ impl<'a> Worker<'a> {
             }
             Exit::Over { .. } if is_cut_short && self.has_attempts_left() => bail!(Killed),
             Exit::Over { mail } => {
-                let archive =
-                    retry_while_full(|| Ok(journey.open_to_write(hop, Part::Departure)?))?;
+                let archive = retry_while_full(|| journey.open_to_write(hop, Part::Departure))?;
                 let selection = if self.record.envelope.command.is_empty() {
                     Selection::All
                 } else {
@@ -220,11 +232,11 @@ impl<'a> Worker<'a> {
                     &archive,
                     &mut self.record,
                 )?;
-                archive.sync_all()?;
+                journey.commit_parts(&mut self.record, &[Part::Departure])?;
                 if admission.terms.is_reviewed() {
                     self.hold(report)
                 } else {
-                    self.end(Part::Departure, report, mail)
+                    self.end(Part::Departure, &archive, report, mail)
                 }
             }
         }
@@ -274,15 +286,15 @@ impl<'a> Worker<'a> {
     }
 
     fn hold(&mut self, report: Report) -> Result<()> {
-        self.journey.open(self.record.envelope.hop, Part::Withheld)?.sync_all()?;
         retry_while_full(|| Ok(self.log()?.append(Kind::Note, review::HELD.as_bytes())?))?;
+        self.journey.commit_parts(&mut self.record, &[Part::Withheld, Part::Output])?;
         self.record.state = State::Held { report };
         self.save()
     }
 
     pub fn fail(&mut self, why: impl Display) -> Result<()> {
         self.record_line(audit::Kind::Refusal, json!({"why": format!("{why:#}")}));
-        self.end(self.kept(), self.report_so_far().failed(why), None)
+        self.end_early(self.report_so_far().failed(why))
     }
 
     pub fn kill(&mut self) -> Result<()> {
@@ -291,28 +303,52 @@ impl<'a> Worker<'a> {
 
     pub fn kill_saying(&mut self, why: String) -> Result<()> {
         self.record_line(audit::Kind::Refusal, json!({"why": why}));
-        self.end(self.kept(), Report { message: Some(why), ..self.report_so_far().killed() }, None)
+        self.end_early(Report { message: Some(why), ..self.report_so_far().killed() })
     }
 
-    fn end(&mut self, kept: Part, mut report: Report, asked: Option<Address>) -> Result<()> {
-        let (host, hop) = (&self.host, self.record.envelope.hop);
+    /// Ends the journey with an archive that has been stored earlier.
+    fn end_early(&mut self, mut report: Report) -> Result<()> {
+        let (kept, hop) = (self.kept(), self.record.envelope.hop);
         if self.record.withholds_files {
             report.message.iter_mut().for_each(|why| *why += "; a mechanism withholds its files");
             // A child has not arrived, and nor has a local run.
             let archive = self.journey.open_to_write(hop, kept)?;
-            if archive.metadata()?.len() == 0 {
+            if !self.record.checksums.contains_key(&kept) && archive.metadata()?.len() == 0 {
                 retry_while_full(|| conclusion::merge(None, None, &|_| None, &archive))?;
-                archive.sync_all()?;
+                self.journey.commit_parts(&mut self.record, &[kept])?;
             }
         }
+        let (archive, report) = self.open_or_empty(kept, report)?;
+        self.end(kept, &archive, report, None)
+    }
+
+    /// An empty archive stands in for one that is damaged, and the report then says so.
+    fn open_or_empty(&self, part: Part, report: Report) -> Result<(File, Report)> {
+        self.journey.open_whole(&self.record, part).map(|file| (file, report.clone())).or_else(
+            |error| {
+                let empty = disk::in_memory()?;
+                conclusion::merge(None, None, &|_| None, &empty)?;
+                Ok((empty, follow::with_damage(report, &error.downcast()?)))
+            },
+        )
+    }
+
+    fn end(
+        &mut self,
+        kept: Part,
+        archive: &File,
+        report: Report,
+        asked: Option<Address>,
+    ) -> Result<()> {
+        let host = self.host;
         let trust = self
             .record
             .sender
             .and_then(|sender| admission::trust(host, &self.record.envelope, sender).ok());
         let tier = host.config.tier(trust.as_ref().map_or(DEFAULT_TIER, |trust| &trust.tier))?;
         let mail_due = conclusion::recipient(tier, &self.record, asked, &report);
-        self.journey.open(hop, Part::Output)?.sync_all()?;
-        trail::sign_end(host, &mut self.record, report, &self.journey.open(hop, kept)?)?;
+        self.journey.commit_parts(&mut self.record, &[Part::Output])?;
+        trail::sign_end(host, &mut self.record, report, archive)?;
         self.record.state = State::Ended { kept, mail_due };
         self.save()
     }
@@ -323,9 +359,9 @@ impl<'a> Worker<'a> {
         let stop = self.record.trail_entry().context("the visit is not in its trail")?;
         let mut last_words = String::new();
         loop {
-            let archive = self.journey.open(self.record.envelope.hop, kept)?;
+            let (archive, report) = self.open_or_empty(kept, stop.report.clone())?;
             let Err(error) =
-                mail::send(&config.sendmail, to, self.record.name(), &stop.report, &archive)
+                mail::send(&config.sendmail, to, self.record.name(), &report, &archive)
             else {
                 break;
             };

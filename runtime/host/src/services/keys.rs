@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use age::secrecy::ExposeSecret;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dago_agent::Key;
 use dago_agent::sealed::{self, Identity};
 use dago_agent::signed::Signer;
-use dago_common::disk;
+use dago_common::disk::{self, Damaged};
 use dago_common::random::random_bytes;
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
@@ -23,7 +23,7 @@ impl HostKey {
     pub fn of(home: &Home) -> Result<Self> {
         let path = home.keys().join("host");
         let key = PrivateKey::from_openssh(read_or_make(&path, new_ssh_key)?);
-        key.map(Self).with_context(|| format!("{} is not an OpenSSH key", path.display()))
+        Ok(key.map(Self).map_err(|_| damaged(&path))?)
     }
 
     /// As in a `.pub` file, with `name` as the comment.
@@ -68,10 +68,48 @@ fn identity(path: PathBuf) -> Result<Identity> {
         Ok(format!("{}\n", sealed::new_identity().to_string().expose_secret()))
     })?;
     let identity = text.lines().find_map(|line| line.trim().parse().ok());
-    identity.with_context(|| format!("{} has no age key", path.display()))
+    Ok(identity.ok_or_else(|| damaged(&path))?)
 }
 
-fn read_or_make(path: &std::path::Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
+fn damaged(path: &Path) -> Damaged {
+    let fix = match path.extension().and_then(|kind| kind.to_str()) {
+        Some("age") => {
+            "restore it from a backup. If you remove it instead, a new one is made, which \
+                        opens nothing that was sealed or wound for the old"
+        }
+        Some(_) => "remove it, and run `dago host init`",
+        None => {
+            "restore it from a backup. Or remove it, run `dago host init`, and give the new key \
+                 to those who knew the old"
+        }
+    };
+    Damaged { path: path.to_owned(), why: "it holds no whole key".into(), fix }
+}
+
+/// Of a file in the home's folder of keys. One that is not DAGO's passes.
+pub fn check(path: &Path) -> Result<()> {
+    let is_whole = match path.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
+        "host.age" | "owner.age" => return identity(path.to_owned()).map(drop),
+        "host" => PrivateKey::from_openssh(read(path)?).is_ok(),
+        "host.pub" => ssh_key::PublicKey::from_openssh(read(path)?.trim()).is_ok(),
+        // sshd reads more formats than we do.
+        "sshd" => read(path).map(|pem| {
+            pem.starts_with("-----BEGIN")
+                && pem.trim_end().ends_with("KEY-----")
+                && !pem.contains('\0')
+        })?,
+        _ => true,
+    };
+    ensure!(is_whole, damaged(path));
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).map_err(|error| disk::unreadable(path, error))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn read_or_make(path: &Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
     let create = || -> Result<()> {
         let folder = path.parent().context("no folder")?;
         disk::make_private_folder(folder)?;
@@ -88,5 +126,5 @@ fn read_or_make(path: &std::path::Path, make: impl FnOnce() -> Result<String>) -
     if !path.exists() {
         create().with_context(|| format!("can't make {}", path.display()))?;
     }
-    fs::read_to_string(path).with_context(|| format!("can't read {}", path.display()))
+    read(path)
 }

@@ -2,6 +2,8 @@
 //!
 //! Each change appends a line, which takes one flush, and the last whole line counts. A visit
 //! holds the file's lock while it judges an event, so relatives that run at once see one history.
+//! A second file says how much of the first is known to be on disk. That tells damage, which would
+//! make the mechanisms forget, from a line that a crash has torn.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -11,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dago_agent::Id;
-use dago_common::disk;
+use dago_common::disk::{self, Damaged};
 use dago_common::units::Time;
 use dago_common::wait::{self, Watch};
 use dago_rules::mechanisms::{Rules, Saved, State};
@@ -29,21 +31,30 @@ struct Line<T> {
     state: T,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct Synced {
+    bytes: u64,
+}
+
 pub struct StateFile {
     path: PathBuf,
     file: File,
     saved: Saved,
     /// The file's length when `saved` was read or written.
     length: Option<u64>,
+    /// Its length at our last flush.
+    synced: Option<u64>,
 }
 
 impl StateFile {
     pub fn open(home: &Home, forebear: &Id) -> Result<Self> {
         drop(disk::lock_folder(&home.mechanisms())?);
         let path = home.mechanisms().join(forebear.as_str());
+        // Removing the file is the way to clear damage.
+        (!path.exists()).then(|| disk::remove(&synced_path(&path))).transpose()?;
         let file = open(&path)?;
         file.set_modified(Time::now().0)?;
-        Ok(Self { path, file, saved: Saved::default(), length: None })
+        Ok(Self { path, file, saved: Saved::default(), length: None, synced: None })
     }
 
     /// Takes the lock, and brings `state` up to date.
@@ -54,12 +65,13 @@ impl StateFile {
                 Err(TryLockError::Error(error)) => return Err(error.into()),
                 Ok(()) => match self.file.metadata()? {
                     found if found.nlink() > 0 => break found.len(),
-                    _ => (self.file, self.length) = (open(&self.path)?, None),
+                    _ => (self.file, self.length, self.synced) = (open(&self.path)?, None, None),
                 },
             }
         };
         if self.length != Some(length) {
-            self.saved = self.read(length).context("can't read the mechanisms' state")?;
+            self.saved =
+                read(&self.path, &self.file).context("can't read the mechanisms' state")?;
             *state = State::restore(rules, &self.saved)?;
             self.length = Some(length);
         }
@@ -70,17 +82,13 @@ impl StateFile {
         let _ = self.file.unlock();
     }
 
-    fn read(&self, length: u64) -> Result<Saved> {
-        let mut bytes = vec![0; length as usize];
-        self.file.read_exact_at(&mut bytes, 0)?;
-        // No event went ahead on a line that a crash has torn.
-        let whole = |line| serde_json::from_slice::<Line<serde_json::Value>>(line).ok();
-        let Some(Line { version, state }) = bytes.rsplit(|&byte| byte == b'\n').find_map(whole)
-        else {
-            return Ok(Saved::default());
+    /// Of any file in the mechanisms' folder.
+    pub fn check(path: &Path) -> Result<()> {
+        let Some(file) = File::open(path).ok().filter(|_| path.extension().is_none()) else {
+            return Ok(());
         };
-        ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
-        Ok(serde_json::from_value(state)?)
+        file.lock_shared()?;
+        if file.metadata()?.nlink() == 0 { Ok(()) } else { read(path, &file).map(drop) }
     }
 
     /// Writes `state` if it has changed. With `durably`, returns once it is on disk.
@@ -100,10 +108,12 @@ impl StateFile {
         if length > MAX_BYTES {
             let new = self.path.with_extension("new");
             disk::remove(&new)?;
+            disk::remove(&synced_path(&self.path))?;
+            self.path.parent().map(disk::sync).transpose()?;
             let mut file = open(&new)?;
             file.lock().and_then(|()| file.write_all(&line)).and_then(|()| file.sync_all())?;
             fs::rename(new, &self.path)?;
-            (self.file, length) = (file, 0);
+            (self.file, length, self.synced) = (file, 0, None);
         } else {
             self.file.write_all(&line)?;
             durably.then(|| self.file.sync_data()).transpose()?;
@@ -112,6 +122,9 @@ impl StateFile {
             self.path.parent().map(disk::sync).transpose()?;
         }
         self.length = Some(length + line.len() as u64);
+        if durably {
+            self.synced = self.length;
+        }
         Ok(())
     }
 
@@ -120,7 +133,9 @@ impl StateFile {
         for name in disk::names(&home.mechanisms())? {
             let path = home.mechanisms().join(&name);
             let changed = fs::metadata(&path).and_then(|found| found.modified());
-            if changed.is_ok_and(|changed| Time(changed).age() > age) && !wanted(&name) {
+            if changed.is_ok_and(|changed| Time(changed).age() > age)
+                && !wanted(name.trim_end_matches(".synced"))
+            {
                 disk::remove(&path)?;
             }
         }
@@ -130,11 +145,43 @@ impl StateFile {
 
 impl Drop for StateFile {
     fn drop(&mut self) {
-        let is_unused = |found: fs::Metadata| found.len() == 0 && found.nlink() > 0;
-        if self.file.try_lock().is_ok() && self.file.metadata().is_ok_and(is_unused) {
-            let _ = disk::remove(&self.path);
+        let found = self.file.try_lock().ok().and_then(|()| self.file.metadata().ok());
+        let Some(found) = found.filter(|found| found.nlink() > 0) else { return };
+        match self.synced {
+            Some(bytes) => _ = disk::replace(&synced_path(&self.path), &Synced { bytes }),
+            None if found.len() == 0 && !synced_path(&self.path).exists() => {
+                _ = disk::remove(&self.path)
+            }
+            None => {}
         }
     }
+}
+
+fn synced_path(path: &Path) -> PathBuf {
+    path.with_extension("synced")
+}
+
+fn read(path: &Path, file: &File) -> Result<Saved> {
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    // No event went ahead on a line that a crash has torn.
+    let (mut end, mut last) = (bytes.len(), None);
+    for line in bytes.rsplit(|&byte| byte == b'\n') {
+        last = serde_json::from_slice::<Line<serde_json::Value>>(line).ok();
+        if last.is_some() {
+            break;
+        }
+        end = end.saturating_sub(line.len() + 1);
+    }
+    let synced: Synced = disk::load(&synced_path(path)).ok().flatten().unwrap_or_default();
+    let (why, fix) = (
+        format!("only {end} of its {} bytes can be read", synced.bytes),
+        "restore it from a backup, or remove it, and the mechanisms forget what that journey has done",
+    );
+    ensure!(end as u64 >= synced.bytes, Damaged { path: path.to_owned(), why, fix });
+    let Some(Line { version, state }) = last else { return Ok(Saved::default()) };
+    ensure!(version <= VERSION, "it has format {version}, from a later DAGO; upgrade this one");
+    Ok(serde_json::from_value(state)?)
 }
 
 fn open(path: &Path) -> Result<File> {

@@ -5,16 +5,20 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use dago_common::disk::{self, ignore_absence, load, names, remove, store, sync};
+use anyhow::{Context, Result, ensure};
+use dago_common::disk::{self, Damaged, ignore_absence, load, names, remove, store, sync};
 use dago_common::units::Time;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{BLOCK, Record, promise};
+use super::{BLOCK, Record, Sender, checksum, promise};
+
+/// Empty files whose names say who owns a journey and who else may ask about it.
+const OWNER: &str = "owner.";
+const KEY: &str = "key.";
 
 /// A visit's files besides its record.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
     /// The archive as it came. A visit that runs again starts from it.
@@ -54,14 +58,39 @@ impl Journey {
         Self { folder }
     }
 
-    pub fn create(&self) -> io::Result<()> {
-        disk::make_private_folder(&self.folder)?;
-        self.folder.parent().map_or(Ok(()), sync)
+    pub(super) fn writing<T>(&self, outcome: io::Result<T>) -> Result<T> {
+        disk::writing(&self.folder, outcome)
+    }
+
+    pub fn create(&self) -> Result<()> {
+        self.writing(disk::make_private_folder(&self.folder))?;
+        self.writing(self.folder.parent().map_or(Ok(()), sync))
     }
 
     /// Makes sure of what a process that crashed may have written and not synced.
-    pub fn sync(&self) -> io::Result<()> {
-        sync(&self.folder)
+    pub fn sync(&self) -> Result<()> {
+        self.writing(sync(&self.folder))
+    }
+
+    /// Notes whose it is where damage to its record can't hide that. Without these notes, only the
+    /// account could remove it then.
+    pub fn note_keys(&self, record: &Record) {
+        let keys = record.sender.into_iter().chain(record.envelope.signer());
+        let others = keys.map(|key| key.to_string()).filter(|key| *key != record.envelope.owner);
+        for (kind, key) in
+            others.map(|key| (KEY, key)).chain([(OWNER, record.envelope.owner.clone())])
+        {
+            let _ = File::create(self.folder.join(format!("{kind}{}", Sender::of(&key))));
+        }
+    }
+
+    pub fn is_noted(&self, key: &Sender) -> bool {
+        [OWNER, KEY].iter().any(|kind| self.folder.join(format!("{kind}{key}")).exists())
+    }
+
+    pub fn noted_owner(&self) -> Option<Sender> {
+        let names = names(&self.folder).ok()?;
+        names.iter().find_map(|name| Some(Sender(name.strip_prefix(OWNER)?.to_owned())))
     }
 
     pub fn path(&self, hop: u32, part: Part) -> PathBuf {
@@ -74,17 +103,15 @@ impl Journey {
     }
 
     /// Makes the file if it is absent.
-    pub fn open_to_write(&self, hop: u32, part: Part) -> io::Result<File> {
-        File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.path(hop, part))
+    pub fn open_to_write(&self, hop: u32, part: Part) -> Result<File> {
+        let path = self.path(hop, part);
+        let opened =
+            File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        disk::writing(&path, opened)
     }
 
-    pub fn discard(&self, hop: u32, parts: &[Part]) -> io::Result<()> {
-        parts.iter().try_for_each(|&part| remove(&self.path(hop, part)))
+    pub fn discard(&self, hop: u32, parts: &[Part]) -> Result<()> {
+        self.writing(parts.iter().try_for_each(|&part| remove(&self.path(hop, part))))
     }
 
     fn record_path(&self, hop: u32) -> PathBuf {
@@ -92,7 +119,11 @@ impl Journey {
     }
 
     pub fn load(&self, hop: u32) -> Result<Option<Record>> {
-        load(&self.record_path(hop))
+        self.load_as(hop)
+    }
+
+    fn load_as<T: DeserializeOwned>(&self, hop: u32) -> Result<Option<T>> {
+        load(&self.record_path(hop)).map_err(Damaged::mended_by(checksum::FIX))
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
@@ -121,7 +152,7 @@ impl Journey {
     pub fn latest_as<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         while let Some(&hop) = self.hops()?.last() {
             // It is gone if a later one has come since.
-            if let Some(record) = load(&self.record_path(hop))? {
+            if let Some(record) = self.load_as(hop)? {
                 return Ok(Some(record));
             }
         }
@@ -134,9 +165,9 @@ impl Journey {
         Some((file.metadata().ok()?.ino(), file))
     }
 
-    pub fn remove_visit(&self, hop: u32) -> io::Result<()> {
+    pub fn remove_visit(&self, hop: u32) -> Result<()> {
         self.discard(hop, &Part::ALL)?;
-        remove(&self.record_path(hop))
+        self.writing(remove(&self.record_path(hop)))
     }
 
     pub fn remove_if_empty(&self) {
@@ -148,25 +179,46 @@ impl Journey {
     }
 
     /// What a granted command answered to `call` in an earlier attempt at the visit.
-    pub fn reply(&self, hop: u32, call: &str) -> io::Result<Option<Vec<u8>>> {
-        fs::read(self.replies(hop).join(call)).map(Some).or_else(ignore_absence)
+    pub fn reply(&self, hop: u32, call: &str) -> Result<Option<Vec<u8>>> {
+        let path = self.replies(hop).join(call);
+        let read = fs::read(&path).map(Some).or_else(ignore_absence);
+        let Some(bytes) = read.map_err(|error| disk::unreadable(&path, error))? else {
+            return Ok(None);
+        };
+        // DAGO's first release stored no checksum. A reply starts with its status, which is 0.
+        let reply = if bytes.starts_with(b"0\0") {
+            &bytes[..]
+        } else {
+            bytes.get(65..).unwrap_or_default()
+        };
+        let (why, fix) = ("its bytes have changed".into(), checksum::FIX);
+        ensure!(
+            reply.starts_with(b"0\0") && (reply == bytes || with_checksum(reply) == bytes),
+            Damaged { path, why, fix }
+        );
+        Ok(Some(reply.to_owned()))
+    }
+
+    pub fn check_replies(&self, hop: u32) -> Result<()> {
+        let mut calls = names(&self.replies(hop))?.into_iter().filter(|name| !name.contains('.'));
+        calls.try_for_each(|call| self.reply(hop, &call).map(drop))
     }
 
     pub fn keep_reply(&self, hop: u32, call: &str, reply: &[u8]) -> Result<()> {
         let _lock = disk::lock_folder(&self.replies(hop))?;
-        disk::store_bytes(&self.replies(hop).join(call), reply)
+        disk::store_bytes(&self.replies(hop).join(call), &with_checksum(reply))
     }
 
-    pub fn discard_replies(&self, hop: u32) -> io::Result<()> {
-        fs::remove_dir_all(self.replies(hop)).or_else(ignore_absence)
+    pub fn discard_replies(&self, hop: u32) -> Result<()> {
+        self.writing(fs::remove_dir_all(self.replies(hop)).or_else(ignore_absence))
     }
 
     pub fn kill_mark(&self) -> PathBuf {
         self.folder.join("kill")
     }
 
-    pub fn mark_killed(&self) -> io::Result<()> {
-        File::create(self.kill_mark())?;
+    pub fn mark_killed(&self) -> Result<()> {
+        self.writing(File::create(self.kill_mark()))?;
         self.sync()
     }
 
@@ -195,8 +247,12 @@ impl Journey {
     }
 
     /// The records go first, so that none is ever left without its archive.
-    pub(super) fn remove(&self) -> io::Result<()> {
-        self.hops()?.into_iter().try_for_each(|hop| remove(&self.record_path(hop)))?;
-        fs::remove_dir_all(&self.folder).or_else(ignore_absence)
+    pub(super) fn remove(&self) -> Result<()> {
+        self.writing(self.hops()?.into_iter().try_for_each(|hop| remove(&self.record_path(hop))))?;
+        self.writing(fs::remove_dir_all(&self.folder).or_else(ignore_absence))
     }
+}
+
+fn with_checksum(bytes: &[u8]) -> Vec<u8> {
+    [blake3::hash(bytes).to_hex().as_bytes(), b"\n", bytes].concat()
 }

@@ -1,5 +1,6 @@
 //! What a host keeps on disk. Storage only: docs/formats.md has the layout.
 
+mod checksum;
 mod journey;
 mod promise;
 mod record;
@@ -14,11 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dago_agent::Id;
-use dago_common::disk::{self, load, make_private_folder, names, remove, store, sync};
+use dago_common::disk::{
+    self, Damaged, load, make_private_folder, names, remove, store, sync, writing,
+};
 use dago_common::random::random_hex;
 use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
+pub use checksum::Checksum;
 pub use journey::{Journey, Part};
 pub use promise::Promise;
 pub use record::{KnownPeers, Pointer, Record, State};
@@ -72,11 +76,22 @@ impl Spool {
         if let Some(known) = self.host_id.get() {
             return Ok(known);
         }
-        let identity = match load::<Identity>(&self.root.join("spool.json"))? {
+        let identity = match self.identity()? {
             Some(identity) => identity,
             None => self.create().with_context(|| format!("can't make {}", self.root.display()))?,
         };
         Ok(self.host_id.get_or_init(|| identity.host_id))
+    }
+
+    fn identity(&self) -> Result<Option<Identity>> {
+        let fix = "restore it from a backup. If you remove it instead, the host gets a new ID, and \
+                   hops to it that are unconfirmed can't be settled";
+        load(&self.root.join("spool.json")).map_err(Damaged::mended_by(fix))
+    }
+
+    /// Makes nothing.
+    pub fn check_identity(&self) -> Result<()> {
+        self.identity().map(drop)
     }
 
     fn create(&self) -> Result<Identity> {
@@ -99,7 +114,8 @@ impl Spool {
     }
 
     fn take_lock(&self) -> Result<Lock> {
-        let file = File::options().append(true).create(true).open(self.root.join("lock"))?;
+        let path = self.root.join("lock");
+        let file = writing(&path, File::options().append(true).create(true).open(&path))?;
         file.lock().context("can't lock the spool")?;
         Ok(Lock(file))
     }
@@ -139,13 +155,21 @@ impl Spool {
         Ok(is_due)
     }
 
-    pub fn refusals(&self, sender: &Sender) -> Result<Vec<Refusal>> {
-        Ok(load::<Refusals>(&self.refusals_of(sender))?.unwrap_or_default().refusals)
+    /// If they can't be read, the one that comes back says so.
+    pub fn refusals(&self, sender: &Sender) -> Vec<Refusal> {
+        let fix = "it held only your refused uploads, and the next of those replaces it";
+        match load::<Refusals>(&self.refusals_of(sender)).map_err(Damaged::mended_by(fix)) {
+            Ok(stored) => stored.unwrap_or_default().refusals,
+            Err(why) => {
+                vec![Refusal { at: Time::now(), name: "-".into(), why: format!("{why:#}") }]
+            }
+        }
     }
 
     pub fn add_refusal(&self, sender: &Sender, refusal: Refusal) -> Result<()> {
         let _lock = self.lock()?;
-        let mut refusals = self.refusals(sender)?;
+        let stored = load::<Refusals>(&self.refusals_of(sender)).ok().flatten();
+        let mut refusals = stored.unwrap_or_default().refusals;
         refusals.insert(0, Refusal { why: shorten(&refusal.why), ..refusal });
         refusals.truncate(REFUSALS_KEPT);
         store(&self.refusals_of(sender), &Refusals { refusals })
@@ -165,11 +189,12 @@ impl Spool {
     fn mark_spent(&self, id: &Id, payer: &Sender, expires: Time) -> Result<()> {
         let folder = self.root.join("spent");
         let _lock = disk::lock_folder(&folder)?;
-        File::create(folder.join(format!("{id}.{payer}")))?.set_modified(expires.0)?;
-        let mark = File::create(folder.join(id.as_str()))?;
-        mark.set_modified(expires.0)?;
-        mark.sync_all()?;
-        Ok(sync(&folder)?)
+        let mark = |name: String| {
+            let file = File::create(folder.join(name))?;
+            file.set_modified(expires.0).map(|()| file)
+        };
+        let marked = mark(format!("{id}.{payer}")).and_then(|_| mark(id.to_string())?.sync_all());
+        writing(&folder, marked.and_then(|()| sync(&folder)))
     }
 
     pub fn expire_spent(&self, _: &Lock) -> Result<()> {

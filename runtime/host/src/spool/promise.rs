@@ -70,7 +70,7 @@ impl Spool {
     pub fn remove_promise(&self, lock: &Lock, id: &Id, promise: &Promise) -> Result<()> {
         let journey = self.journey(id);
         self.charge(lock, &promise.payer(), -(promise.bytes as i64))?;
-        remove(&journey.promise_path(promise.hop))?;
+        journey.writing(remove(&journey.promise_path(promise.hop)))?;
         journey.remove_if_empty();
         Ok(())
     }

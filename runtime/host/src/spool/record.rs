@@ -1,13 +1,13 @@
 //! All that a host knows of one visit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dago_agent::{Address, Envelope, Id, Key, Metadata, Report, TrailEntry};
 use dago_common::environment::{self, Variables};
 use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-use super::Part;
+use super::{Checksum, Part};
 
 /// `Queued → Running → (Parked →) Departing → Moved`, or to `Ended` from any but the last. Under
 /// review, `Running → Held → Ended`.
@@ -77,10 +77,12 @@ pub struct Record {
     /// How the user of a local run logs in, for the worker that hands its agent over.
     #[serde(default, skip_serializing_if = "Variables::is_empty")]
     pub ssh_variables: Variables,
+    #[serde(default)]
+    pub checksums: BTreeMap<Part, Checksum>,
 }
 
 /// The part of a [`Record`] that the journey's next visit takes over.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct KnownPeers {
     pub peers: BTreeSet<String>,
     pub sent_to: BTreeSet<String>,
@@ -106,6 +108,7 @@ impl Record {
             peers,
             sent_to,
             ssh_variables: Variables::new(),
+            checksums: BTreeMap::new(),
         }
     }
 

@@ -1,15 +1,15 @@
 //! Tickets: an empty file for each visit that is not finished. They are the queue, and the only
 //! place that recovery looks. The process that works on a visit holds its ticket's lock.
 
+use std::fmt;
 use std::fs::{self, File, TryLockError};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::UNIX_EPOCH;
-use std::{fmt, io};
 
 use anyhow::{Context, Error, Result, bail};
 use dago_agent::{Envelope, Id};
-use dago_common::disk::{names, remove, sync};
+use dago_common::disk::{names, remove, sync, writing};
 
 use super::{Lock, Part, Sender, Spool};
 
@@ -103,19 +103,20 @@ impl Spool {
             bytes,
             stage: Stage::Incoming,
         };
-        let file = File::create_new(self.root.join("tickets").join(label.to_string()))?;
+        let path = self.root.join("tickets").join(label.to_string());
+        let file = writing(&path, File::create_new(&path))?;
         file.lock()?;
         Ok(self.adopt(label, file))
     }
 
     /// `None` if a live process holds it.
-    pub fn take(&self, _: &Lock, label: &Label) -> io::Result<Option<Ticket>> {
+    pub fn take(&self, _: &Lock, label: &Label) -> Result<Option<Ticket>> {
         let path = self.root.join("tickets").join(label.to_string());
-        let file = File::options().read(true).write(true).open(path)?;
+        let file = writing(&path, File::options().read(true).write(true).open(&path))?;
         match file.try_lock() {
             Ok(()) => Ok(Some(self.adopt(label.clone(), file))),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error),
+            Err(TryLockError::Error(error)) => writing(&path, Err(error)),
         }
     }
 
@@ -131,8 +132,8 @@ impl Ticket {
     }
 
     /// It must be on disk before its visit's record is, or a crash could hide the visit.
-    pub fn sync(&self) -> io::Result<()> {
-        sync(&self.root.join("tickets"))
+    pub fn sync(&self) -> Result<()> {
+        writing(&self.path(&self.label), sync(&self.root.join("tickets")))
     }
 
     /// Where a file waits until its visit is accepted.
@@ -140,17 +141,17 @@ impl Ticket {
         self.root.join("incoming").join(format!("{}.{}", self.label.stamp, part.suffix()))
     }
 
-    pub fn relabel(&mut self, lock: &Lock, stage: Stage, bytes: u64) -> io::Result<()> {
+    pub fn relabel(&mut self, lock: &Lock, stage: Stage, bytes: u64) -> Result<()> {
         self.rename(lock, Label { stage, bytes, ..self.label.clone() })
     }
 
-    pub fn rename(&mut self, _: &Lock, label: Label) -> io::Result<()> {
-        fs::rename(self.path(&self.label), self.path(&label))?;
+    pub fn rename(&mut self, _: &Lock, label: Label) -> Result<()> {
+        writing(&self.path(&label), fs::rename(self.path(&self.label), self.path(&label)))?;
         self.label = label;
         Ok(())
     }
 
-    pub fn restage(&mut self, lock: &Lock, stage: Stage) -> io::Result<()> {
+    pub fn restage(&mut self, lock: &Lock, stage: Stage) -> Result<()> {
         self.relabel(lock, stage, self.label.bytes)
     }
 
@@ -158,8 +159,9 @@ impl Ticket {
         self.file
     }
 
-    pub fn remove(self, _: &Lock) -> io::Result<()> {
-        Part::ALL.into_iter().try_for_each(|part| remove(&self.incoming(part)))?;
-        remove(&self.path(&self.label))
+    pub fn remove(self, _: &Lock) -> Result<()> {
+        let mut files =
+            Part::ALL.map(|part| self.incoming(part)).into_iter().chain([self.path(&self.label)]);
+        files.try_for_each(|file| writing(&file, remove(&file)))
     }
 }

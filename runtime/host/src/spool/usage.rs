@@ -7,15 +7,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dago_agent::Id;
-use dago_common::disk::{load, names, remove, replace};
+use dago_common::disk::{Damaged, load, names, remove, replace};
 use dago_common::sha256;
-use dago_common::units::Size;
+use dago_common::units::{Size, Span, Time};
 use serde::{Deserialize, Serialize};
 
-use super::{Lock, Spool};
+use super::{Lock, Record, Spool};
 
 /// What the marks of a spent signature take: two inodes, and their names.
 const SPENT_BYTES: i64 = 1024;
+/// No signature lasts longer.
+const LONGEST_SIGNATURE: Span = Span::seconds(366 * 86_400);
 
 /// A journey's owner, in a form that fits in a file name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,7 +78,8 @@ impl Spool {
             }
             if tickets.iter().all(|ticket| ticket.id != id) {
                 let owner = journey.latest().ok().flatten().map(|record| record.envelope.owner);
-                usage.add(&Sender::of(&owner.unwrap_or_default()), journey.size() as i64);
+                let owner = owner.map(|owner| Sender::of(&owner)).or_else(|| journey.noted_owner());
+                usage.add(&owner.unwrap_or(Sender::of("")), journey.size() as i64);
             }
         }
         for name in names(&self.root.join("spent"))? {
@@ -98,16 +101,24 @@ impl Spool {
     /// Removes a journey that has no ticket.
     pub fn remove_journey(&self, lock: &Lock, id: &Id) -> Result<()> {
         let journey = self.journey(id);
-        let envelope = journey.latest()?.map(|record| record.envelope);
-        let owner = Sender::of(envelope.as_ref().map_or("", |envelope| &envelope.owner));
-        let mut change = -(journey.size() as i64);
-        if let Some(header) = envelope.and_then(|envelope| envelope.header) {
-            self.mark_spent(id, &owner, header.expires)?;
+        let (owner, expires) = match journey.latest() {
+            Ok(Some(Record { envelope, .. })) => {
+                (Some(Sender::of(&envelope.owner)), envelope.header.map(|header| header.expires))
+            }
+            // It may have been signed, and its last hop may yet be offered again.
+            Err(error) if error.is::<Damaged>() => {
+                (journey.noted_owner(), Some(Time(Time::now().0 + LONGEST_SIGNATURE.0)))
+            }
+            none => none.map(|_| (None, None))?,
+        };
+        let (owner, mut change) = (owner.unwrap_or(Sender::of("")), -(journey.size() as i64));
+        if let Some(expires) = expires {
+            self.mark_spent(id, &owner, expires)?;
             change += SPENT_BYTES;
         }
         self.charge(lock, &owner, change)?;
         journey.promises()?.iter().try_for_each(|one| self.remove_promise(lock, id, one))?;
-        Ok(journey.remove()?)
+        journey.remove()
     }
 
     fn save_usage(&self, usage: &Usage) {

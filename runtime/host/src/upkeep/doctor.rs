@@ -32,6 +32,7 @@ pub fn examine(home: Home, sshd_config: Option<&Path>) -> Result<Findings> {
         findings.on("config").pass(words);
     }
     let host = host.unwrap_or_else(|| Host::unconfigured(home));
+    super::storage::examine(&host, &mut findings);
     let machine = Machine::probe(host.config.uids, true).or_else(|wrong| {
         findings.on("config").fail(wrong);
         Machine::probe(None, true)

@@ -8,6 +8,7 @@ pub mod findings;
 mod login;
 mod peers;
 mod shell;
+mod storage;
 mod trial;
 
 use anyhow::{Context, Result, ensure};

@@ -285,6 +285,11 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
             show::killed(&journeys.kill(&id)?).map(Some)
         })),
         Verb::Rm(Several { ids, host }) => Ok(cli::for_each_id(&ids, |prefix| {
+            if host.is_none()
+                && let Some(id) = sender.forget_damaged(prefix)?
+            {
+                return Ok(Some(format!("forgotten here; `dago rm {id} --host HOST` removes it")));
+            }
             let (journeys, id) = sender.find(prefix, host.as_ref())?;
             sender.remove(&journeys, &id).map(|()| None)
         })),
