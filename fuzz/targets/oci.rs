@@ -37,8 +37,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         fs::write(layout.join("oci-layout"), "").unwrap();
     }
 
-    let (store, limits) =
-        (Store(scratch.path().join("store")), Limits { max_size: Size(1 << 20), max_entries: 50 });
+    let (store, limits) = (
+        Store(scratch.path().join("store"), Box::new(|_| Ok(()))),
+        Limits { max_size: Size(1 << 20), max_entries: 50 },
+    );
     let mut draft = store.draft(&"image".parse().unwrap(), limits).unwrap();
     let Ok(origin) = import(&layout, None, &mut draft) else { return };
     assert!(!draft.tree.root().join("forged").exists());

@@ -167,8 +167,8 @@ impl<'a> Returned<'a> {
                 }
                 // An agent's archive has to be fit to be handed in again.
                 Kind::Symlink(target)
-                    if !dago_wire::link_stays_inside(path, target)
-                        && !(self.is_command && links::is_system_program(target)) =>
+                    if !(dago_wire::link_stays_inside(path, target)
+                        || self.is_command && links::is_system_program(target)) =>
                 {
                     outward.push(path.clone());
                     continue;

@@ -22,13 +22,16 @@ pub(super) enum Ids {
     /// The caller's own UID and GID.
     Own,
     /// One of a pool. Root writes the maps itself; others need newuidmap and newgidmap.
-    Leased { pool: Pool, helpers: Option<[PathBuf; 2]> },
+    Leased { pool: Box<Pool>, helpers: Option<[PathBuf; 2]> },
 }
 
 /// The inner error says why the machine has no ID to give. The outer one is a wrong `wanted`.
 pub(super) fn find(wanted: Option<UidRange>) -> Result<Result<Ids, Diagnosis>> {
     Ok(Pool::find(wanted)?.and_then(|pool| {
-        Ok(Ids::Leased { pool, helpers: (!geteuid().is_root()).then(helpers).transpose()? })
+        Ok(Ids::Leased {
+            pool: Box::new(pool),
+            helpers: (!geteuid().is_root()).then(helpers).transpose()?,
+        })
     }))
 }
 
