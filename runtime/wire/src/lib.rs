@@ -8,7 +8,9 @@ pub mod control;
 pub mod data;
 pub mod frames;
 pub mod request;
+pub mod sandbox;
 pub mod stream;
+pub mod tree;
 
 use std::path::{Component, Path};
 

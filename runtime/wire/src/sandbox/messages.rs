@@ -1,0 +1,191 @@
+//! The messages of the sandbox protocol. A reader ignores keys that it does not know.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Stream;
+
+/// A client's first message.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Opening {
+    pub version: u32,
+    #[serde(flatten)]
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Purpose {
+    /// Make a sandbox, which ends with this connection unless [`Ask::Keep`] follows.
+    Create(Creation),
+    /// Work with one that is there.
+    Attach { name: String },
+    Remove { name: String },
+    List,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Creation {
+    pub name: String,
+    /// After how long with no command it ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_ms: Option<u64>,
+    /// Its limits and grants, as the text of an `agent.toml`.
+    #[serde(default)]
+    pub manifest: String,
+}
+
+/// What a client sends after its opening.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Ask {
+    /// Let the sandbox outlast the connection that made it. Answered by [`Tell::Kept`].
+    Keep,
+    /// End the sandbox. Answered by [`Tell::Ended`].
+    Remove,
+    /// Start a command on a channel that is not in use. Answered by [`Tell::Finished`].
+    Start(Start),
+    /// Send a signal to the command's process group.
+    Signal { number: i32 },
+    /// Kill the command and all its descendants.
+    Kill,
+    Resize(Size),
+    /// There is no more input, or nobody reads this output any longer.
+    Close { stream: Stream },
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    /// The program and its arguments.
+    pub command: Vec<String>,
+    /// In place of a program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy: Option<Copy>,
+    pub env: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<u64>,
+    /// Whether input follows. Otherwise standard input is empty.
+    pub input: bool,
+    /// Run it on a terminal of this size, whose output is standard output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<Size>,
+    /// Whether standard error is to be the same pipe as standard output, which keeps their order.
+    pub one_output: bool,
+    /// How many bytes of output may be sent before the client grants more.
+    pub window: u32,
+}
+
+/// A copy, as a command whose input and output are [tree streams](crate::tree).
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "direction", rename_all = "snake_case")]
+pub enum Copy {
+    /// Write the input to `path`, or to `name` in it if it is a folder. The output tells of problems.
+    In {
+        path: Bytes,
+        #[serde(default)]
+        name: Option<Bytes>,
+    },
+    /// Read `path`.
+    Out {
+        path: Bytes,
+        /// Whether to add up the sizes first.
+        #[serde(default)]
+        total: bool,
+    },
+}
+
+/// A path: a string, or a list of bytes if it is not UTF-8.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Bytes {
+    Text(String),
+    Raw(Vec<u8>),
+}
+
+impl From<&OsStr> for Bytes {
+    fn from(path: &OsStr) -> Self {
+        path.to_str().map_or_else(|| Self::Raw(path.as_bytes().into()), |text| Self::Text(text.into()))
+    }
+}
+
+impl From<Bytes> for OsString {
+    fn from(bytes: Bytes) -> Self {
+        match bytes {
+            Bytes::Text(text) => text.into(),
+            Bytes::Raw(bytes) => Self::from_vec(bytes),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// What a sandbox or its host sends.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Tell {
+    /// The answer to `create` and `attach`.
+    Ready { version: u32 },
+    Kept,
+    /// The answer to `list`.
+    Listing { sandboxes: Vec<Listed> },
+    /// The opening was not carried out. The connection closes.
+    Refused { cause: Cause, message: String },
+    /// The sandbox is gone. The connection closes.
+    Ended(End),
+    /// A warning from DAGO for the user to read.
+    Note { text: String },
+    /// The command is over, and its channel is free.
+    Finished { report: Value },
+    /// A message of a later release, which a client passes over.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// The host does not speak the client's version.
+    Version,
+    /// No sandbox has that name.
+    Missing,
+    /// Another has the name.
+    Taken,
+    /// The host's rules don't allow it.
+    Denied,
+    /// The host is full or is draining. It may work later.
+    Busy,
+    #[serde(other)]
+    Failed,
+}
+
+/// Why and when a sandbox ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    /// `removed`, `idle`, `supervisor_killed`, or a reason that reports have.
+    pub reason: String,
+    pub message: String,
+    /// In seconds since 1970.
+    pub time: u64,
+}
+
+/// A sandbox that is there.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Listed {
+    pub name: String,
+    /// What `dago ps` and the audit log call it.
+    pub id: String,
+    /// In seconds since 1970.
+    pub created: u64,
+    pub idle_ms: u64,
+}
