@@ -11,7 +11,9 @@ use anyhow::{Context, Result};
 
 use crate::commands::{ask, input};
 
-const FOLDER: &str = "/run/dago/bin";
+const FOLDER: &str = dago_wire::GRANTED;
+/// Those of the agent's commands that make sense for what neither moves nor has a result.
+const IN_SANDBOX: [&str; 5] = ["attach", "why_denied", "query", "require", "var"];
 
 /// There if the command takes standard input.
 fn input_mark(name: &str) -> PathBuf {
@@ -23,14 +25,25 @@ pub fn provide(services: &[(String, bool)], program: &mut Command) -> io::Result
     if services.is_empty() {
         return Ok(());
     }
+    link(services)?;
+    let mut path = OsString::from(format!("{FOLDER}:"));
+    path.extend(std::env::var_os("PATH"));
+    program.env("PATH", path);
+    Ok(())
+}
+
+/// The host has put the folder on the PATH of a sandbox's commands.
+pub fn provide_to_sandbox(services: &[(String, bool)]) -> io::Result<()> {
+    link(services)?;
+    IN_SANDBOX.iter().try_for_each(|name| symlink(dago_wire::SHIM, Path::new(FOLDER).join(name)))
+}
+
+fn link(services: &[(String, bool)]) -> io::Result<()> {
     fs::create_dir(FOLDER)?;
     for (name, takes_input) in services {
         symlink(dago_wire::SHIM, Path::new(FOLDER).join(name))?;
         takes_input.then(|| fs::write(input_mark(name), "")).transpose()?;
     }
-    let mut path = OsString::from(format!("{FOLDER}:"));
-    path.extend(std::env::var_os("PATH"));
-    program.env("PATH", path);
     Ok(())
 }
 

@@ -9,24 +9,26 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use dago_sys::signals;
-use dago_wire::control::{self, Agent, Channel, ExecId, Notice, Order};
+use dago_sys::{Reaped, signals};
+use dago_wire::control::{self, Agent, Channel, ExecId, Exit, Notice, Order, StartFailure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, wait};
+use rustix::process::{DumpableBehavior, WaitOptions, set_dumpable_behavior, wait};
 
 use crate::home::Home;
-use crate::packer;
+use crate::oom::Score;
+use crate::{granted, packer};
 use crate::requests::Server;
 use crate::spawn::Program;
 
 pub fn run() -> Result<ExitCode> {
+    let score = Score::open().context("can't read /proc/self/oom_score_adj")?;
     // The programs have the same UID. This keeps them out of our memory and descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let channel = Channel::from(dago_sys::inherited(control::DESCRIPTOR)?);
     let (home, programs) = Default::default();
     let init =
-        Init { channel: &channel, home, agent: None, server: None, programs, is_stopped: false };
+        Init { channel: &channel, score, home, agent: None, server: None, programs, is_sandbox: false, is_stopped: false };
     if let Err(error) = init.serve() {
         channel.send(&Notice::Failed(format!("{error:#}")), &[])?;
     }
@@ -35,11 +37,13 @@ pub fn run() -> Result<ExitCode> {
 
 struct Init<'a> {
     channel: &'a Channel,
+    score: Score,
     home: Home,
     agent: Option<Agent>,
-    /// Only an agent has requests, and only while it runs.
+    /// Only an agent or a sandbox has requests, and only while it runs.
     server: Option<Server>,
     programs: Vec<(ExecId, Program)>,
+    is_sandbox: bool,
     is_stopped: bool,
 }
 
@@ -58,22 +62,22 @@ impl Init<'_> {
                 self.obey(order, files)?;
             }
             if children.read(&mut [0; 1024]).is_ok() {
-                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    self.reaped(pid, status.as_raw())?;
+                while let Some(child) = dago_sys::reap() {
+                    self.reaped(&child)?;
                 }
             }
             if self.server.as_mut().map_or(Ok(false), Server::serve)? {
-                self.channel.send(&Notice::Request, &[])?;
+                self.channel.send_or_wait(&Notice::Request, &[])?;
             }
         }
     }
 
-    fn reaped(&mut self, pid: Pid, status: i32) -> Result<()> {
-        let Some(index) = self.programs.iter().position(|(_, one)| one.pid == pid) else {
+    fn reaped(&mut self, child: &Reaped) -> Result<()> {
+        let Some(index) = self.programs.iter().position(|(_, one)| one.pid == child.pid) else {
             return Ok(());
         };
         let (id, program) = &mut self.programs[index];
-        let (id, exit) = (*id, program.ended(status));
+        let (id, exit) = (*id, program.ended(child));
         let may_be_frozen = self.server.as_ref().is_some_and(Server::is_waiting);
         if program.needs_explaining() && !may_be_frozen && !self.is_stopped {
             if program.is_last() {
@@ -81,12 +85,28 @@ impl Init<'_> {
                 stop_all();
                 self.server = None;
             }
-            if program.explain().is_ok() {
+            if program.explain(&self.score).is_ok() {
                 return Ok(());
             }
         }
         self.programs.swap_remove(index);
-        self.channel.send(&Notice::Exited(id, exit), &[])
+        self.channel.send_or_wait(&Notice::Exited(id, exit), &[])
+    }
+
+    fn spawn(&mut self, id: ExecId, files: impl Iterator<Item = File>) -> Result<()> {
+        match Program::spawn(files, self.agent.as_ref(), &self.score) {
+            Ok((program, pipes)) => {
+                self.programs.push((id, program));
+                let pipes: Vec<_> = pipes.iter().map(AsFd::as_fd).collect();
+                self.channel.send_or_wait(&Notice::Spawned(id), &pipes)
+            }
+            Err(error) if self.is_sandbox => {
+                let failure = Some(StartFailure::Jail(format!("{error:#}")));
+                let exit = Exit { failure, ..Exit::default() };
+                self.channel.send_or_wait(&Notice::Exited(id, exit), &[])
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn obey(&mut self, order: Order, files: Vec<OwnedFd>) -> Result<()> {
@@ -96,22 +116,25 @@ impl Init<'_> {
             Order::Build => bail!("the supervisor said build twice"),
             Order::Unpack => {
                 self.home = Home::unpack(file()?)?;
-                self.channel.send(&Notice::Done { warning: None, overflowed: false }, &[])?;
+                self.channel.send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
             }
             Order::Serve(agent) => {
                 self.home.mend()?;
                 self.server = Some(Server::bind(file()?, agent.watched.clone())?);
                 self.agent = Some(agent);
             }
-            Order::Spawn(id) => {
-                let (program, pipes) = Program::spawn(file()?, file().ok(), self.agent.as_ref())?;
-                self.programs.push((id, program));
-                self.channel.send(&Notice::Spawned(id), &pipes.each_ref().map(AsFd::as_fd))?;
+            Order::ServeSandbox(agent) => {
+                granted::provide_to_sandbox(&agent.services).context("can't add the commands")?;
+                self.server = Some(Server::bind(file()?, agent.watched)?);
+                self.is_sandbox = true;
+                self.channel.send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
             }
+            Order::Spawn(id) => self.spawn(id, files)?,
             Order::Signal(id, signal) => {
                 let found = self.programs.iter().find(|(known, _)| *known == id);
-                found.inspect(|(_, program)| signals::send(-program.pid.as_raw_pid(), signal));
+                found.inspect(|(_, program)| program.signal(signal));
             }
+            Order::SignalAll(signal) => signals::send(-1, signal),
             Order::Stop => {
                 signals::send(-1, libc::SIGKILL);
                 (self.server, self.is_stopped) = (None, true);
@@ -119,7 +142,7 @@ impl Init<'_> {
             Order::Pack(selection) => {
                 let packed = packer::pack(&self.home, selection, file()?, self.is_stopped);
                 let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
-                self.channel.send(&notice, &[])?;
+                self.channel.send_or_wait(&notice, &[])?;
             }
             Order::Answer => self.server.iter_mut().try_for_each(Server::pass_answer)?,
         }

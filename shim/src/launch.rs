@@ -14,10 +14,11 @@ use crate::{bindings, diagnose, granted, node, program, state};
 
 const SHELLS: [&str; 4] = ["bash", "sh", "dash", "ash"];
 
-pub fn command(name: &str, arguments: &[String]) -> Result<Command> {
+/// `is_only` is for the one command of a jail, whose archive may have brought its input.
+pub fn command(name: &str, arguments: &[String], is_only: bool) -> Result<Command> {
     let mut command = Command::new(name);
     command.args(arguments);
-    if let Ok(input) = File::open(STDIN) {
+    if is_only && let Ok(input) = File::open(STDIN) {
         fs::remove_file(STDIN)?;
         command.stdin(input);
     }

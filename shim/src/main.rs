@@ -6,6 +6,7 @@
 
 mod bindings;
 mod commands;
+mod copy;
 mod diagnose;
 mod granted;
 mod home;
@@ -15,6 +16,7 @@ mod mend;
 mod negotiation;
 mod nested;
 mod node;
+mod oom;
 mod packer;
 mod program;
 mod requests;

@@ -1,21 +1,23 @@
 //! One program that PID 1 has started. Whatever reads the jail's files for it runs in a child.
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
+use dago_sys::{Reaped, signals};
 use dago_wire::control::{Agent, Exec, Exit, StartFailure};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{DumpableBehavior, Pid, set_dumpable_behavior, setpgid};
+use rustix::process::{Pid, Resource, Rlimit, getpgid, ioctl_tiocsctty, setpgid, setrlimit, setsid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{diagnose, launch};
+use crate::oom::Score;
+use crate::{copy, diagnose, launch};
 
 pub struct Program {
     /// Its own, or that of the child that explains its end. It leads a process group.
@@ -39,25 +41,38 @@ struct Start {
 }
 
 impl Program {
-    /// Returns the outer ends of its standard streams too.
+    /// Takes the files of `Order::Spawn`. Returns the outer ends of its pipes too, if it has any.
     pub fn spawn(
-        file: File,
-        cgroup: Option<File>,
+        mut files: impl Iterator<Item = File>,
         agent: Option<&Agent>,
-    ) -> Result<(Self, [OwnedFd; 3])> {
+        score: &Score,
+    ) -> Result<(Self, Vec<OwnedFd>)> {
+        let mut next = || files.next().context("too few descriptors came");
+        let file = next()?;
         let exec: Exec = read(&file)?;
         file.set_len(0)?;
-        // Made under the jail's UID, or the program could not open /dev/stdout.
-        let [(stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)] =
-            [pipe()?, pipe()?, pipe()?];
-        let stderr = if exec.one_output { stdout.try_clone()? } else { stderr };
+        let ([stdin, stdout, stderr], outer) = if exec.has_terminal {
+            let terminal = OwnedFd::from(next()?);
+            ([terminal.try_clone()?, terminal.try_clone()?, terminal], Vec::new())
+        } else {
+            // Made under the jail's UID, or the program could not open /dev/stdout.
+            let [(stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)] =
+                [pipe()?, pipe()?, pipe()?];
+            let stderr = if exec.one_output { stdout.try_clone()? } else { stderr };
+            ([stdin, stdout, stderr], vec![to_stdin, from_stdout, from_stderr])
+        };
+        let cgroup = next().ok();
         let child = || {
             let mut start = Start::default();
-            let Err(error) = rustix::stdio::dup2_stdin(&stdin)
+            let ready = rustix::stdio::dup2_stdin(&stdin)
                 .and_then(|()| rustix::stdio::dup2_stdout(&stdout))
                 .map_err(Into::into)
-                .and_then(|()| leave_init(&stderr, cgroup.as_ref(), &file))
-                .and_then(|()| become_program(&exec, agent, &file, &mut start));
+                .and_then(|()| leave_init(&exec, &stderr, cgroup.as_ref(), &file))
+                .and_then(|()| lead_group(&exec));
+            let Err(error) = match (ready, &exec.copy) {
+                (Ok(()), Some(order)) => return copy::run(order.clone()),
+                (ready, _) => ready.and_then(|()| become_program(&exec, agent, &file, &mut start)),
+            };
             let (status, failure) = match error.downcast::<CantRun>() {
                 Ok(CantRun(status, why)) => {
                     let why = format!("can't run {}: {why}", start.name);
@@ -69,26 +84,34 @@ impl Program {
             let _ = write(&file, &Start { failure: Some(failure), ..start });
             status
         };
-        let pid = dago_sys::fork(&exec.environment, child).context("can't start the program")?;
-        // Here too, so that no signal for the group comes before there is one.
-        let _ = setpgid(Some(pid), Some(pid));
-        let program = Self { pid, exec, file, cgroup, stderr, suspect: None, exit: None };
-        Ok((program, [to_stdin, from_stdout, from_stderr]))
+        let pid = score.fork(&exec.environment, child).context("can't start the program")?;
+        if !exec.has_terminal {
+            // Here too, so that no signal for the group comes before there is one.
+            let _ = setpgid(Some(pid), Some(pid));
+        }
+        Ok((Self { pid, exec, file, cgroup, stderr, suspect: None, exit: None }, outer))
+    }
+
+    pub fn signal(&self, signal: i32) {
+        // One with a terminal makes its group itself.
+        let has_group = getpgid(Some(self.pid)) == Ok(self.pid);
+        signals::send(if has_group { -self.pid.as_raw_pid() } else { self.pid.as_raw_pid() }, signal);
     }
 
     pub fn is_last(&self) -> bool {
         self.exec.is_last
     }
 
-    /// Takes the `wait` status of [`Self::pid`], and returns how the program itself ended.
-    pub fn ended(&mut self, status: i32) -> Exit {
+    /// Takes the end of [`Self::pid`], and returns how the program itself ended.
+    pub fn ended(&mut self, &Reaped { status, cpu, largest, .. }: &Reaped) -> Exit {
         self.suspect = None;
         let exit = self.exit.get_or_insert_with(|| {
             let Start { name, is_brought, failure } = read(&self.file).unwrap_or_default();
-            if failure.is_none() && diagnose::is_suspect(status, is_brought) {
+            if failure.is_none() && self.exec.copy.is_none() && diagnose::is_suspect(status, is_brought) {
                 self.suspect = Some(name);
             }
-            Exit { status, failure, largest_process: dago_sys::largest_child() }
+            let largest_process = if self.exec.is_last { dago_sys::largest_child() } else { largest };
+            Exit { status, failure, largest_process, cpu }
         });
         exit.clone()
     }
@@ -99,10 +122,12 @@ impl Program {
 
     /// Starts a child that says what the program lacked. It runs as the program did, since it asks
     /// a loader that the program chose.
-    pub fn explain(&mut self) -> io::Result<()> {
+    pub fn explain(&mut self, score: &Score) -> io::Result<()> {
         let name = self.suspect.take().unwrap_or_default();
-        self.pid = dago_sys::fork(&self.exec.environment, || {
-            if leave_init(&self.stderr, self.cgroup.as_ref(), &self.file).is_ok() {
+        self.pid = score.fork(&self.exec.environment, || {
+            let left = leave_init(&self.exec, &self.stderr, self.cgroup.as_ref(), &self.file);
+            if left.and_then(|()| enter_directory(&self.exec)).is_ok() {
+                let _ = setpgid(None, None);
                 diagnose::explain(name.as_ref());
             }
             0
@@ -129,17 +154,34 @@ fn write(file: &File, start: &Start) -> Result<()> {
     Ok(file.write_all_at(&serde_json::to_vec(start)?, 0)?)
 }
 
-/// Makes a child of PID 1 an ordinary process of the jail: in the cgroup, with none of PID 1's
-/// descriptors but `kept`, and the first choice of the OOM killer.
-fn leave_init(stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
+/// Makes a child of PID 1 an ordinary process of the jail: in the cgroup, marked, and with none of
+/// PID 1's descriptors but `kept`. It becomes dumpable only with `exec`, which closes that one too.
+fn leave_init(exec: &Exec, stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
     rustix::stdio::dup2_stderr(stderr)?;
     cgroup.map(|mut procs| procs.write_all(b"0")).transpose()?;
+    for (resource, value) in [Resource::Locks, Resource::Rss].into_iter().zip(exec.mark.into_iter().flatten()) {
+        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
+            .context("a sandbox must be made where `ulimit -Hm` and `ulimit -Hx` are unlimited")?;
+    }
     dago_sys::close_all_but(kept);
-    dago_sys::signals::unblock_all();
-    setpgid(None, None)?;
-    // Only a dumpable process owns its files in /proc.
-    set_dumpable_behavior(DumpableBehavior::Dumpable)?;
-    Ok(fs::write("/proc/self/oom_score_adj", "1000")?)
+    signals::unblock_all();
+    Ok(())
+}
+
+fn lead_group(exec: &Exec) -> Result<()> {
+    if !exec.has_terminal {
+        return Ok(setpgid(None, None)?);
+    }
+    setsid()?;
+    ioctl_tiocsctty(rustix::stdio::stdin()).context("can't give the program its terminal")
+}
+
+fn enter_directory(exec: &Exec) -> Result<()> {
+    let Some(directory) = &exec.directory else { return Ok(()) };
+    rustix::process::chdir(directory.as_str()).map_err(|error| {
+        let cause = dago_wire::tree::cause(error);
+        anyhow::anyhow!(CantRun(126, format!("the working directory {directory} {cause}")))
+    })
 }
 
 /// The program is at fault: the status that a shell would give, and why.
@@ -159,12 +201,14 @@ fn become_program(
     start: &mut Start,
 ) -> Result<Infallible> {
     let (mut command, role) = match exec.command.split_first() {
-        Some((name, arguments)) => (launch::command(name, arguments)?, "program"),
+        Some((name, arguments)) => (launch::command(name, arguments, exec.is_last)?, "program"),
         None => (launch::agent(agent.context("there is nothing to run")?)?, "interpreter"),
     };
     let name = command.get_program().to_owned();
     let name = name.as_os_str();
-    (start.name, start.is_brought) = (name.to_string_lossy().into(), diagnose::is_brought(name));
+    start.name = name.to_string_lossy().into();
+    enter_directory(exec)?;
+    start.is_brought = diagnose::is_brought(name);
     write(file, start)?;
     if let Some(why) = diagnose::wrong_kind(name) {
         anyhow::bail!(CantRun(126, why));

@@ -1,4 +1,6 @@
 //! A jail's cgroup. It holds the limits and PID 1; its child `agent` holds the rest, and can freeze.
+//!
+//! In a sandbox PID 1 moves to the child `init`, and `agent` has a child for each command.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,6 +16,8 @@ use rustix::process::{Pid, test_kill_process};
 
 use crate::{Spec, delegation};
 
+/// Holds the PID 1 of a sandbox.
+pub(super) const INIT: &str = "init";
 const PREFIX: &str = "jail-";
 pub(super) const PERIOD_MICROS: u64 = 100_000;
 /// Against the 100 of the account's other work.
@@ -88,6 +92,32 @@ impl Cgroup {
         Ok(File::options().write(true).open(self.path.join("agent/cgroup.procs"))?)
     }
 
+    /// Lets the children of `agent` count memory and CPU time, which no cgroup with a process of its
+    /// own can allow.
+    pub fn divide(&self, init: Pid) -> Result<()> {
+        fs::create_dir(self.path.join(INIT))?;
+        fs::write(self.path.join(INIT).join("cgroup.procs"), init.as_raw_pid().to_string())?;
+        let enable = |file| fs::write(self.path.join(file), "+memory +cpu");
+        Ok(["cgroup.subtree_control", "agent/cgroup.subtree_control"].into_iter().try_for_each(enable)?)
+    }
+
+    /// Makes a child of `agent`, all of whose processes die when memory runs out for one. Returns its
+    /// `cgroup.procs`.
+    pub fn add_child(&self, number: usize) -> Result<File> {
+        let child = self.path.join(format!("agent/{number}"));
+        fs::create_dir_all(&child)?;
+        fs::write(child.join("memory.oom.group"), "1")?;
+        // Runtimes size themselves by their own cgroup.
+        for file in ["memory.max", "cpu.max"] {
+            fs::write(child.join(file), self.read(file)?)?;
+        }
+        Ok(File::options().write(true).open(child.join("cgroup.procs"))?)
+    }
+
+    pub fn kill_child(&self, number: usize) {
+        let _ = fs::write(self.path.join(format!("agent/{number}/cgroup.kill")), "1");
+    }
+
     /// Returns whether all of `agent` has frozen yet.
     pub fn freeze(&self) -> Result<bool> {
         fs::write(self.path.join("agent/cgroup.freeze"), "1")?;
@@ -118,12 +148,15 @@ impl Drop for Cgroup {
 
 /// The kernel refuses while a process is inside.
 fn remove(cgroup: &Path) {
-    let _ = fs::remove_dir(cgroup.join("agent"));
+    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+    for child in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        remove(&child.path());
+    }
     let _ = fs::remove_dir(cgroup);
 }
 
 /// A supervisor that was killed leaves its cgroup, empty.
-fn remove_abandoned(parent: &Path) -> Result<()> {
+pub(super) fn remove_abandoned(parent: &Path) -> Result<()> {
     for entry in fs::read_dir(parent)?.flatten() {
         let name = entry.file_name();
         let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));

@@ -61,7 +61,7 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
     landlock::restrict(&root).context("can't apply Landlock")?;
     let calls = seccomp::load(spec).context("can't load the seccomp filter")?;
 
-    let outer = [&root.proc, &root.storage].into_iter().chain(&root.attachments);
+    let outer = [&root.proc, &root.storage, &root.terminals].into_iter().chain(&root.attachments);
     let outer = outer.chain(&listeners).chain(&calls);
     channel.send(&Notice::Built, &outer.map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())?;
     dago_sys::keep_across_exec(channel, control::DESCRIPTOR)?;

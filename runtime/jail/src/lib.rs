@@ -6,6 +6,7 @@
 
 mod attach;
 mod cgroup;
+mod commands;
 mod delegation;
 pub mod diagnosis;
 mod etc;
@@ -29,10 +30,11 @@ mod shares;
 mod shim;
 mod sizes;
 mod subordinate;
+mod terminal;
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -47,12 +49,14 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::Signal;
 
 use self::cgroup::Cgroup;
+use self::commands::Groups;
 use self::lease::Lease;
 use self::meter::Meter;
 use self::net::Relay;
 use self::processes::Processes;
 
 pub use attach::{Attachments, MAX_ATTACHABLE};
+pub use commands::Sweep;
 pub use dago_wire::control::{Exec, ExecId, Exit};
 pub use landlock::has_landlock;
 pub use lease::NoFreeUid;
@@ -63,6 +67,7 @@ pub use rlimits::{inherited_limits, lift_own_limits};
 pub use seccomp::{Call, Calls, Denial, Filter, HeldCall, filter_of};
 pub use shares::OpenShare;
 pub use subordinate::UidRange;
+pub use terminal::Terminal;
 
 /// The UID and GID that the program sees.
 const INSIDE_ID: u32 = 1000;
@@ -103,6 +108,8 @@ pub struct Spec {
     pub filters: Vec<Filter>,
     /// Calls that wait until the supervisor has answered.
     pub watched: Vec<Call>,
+    /// Whether it runs many commands, each of which can be killed and counted apart.
+    pub is_sandbox: bool,
 }
 
 impl Spec {
@@ -147,6 +154,9 @@ pub struct Jail {
     pub attachments: Attachments,
     processes: Processes,
     meter: Meter,
+    /// The jail's own /dev/pts.
+    terminals: OwnedFd,
+    groups: Groups,
     spawned: u64,
     cgroup: Option<Cgroup>,
     lease: Lease,
@@ -197,6 +207,10 @@ impl Jail {
         };
         let mut next = || files.next().context("the jail sent too few descriptors");
         let (processes, meter) = (Processes::new(next()?), Meter::new(spec, clock, next()?));
+        let terminals = next()?;
+        if let Some(cgroup) = cgroup.as_ref().filter(|_| spec.is_sandbox) {
+            cgroup.divide(init.pid()).context("can't give each command a cgroup")?;
+        }
         let attachments = Attachments::new(spec.attachable.len(), &mut next)?;
         let relay = Relay::new(&spec.ports, &mut files)?;
         let calls =
@@ -209,6 +223,8 @@ impl Jail {
             attachments,
             processes,
             meter,
+            terminals,
+            groups: Groups::default(),
             spawned: 0,
             cgroup,
             lease,
@@ -223,14 +239,21 @@ impl Jail {
     /// Has PID 1 start a program, and does not wait. The channel then brings [`Notice::Spawned`]
     /// with its [`Pipes`], and [`Notice::Exited`] when it has ended.
     pub fn spawn(&mut self, exec: &Exec) -> Result<ExecId> {
+        let procs = self.cgroup.as_ref().map(Cgroup::procs).transpose()?;
+        let id = self.next_id();
+        self.order_spawn(id, exec, procs.as_ref().map(File::as_fd).as_slice()).map(|()| id)
+    }
+
+    fn next_id(&mut self) -> ExecId {
+        self.spawned += 1;
+        ExecId(self.spawned)
+    }
+
+    fn order_spawn(&self, id: ExecId, exec: &Exec, others: &[BorrowedFd]) -> Result<()> {
         // In a file, since arguments may be far longer than a message.
         let mut file = in_memory()?;
         file.write_all(&serde_json::to_vec(exec)?)?;
-        let procs = self.cgroup.as_ref().map(Cgroup::procs).transpose()?;
-        let files: Vec<_> = [&file].into_iter().chain(&procs).map(File::as_fd).collect();
-        self.spawned += 1;
-        let id = ExecId(self.spawned);
-        self.channel.send(&Order::Spawn(id), &files).map(|()| id)
+        self.channel.send(&Order::Spawn(id), &[&[file.as_fd()], others].concat())
     }
 
     /// Whether something outside has killed PID 1. Ask only after a failure, since it may wait.
@@ -253,6 +276,12 @@ impl Jail {
         if self.cgroup.is_none() {
             self.meter.note_resident(exit.largest_process);
         }
+    }
+
+    /// For a sandbox, which outlives them: [`Self::measure`] no longer tells of the limits that have
+    /// been met so far.
+    pub fn forget_limits(&mut self) {
+        self.meter.forget_limits();
     }
 
     /// How long the next [`Self::measure`] can wait.

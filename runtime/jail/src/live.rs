@@ -86,6 +86,7 @@ impl Snapshot {
 
 fn by_cgroup(init: u32, uid: u32) -> Option<Live> {
     let cgroup = delegation::cgroup_of(init).ok()?;
+    let cgroup = if cgroup.ends_with(crate::cgroup::INIT) { cgroup.parent()? } else { &cgroup };
     cgroup.file_name()?.to_str()?.strip_prefix("jail-")?;
     let number = |file, key| field(&fs::read_to_string(cgroup.join(file)).ok()?, key);
     Some(Live {

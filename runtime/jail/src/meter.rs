@@ -32,6 +32,9 @@ pub struct Usage {
 pub(super) struct Meter {
     memory_limit: u64,
     pids_limit: u64,
+    is_sandbox: bool,
+    /// How often the cgroup has refused a process: in all, and as of [`Self::forget_limits`].
+    refused_forks: (u64, u64),
     /// Also counts children that nobody reaped, which /proc forgets.
     task_clock: Option<TaskClock>,
     /// The tmpfs behind the home, /tmp and /dev/shm.
@@ -56,6 +59,8 @@ impl Meter {
         Self {
             memory_limit,
             pids_limit,
+            is_sandbox: spec.is_sandbox,
+            refused_forks: (0, 0),
             task_clock,
             storage,
             usage,
@@ -98,8 +103,11 @@ impl Meter {
 
     fn read_cgroup(&mut self, cgroup: &Cgroup) -> Result<()> {
         self.usage.cpu = self.clock;
-        self.usage.out_of_memory |= cgroup.number("memory.events", "oom_kill")? > 0;
-        self.usage.out_of_pids |= cgroup.number("pids.events", "max")? > 0;
+        // The kernel has killed the one command of a sandbox that was at fault, unless it was PID 1.
+        let events = if self.is_sandbox { "init/memory.events" } else { "memory.events" };
+        self.usage.out_of_memory |= cgroup.number(events, "oom_kill")? > 0;
+        self.refused_forks.0 = cgroup.number("pids.events", "max")?;
+        self.usage.out_of_pids |= self.refused_forks.0 > self.refused_forks.1;
         // Linux before 5.19 keeps no peak.
         let peak = cgroup.number("memory.peak", "");
         // The kernel lets a few of its own pages pass the limit, and ends nothing for those.
@@ -112,7 +120,7 @@ impl Meter {
         let count = processes.count(&pids);
         self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
         // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
-        self.usage.out_of_pids |= count.threads + u64::from(!pids.contains(&2)) > self.pids_limit;
+        self.usage.out_of_pids |= count.threads + u64::from(!self.is_sandbox && !pids.contains(&2)) > self.pids_limit;
         self.mapped = self.mapped.max(count.most_mapped);
         // Mapped files of the tmpfs are both shared memory and stored.
         self.memory = count.private + count.shared.max(stored);
@@ -130,6 +138,17 @@ impl Meter {
     pub fn note_resident(&mut self, bytes: u64) {
         self.usage.peak_memory = self.usage.peak_memory.max(bytes.saturating_sub(self.mapped));
         self.usage.out_of_memory |= self.usage.peak_memory > self.memory_limit;
+    }
+
+    /// Whether one process that had this much resident was over the limit by itself.
+    pub fn is_too_much(&self, resident: u64) -> bool {
+        resident.saturating_sub(self.mapped) > self.memory_limit
+    }
+
+    pub fn forget_limits(&mut self) {
+        let Usage { cpu, peak_memory, .. } = self.usage;
+        self.usage = Usage { cpu, peak_memory, ..Usage::default() };
+        self.refused_forks.1 = self.refused_forks.0;
     }
 
     fn task_time(&self) -> Duration {

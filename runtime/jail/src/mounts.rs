@@ -54,6 +54,8 @@ pub(super) struct Root {
     /// The supervisor measures the jail through these two.
     pub proc: OwnedFd,
     pub storage: OwnedFd,
+    /// /dev/pts, in which the supervisor opens terminals.
+    pub terminals: OwnedFd,
     /// The only folders in which files can be made.
     pub writable: Vec<File>,
     /// What the supervisor needs to attach shares later.
@@ -91,10 +93,10 @@ pub(super) fn build_and_enter(
     };
 
     shim::mount(shim.as_ref()).context("can't bind the shim")?;
-    add_dev().context("can't make /dev")?;
+    let terminals = add_dev(spec).context("can't make /dev")?;
     let proc =
         add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
-    sizes::mount(machine.cgroup.is_some()).context("can't make /sys")?;
+    sizes::mount(spec, machine.cgroup.is_some()).context("can't make /sys")?;
     let (storage, writable) = add_storage(spec).context("can't make the home")?;
     let empty = Path::new(STAGE).join("empty");
     let shares = sources.mount(&empty)?;
@@ -110,7 +112,7 @@ pub(super) fn build_and_enter(
     let attachments = attach::set_aside(attachable).context("can't prepare a share of `attach`")?;
     dago_sys::restrict_mount(&root, READ_ONLY)?;
     std::env::set_current_dir(dago_wire::HOME)?;
-    Ok(Root { proc, storage, writable, attachments })
+    Ok(Root { proc, storage, terminals, writable, attachments })
 }
 
 /// Mounts `root` over the host's, which absolute paths still lead into, and goes there.
@@ -223,7 +225,7 @@ pub(super) fn mask(file: &str) -> Result<()> {
     }
 }
 
-fn add_dev() -> Result<()> {
+fn add_dev(spec: &Spec) -> Result<OwnedFd> {
     for device in DEVICES {
         let place = format!("dev/{device}");
         bind(&Path::new("/").join(&place), &place)?;
@@ -231,8 +233,11 @@ fn add_dev() -> Result<()> {
         dago_sys::restrict_mount_at(&place, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
-    mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some("ptmxmode=666,max=16"))?;
-    Ok(())
+    // A terminal that the supervisor opens would otherwise be the account's.
+    let (id, most) = (crate::INSIDE_ID, if spec.is_sandbox { 64 } else { 16 });
+    let options = format!("ptmxmode=666,uid={id},gid={id},max={most}");
+    mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some(options.as_str()))?;
+    Ok(File::open("dev/pts")?.into())
 }
 
 fn add_proc() -> Result<OwnedFd> {

@@ -52,11 +52,23 @@ impl Processes {
     /// Signals all but PID 1, and returns how many those were.
     pub fn signal(&self, signal: Signal) -> Result<usize> {
         let others: Vec<u32> = self.pids()?.into_iter().filter(|&pid| pid != 1).collect();
-        // A process's folder serves as its pidfd.
-        for process in others.iter().filter_map(|pid| self.open(pid.to_string())) {
-            let _ = pidfd_send_signal(process, signal);
-        }
+        others.iter().for_each(|&pid| self.signal_one(pid, signal));
         Ok(others.len())
+    }
+
+    pub fn signal_one(&self, pid: u32, signal: Signal) {
+        // A process's folder serves as its pidfd.
+        self.open(pid.to_string()).map(|process| pidfd_send_signal(process, signal));
+    }
+
+    /// Its hard limits on file locks and on resident memory. `None` if it has gone.
+    pub fn mark(&self, pid: u32) -> Option<[u64; 2]> {
+        let limits = self.read(pid, "limits");
+        let hard = |name| {
+            let mut values = limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace();
+            Some(values.nth(1)?.parse().unwrap_or(u64::MAX))
+        };
+        Some([hard("Max file locks")?, hard("Max resident set")?])
     }
 
     /// Sends SIGSTOP to all but PID 1, and returns whether they stand still.

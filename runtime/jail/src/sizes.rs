@@ -46,7 +46,7 @@ pub(super) fn write(spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn mount(has_cgroup: bool) -> Result<()> {
+pub(super) fn mount(spec: &Spec, has_cgroup: bool) -> Result<()> {
     // The host's folder has the caches and the topology, which numerical libraries read.
     let hosts = Path::new("/").join(CPUS);
     if hosts.join("online").exists() {
@@ -60,7 +60,10 @@ pub(super) fn mount(has_cgroup: bool) -> Result<()> {
     if let Ok(real) = new_mount("cgroup2", &[]) {
         dago_sys::restrict_mount(&real, READ_ONLY)?;
         attach(&real, Path::new(CGROUP))?;
-        if has_cgroup {
+        if has_cgroup && spec.is_sandbox {
+            // Each command's cgroup repeats the limits.
+            return Ok(());
+        } else if has_cgroup {
             // The program is in this child, and its limits are on the parent.
             return bind_read_only(CGROUP, &format!("{CGROUP}/agent"));
         }

@@ -17,7 +17,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::limits::{self, Activity, Limits, Patience};
 use crate::queue::Queue;
-use crate::{Ending, Event, Outcome, Plan, Remaining, Streams, Task};
+use crate::sandbox::Sandbox;
+use crate::{Ending, Event, Outcome, Plan, Remaining, Streams, Task, Work};
 
 /// How long a program has to end by itself after Ctrl-C.
 const GRACE: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub type Command = Box<dyn FnOnce(&mut Loop) + Send>;
 
 /// `Unpacking → Starting → Running → Stopping → Flushing → Stopped`. A running jail can go through
 /// `Freezing → Frozen` and back, and any state goes to `Stopping` when the visit ends. PID 1 packs
-/// while the jail is `Frozen` or `Stopped`.
+/// while the jail is `Frozen` or `Stopped`. A sandbox begins at `Starting`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum State {
     Unpacking,
@@ -55,7 +56,9 @@ enum State {
 
 pub struct Loop {
     pub jail: Jail,
+    /// Those of the one program. In a sandbox they are never connected.
     pub streams: Streams,
+    pub sandbox: Option<Sandbox>,
     commands: Arc<Queue<Command>>,
     events: Arc<Queue<Event>>,
     signals: &'static OwnedFd,
@@ -98,8 +101,17 @@ impl Loop {
         commands: Arc<Queue<Command>>,
         events: Arc<Queue<Event>>,
     ) -> Result<Self> {
-        let Task { archive, agent, exec, output, kill_mark } = task;
-        let sent = jail.channel.send(&Order::Unpack, &[archive.as_fd()]);
+        let Task { work, mut agent, output, kill_mark } = task;
+        let (sent, exec, sandbox) = match work {
+            Work::Program { archive, exec } => {
+                (jail.channel.send(&Order::Unpack, &[archive.as_fd()]), *exec, None)
+            }
+            Work::Sandbox(entrance) => {
+                let (agent, mailbox) = agent.take().context("a sandbox needs a mailbox")?;
+                let sent = jail.channel.send(&Order::ServeSandbox(agent), &[mailbox.as_fd()]);
+                (sent, Exec::default(), Some(Sandbox::new(plan, entrance, events.clone())?))
+            }
+        };
         sent.map_err(|error| if jail.was_killed() { dago_jail::Killed.into() } else { error })?;
         let limits = Limits {
             cpu_time: plan.cpu_time.0,
@@ -114,7 +126,8 @@ impl Loop {
             commands,
             events,
             signals: signals::arrivals()?,
-            state: State::Unpacking,
+            state: if sandbox.is_some() { State::Starting } else { State::Unpacking },
+            sandbox,
             since: now,
             started: now,
             last_look: now,
@@ -168,6 +181,10 @@ impl Loop {
         );
         let first_of_streams = interests.len();
         interests.extend(self.streams.interests(moves));
+        let first_of_sandbox = interests.len();
+        let sandbox = self.sandbox.as_ref().filter(|_| self.state != State::Starting);
+        let (sources, of_sandbox) = sandbox.map(Sandbox::interests).unwrap_or_default();
+        interests.extend(of_sandbox);
         let first_of_relay = interests.len();
         interests.extend(self.jail.relay.interests().filter(|_| relays));
         wait::poll(&mut interests, self.timeout())?;
@@ -185,7 +202,10 @@ impl Loop {
                 .advance(ready)
                 .into_iter()
                 .for_each(|port| self.events.push(Event::Connection(port)));
-            self.jail.relay.take_failures().iter().for_each(|failure| self.streams.note(failure));
+            self.jail.relay.take_failures().iter().for_each(|failure| self.note(failure));
+        }
+        if let Some(sandbox) = &mut self.sandbox {
+            sandbox.advance(&sources, &ready[first_of_sandbox..]);
         }
         // Output first: it was written before the call or the request that comes with it.
         if let Err(error) = self.streams.advance(moves, has_call || has_notice) {
@@ -208,7 +228,23 @@ impl Loop {
             || matches!(self.state, State::Freezing { .. } | State::Stopping | State::Flushing);
         let look = should_pass.then(|| (self.since.elapsed() / 2).clamp(FIRST_LOOK, RAREST_LOOK));
         let check = self.next_check.saturating_duration_since(Instant::now());
-        [look, self.streams.timeout()].into_iter().flatten().fold(check, Duration::min)
+        let sandbox = self.sandbox.as_ref().filter(|_| self.state != State::Starting);
+        let others = [look, self.streams.timeout(), sandbox.and_then(Sandbox::timeout)];
+        others.into_iter().flatten().fold(check, Duration::min)
+    }
+
+    pub fn note(&mut self, words: &str) {
+        match self.sandbox {
+            Some(_) => self.events.push(Event::Note(words.into())),
+            None => self.streams.note(words),
+        }
+    }
+
+    pub fn judge(&mut self, verdict: Result<(), String>) {
+        match &mut self.sandbox {
+            Some(sandbox) => sandbox.judge(verdict),
+            None => self.streams.judge(verdict),
+        }
     }
 
     fn announce_output(&mut self) {
@@ -226,6 +262,9 @@ impl Loop {
             self.lose_init(INIT_KILLED);
             bail!(INIT_KILLED);
         };
+        if self.sandbox.is_some() {
+            return self.receive_for_sandbox(notice, files);
+        }
         match (notice, self.state) {
             (Notice::Done { warning, overflowed }, _) if self.is_packing => {
                 self.outcome.limits_hit.extend(overflowed.then_some(Limit::Storage));
@@ -264,6 +303,29 @@ impl Loop {
                 });
                 self.outcome.has_started &= exit.failure.is_none();
             }
+            _ => bail!("the jail's PID 1 spoke out of turn"),
+        }
+        Ok(())
+    }
+
+    fn receive_for_sandbox(&mut self, notice: Notice, files: Vec<OwnedFd>) -> Result<()> {
+        if matches!(notice, Notice::Exited(..)) {
+            // A limit that it has met comes first.
+            self.measure()?;
+        }
+        let Some(sandbox) = self.sandbox.as_mut().filter(|_| self.outcome.ending.is_none()) else {
+            return Ok(());
+        };
+        match (notice, self.state) {
+            (Notice::Done { .. }, State::Starting) => {
+                sandbox.open();
+                self.outcome.has_started = true;
+                self.enter(State::Running);
+            }
+            (Notice::Spawned(id), _) => sandbox.spawned(id, files)?,
+            (Notice::Exited(id, exit), _) => sandbox.exited(&mut self.jail, id, exit)?,
+            (Notice::Request, _) => self.events.push(Event::Request),
+            (Notice::Failed(why), _) => bail!(why),
             _ => bail!("the jail's PID 1 spoke out of turn"),
         }
         Ok(())
@@ -309,6 +371,9 @@ impl Loop {
     fn measure(&mut self) -> Result<()> {
         if self.outcome.ending.is_none() {
             self.outcome.usage = self.jail.measure()?.clone();
+            if let Some(sandbox) = &mut self.sandbox {
+                self.outcome.usage.out_of_memory = !sandbox.bear(&mut self.jail, &self.outcome.usage)?;
+            }
             self.limits
                 .met(&self.outcome.usage, self.started.elapsed())
                 .for_each(|limit| self.meet(limit));
@@ -320,6 +385,14 @@ impl Loop {
     fn progress(&mut self) -> Result<()> {
         self.wants_suspend |= signals::take_suspend();
         let step = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
+        if let Some(sandbox) = self.sandbox.as_mut().filter(|_| self.state != State::Starting) {
+            let demand = sandbox.progress(&mut self.jail);
+            self.outcome.output_bytes = sandbox.output_bytes;
+            match demand? {
+                Some(Ending::Limit(limit)) => self.meet(limit),
+                ending => ending.into_iter().for_each(|ending| self.end(ending)),
+            }
+        }
         if self.wants_suspend && self.state == State::Running {
             self.enter(State::Freezing { for_caller: false });
         }
@@ -333,6 +406,7 @@ impl Loop {
             self.enter(State::Flushing);
         }
         if self.state == State::Flushing
+            && !self.sandbox.as_ref().is_some_and(Sandbox::has_commands)
             && (!self.jail.relay.has_outgoing() || self.since.elapsed() > LAST_WORDS)
         {
             self.enter(State::Stopped);
@@ -432,6 +506,7 @@ impl Loop {
 
     /// Takes all that the programs have written. They must not be running.
     fn drain(&mut self) {
+        self.sandbox.iter_mut().for_each(Sandbox::drain);
         if let Err(error) = self.streams.drain() {
             self.streams.note(&format!("output is missing: {error:#}"));
         }
@@ -458,6 +533,7 @@ impl Loop {
         if self.outcome.ending.is_some() {
             return;
         }
+        self.sandbox.iter_mut().for_each(|sandbox| sandbox.end(&ending));
         (self.outcome.ending, self.outcome.wall_time) = (Some(ending), self.started.elapsed());
         let _ = self.jail.kill_programs();
         // Its `kill -1` is one that no fork outruns.
@@ -519,7 +595,7 @@ impl Loop {
         let (outcome, is_over) = (self.outcome.clone(), self.outcome.ending.is_some());
         Outcome {
             wall_time: if is_over { outcome.wall_time } else { self.started.elapsed() },
-            output_bytes: self.streams.bytes,
+            output_bytes: outcome.output_bytes + self.streams.bytes,
             carried: self.jail.relay.carried,
             ..outcome
         }

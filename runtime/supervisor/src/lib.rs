@@ -9,6 +9,7 @@ mod event_loop;
 mod input;
 mod limits;
 mod queue;
+mod sandbox;
 mod streams;
 
 use std::collections::BTreeSet;
@@ -27,9 +28,11 @@ use dago_common::units::{Size, Span};
 use dago_jail::{Exec, Exit, HeldCall, Jail, Spec, Usage};
 use dago_wire::control::{Agent, Selection};
 use dago_wire::frames::Kind;
+use dago_wire::sandbox::{Start, Tell};
 
 use self::event_loop::{Command, Loop};
 use self::queue::Queue;
+pub use self::sandbox::{Clients, Entrance, Number};
 pub use self::streams::{Output, Streams};
 
 /// A jail and its limits, decided and checked beforehand.
@@ -45,14 +48,23 @@ pub struct Plan {
 
 /// What is to run.
 pub struct Task {
-    /// What the home starts with, as the scanner wrote it.
-    pub archive: File,
-    /// For an agent: what its socket offers, and the file through which its requests pass.
+    pub work: Work,
+    /// For an agent or a sandbox: what its socket offers, and the file through which its requests pass.
     pub agent: Option<(Agent, File)>,
-    pub exec: Exec,
+    /// Where the output of a [`Work::Program`] goes.
     pub output: Output,
     /// It is killed as soon as this file exists.
     pub kill_mark: Option<PathBuf>,
+}
+
+pub enum Work {
+    Program {
+        /// What the home starts with, as the scanner wrote it.
+        archive: File,
+        exec: Box<Exec>,
+    },
+    /// Whatever its clients ask for.
+    Sandbox(Entrance),
 }
 
 /// What the loop tells its caller, in the order in which it happened.
@@ -64,6 +76,13 @@ pub enum Event {
     Connection(Port),
     /// It waits for [`Supervisor::pass_output`].
     Output(Kind),
+    /// A client of the sandbox wants this to run. It waits for [`Supervisor::start_command`] or
+    /// [`Supervisor::conclude`].
+    Asked(Number, Box<Start>),
+    /// A command of the sandbox is over, and waits for [`Supervisor::conclude`].
+    Over(Number, Box<Outcome>),
+    /// DAGO's own words in a sandbox, which has no output of its own to put them in.
+    Note(String),
     /// [`Supervisor::freeze`] or [`Supervisor::pack`] is over.
     Done(Result<()>),
     /// The programs are being killed, and no request will be answered.
@@ -76,8 +95,16 @@ pub enum Event {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Ending {
     Exited(Exit),
-    /// At the agent's own request.
+    /// At the request of the agent, or of the sandbox's client.
     Finished,
+    /// The sandbox has had no command for too long.
+    Idle,
+    /// The command has run for as long as its client allowed.
+    Timeout(Duration),
+    /// The command's client has gone.
+    Abandoned,
+    /// The command's sandbox was removed.
+    Removed,
     Limit(Limit),
     /// The supervisor got this signal.
     Interrupted(i32),
@@ -158,12 +185,33 @@ impl Supervisor {
 
     /// The verdict on the oldest [`Event::Output`], with the reason if it is no.
     pub fn pass_output(&self, verdict: Result<(), String>) {
-        self.tell(|state| state.streams.judge(verdict));
+        self.tell(|state| state.judge(verdict));
     }
 
     /// DAGO's own words, into the output.
     pub fn note(&self, words: String) {
-        self.tell(move |state| state.streams.note(&words));
+        self.tell(move |state| state.note(&words));
+    }
+
+    /// Lets the command of an [`Event::Asked`] run.
+    pub fn start_command(&self, number: Number, exec: Exec) {
+        self.tell(move |state| {
+            if let Some(sandbox) = &mut state.sandbox {
+                sandbox.start(&mut state.jail, number, exec);
+            }
+        });
+    }
+
+    /// Sends a command's client its last messages, which end with the report.
+    pub fn conclude(&self, number: Number, messages: Vec<Tell>) {
+        self.tell(move |state| {
+            state.sandbox.iter_mut().for_each(|sandbox| sandbox.conclude(number, &messages));
+        });
+    }
+
+    /// The clients of a sandbox, after [`Event::Stopped`].
+    pub fn take_clients(&self) -> Option<Clients> {
+        self.ask(|state| state.sandbox.take().map(sandbox::Sandbox::into_clients))
     }
 
     /// Resets every connection.

@@ -224,6 +224,31 @@ pub fn mount_within(namespaces: &[OwnedFd], tree: &OwnedFd, place: &OwnedFd) -> 
     }
 }
 
+/// A child that has ended, with the descendants that it has waited for.
+pub struct Reaped {
+    pub pid: Pid,
+    /// As `wait` gives it.
+    pub status: i32,
+    pub cpu: std::time::Duration,
+    /// The most bytes that any one of them had resident.
+    pub largest: u64,
+}
+
+/// Reaps any child that has ended, and does not wait for one.
+pub fn reap() -> Option<Reaped> {
+    let mut status = 0;
+    // SAFETY: rusage is plain integers, and wait4 writes only within it and `status`.
+    let (pid, usage) = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
+    };
+    let time = |time: libc::timeval| {
+        std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
+    };
+    let (cpu, largest) = (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024);
+    Some(Reaped { pid: Pid::from_raw(pid.max(0))?, status, cpu, largest })
+}
+
 /// The most bytes that any child that has been reaped, or any that those reaped, had resident.
 pub fn largest_child() -> u64 {
     // SAFETY: rusage is plain integers, and getrusage writes only within it.

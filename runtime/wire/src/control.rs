@@ -27,6 +27,14 @@ pub struct Exec {
     pub one_output: bool,
     /// Whether nothing else is meant to run once it has ended.
     pub is_last: bool,
+    /// Where it starts, if not in the home.
+    pub directory: Option<String>,
+    /// What the shim does in place of running a program.
+    pub copy: Option<crate::sandbox::Copy>,
+    /// Whether [`Order::Spawn`] brings a terminal for it.
+    pub has_terminal: bool,
+    /// The hard limits on file locks and resident memory, by which its descendants are known.
+    pub mark: Option<[u64; 2]>,
 }
 
 /// Tells the programs of one jail apart.
@@ -42,11 +50,17 @@ pub enum Order {
     Unpack,
     /// Make the home's `agent.code` fit to run, and serve its socket. Carries the mailbox.
     Serve(Agent),
-    /// Start a program. Carries a file with its [`Exec`], and then the `cgroup.procs` that it is to
-    /// join, if any. Answered by [`Notice::Spawned`], and later by [`Notice::Exited`].
+    /// Serve the socket of a sandbox, whose home starts empty. Carries the mailbox. Answered by
+    /// `Done` or `Failed`.
+    ServeSandbox(Agent),
+    /// Start a program. Carries a file with its [`Exec`], then its terminal, if any, and then the
+    /// `cgroup.procs` that it is to join, if any. Answered by [`Notice::Spawned`], and later by
+    /// [`Notice::Exited`]. In a sandbox that can't fork, only the second comes.
     Spawn(ExecId),
     /// Send this signal to a program's process group.
     Signal(ExecId, i32),
+    /// Send this signal to every other process, at one stroke.
+    SignalAll(i32),
     /// Kill every other process, and take no more requests.
     Stop,
     /// Write a tar to the pipe that this carries. Answered by `Done` or `Failed`.
@@ -82,7 +96,7 @@ pub enum Selection {
 pub enum Notice {
     /// The jail stands. Carries the descriptors that the supervisor works with.
     Built,
-    /// Carries the outer ends of the program's three standard streams.
+    /// Carries the outer ends of the program's three standard streams, unless it has a terminal.
     Spawned(ExecId),
     /// The mailbox holds a [request](crate::request), as the agent wrote it.
     Request,
@@ -99,14 +113,17 @@ pub enum Notice {
 }
 
 /// How a program ended.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Exit {
     /// As `wait` gives it.
     pub status: i32,
     /// Why none of its own code ran, if so.
     pub failure: Option<StartFailure>,
-    /// The most that any one process that has ended so far had resident, in bytes.
+    /// The most that any one process that has ended so far had resident, in bytes. In a sandbox,
+    /// only the program and the descendants that it has waited for count.
     pub largest_process: u64,
+    /// The CPU time of the program and of those descendants.
+    pub cpu: std::time::Duration,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -133,13 +150,27 @@ impl Channel {
 
     /// Never blocks: an end that has stopped reading is an error.
     pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.send_with(SendFlags::DONTWAIT, message, descriptors)
+    }
+
+    /// For PID 1, which may have hundreds of programs' ends to tell at once.
+    pub fn send_or_wait(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> Result<()> {
+        self.send_with(SendFlags::empty(), message, descriptors)
+    }
+
+    fn send_with(
+        &self,
+        flags: SendFlags,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd],
+    ) -> Result<()> {
         let bytes = serde_json::to_vec(message)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         let fits = rights.push(SendAncillaryMessage::ScmRights(descriptors));
         ensure!(fits && bytes.len() <= MAX_MESSAGE, "a control message is too long");
-        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-        rustix::net::sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut rights, flags)?;
+        let (bytes, flags) = ([IoSlice::new(&bytes)], flags | SendFlags::NOSIGNAL);
+        retry_on_intr(|| rustix::net::sendmsg(&self.0, &bytes, &mut rights, flags))?;
         Ok(())
     }
 

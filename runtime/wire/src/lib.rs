@@ -22,6 +22,8 @@ pub const SHIM: &str = "/dago/dago-shim";
 pub const BIN: &str = "/dago/bin";
 /// The shim's scratch folder.
 pub const RUN: &str = "/run/dago";
+/// Holds a link to the shim for each granted command, and in a sandbox for its own commands too.
+pub const GRANTED: &str = "/run/dago/bin";
 /// Where an agent sends its requests.
 pub const SOCKET: &str = "/run/dago/socket";
 /// The names under which the shim is one of the agent's commands.

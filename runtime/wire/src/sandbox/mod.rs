@@ -23,6 +23,8 @@ pub const SANDBOX: u32 = 0;
 pub const MAX_MESSAGE: usize = 4 << 20;
 /// The most bytes of a stream in one frame.
 pub const MAX_DATA: usize = 256 << 10;
+/// How much input a client may send to a command before it is granted more.
+pub const FIRST_WINDOW: usize = 64 << 10;
 const HEADER: usize = 9;
 /// How much is read at once from a stream that has not sent much so far.
 const FIRST_READ: usize = 4 << 10;

@@ -68,6 +68,20 @@ impl Problem {
     }
 }
 
+/// What an error says about a path, in words that follow the path.
+pub fn cause(error: Errno) -> String {
+    match error {
+        Errno::NOENT => "is not there".into(),
+        Errno::ISDIR => "is a folder".into(),
+        Errno::NOTDIR => "is not a folder, or lies below a file".into(),
+        Errno::ACCESS | Errno::PERM => "is out of reach: no permission".into(),
+        Errno::ROFS => "is out of reach: no permission to write on a read-only file system".into(),
+        Errno::NOSPC | Errno::DQUOT => "does not fit: the storage is full".into(),
+        Errno::NODATA => "got shorter while it was read".into(),
+        other => format!("has a problem: {}", io::Error::from(other)),
+    }
+}
+
 impl Record {
     pub fn write(&self, output: &mut impl Write) -> io::Result<()> {
         let nothing = Path::new("");

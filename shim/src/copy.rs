@@ -1,0 +1,98 @@
+//! A sandbox's side of `cp`. It runs as a command does, with a command's rights, so nothing that the
+//! sandbox has planted can lead it anywhere that the sandbox could not go itself.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use dago_wire::sandbox::{Copy, MAX_DATA};
+use dago_wire::tree::{self, Entry, Extractor, Kind, Place, Problem, Record};
+use rustix::io::Errno;
+
+use crate::venv;
+
+/// Returns the exit status, which is 0 if the whole stream was read or written.
+pub fn run(copy: Copy) -> u8 {
+    let done = match copy {
+        Copy::In { path, name } => {
+            receive(Path::new(&OsString::from(path)), name.map(OsString::from))
+        }
+        Copy::Out { path, total } => send(Path::new(&OsString::from(path)), total),
+    };
+    done.map_or_else(|error| writeln!(io::stderr(), "{error:#}").map_or(1, |()| 1), |()| 0)
+}
+
+/// Past the standard library's own buffers, which are small or flush at each line.
+fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}
+
+fn send(source: &Path, with_total: bool) -> Result<()> {
+    let mut output = BufWriter::with_capacity(MAX_DATA / 2, unbuffered(io::stdout())?);
+    if with_total {
+        Record::Total(tree::total(source)).write(&mut output)?;
+    }
+    tree::send(source, &mut output, |_| {})?;
+    Ok(output.flush()?)
+}
+
+fn receive(destination: &Path, name: Option<OsString>) -> Result<()> {
+    let mut input = BufReader::with_capacity(MAX_DATA, unbuffered(io::stdin())?);
+    let mut output = BufWriter::new(unbuffered(io::stdout())?);
+    let mut tell = |problem| Record::Problem(problem).write(&mut output);
+    if let Some(top) = next_entry(&mut input)? {
+        match Place::of(destination, name.as_deref(), top.kind == Kind::Folder) {
+            Ok(place) => write_all(top, place, &mut input, &mut tell)?,
+            Err(error) => tell(Problem::new(Path::new(""), error))?,
+        }
+    }
+    Ok(output.flush()?)
+}
+
+/// The sender knows of its own problems.
+fn next_entry(input: &mut impl BufRead) -> Result<Option<Entry>> {
+    loop {
+        match Record::read(input)? {
+            Record::Entry(entry) => return Ok(Some(entry)),
+            Record::End => return Ok(None),
+            Record::Problem(_) | Record::Total(_) => {}
+        }
+    }
+}
+
+/// It stops at the first problem, since a full storage would make one of every file after it.
+fn write_all(
+    top: Entry,
+    place: Place,
+    input: &mut impl BufRead,
+    tell: &mut impl FnMut(Problem) -> io::Result<()>,
+) -> Result<()> {
+    if !top.path.as_os_str().is_empty() {
+        bail!("the copy does not start with its top");
+    }
+    let copy = place.folder.join(place.name.as_deref().unwrap_or_default());
+    let mut extractor = match Extractor::new(place) {
+        Ok(extractor) => extractor,
+        Err(error) => return Ok(tell(Problem::new(Path::new(""), error))?),
+    };
+    let (mut next, mut environments) = (Some(top), Vec::new());
+    while let Some(entry) = next {
+        if let Some(problem) = extractor.add(&entry, input)? {
+            tell(problem)?;
+            break;
+        }
+        environments.extend(venv::marked_by(&entry.path).map(PathBuf::from));
+        next = next_entry(input)?;
+    }
+    for environment in environments {
+        let scripts = fs::canonicalize(copy.join(&environment)).map(|at| venv::relocated(&at));
+        let rewritten = scripts.and_then(|all| all.into_iter().try_for_each(|(at, text)| fs::write(at, text)));
+        if let Err(error) = rewritten {
+            tell(Problem::new(&environment, Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
+        }
+    }
+    Ok(extractor.finish().into_iter().try_for_each(tell)?)
+}
