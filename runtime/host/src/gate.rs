@@ -1,7 +1,7 @@
 //! Where sshd hands a connection to DAGO: `dago-run` as its forced command.
 //!
 //! It runs as the account, for anyone whose key sshd has accepted. It learns that key, refuses a
-//! revoked one, and then serves the protocol, scp or SFTP, or lets one of [`VERBS`] through. No
+//! revoked one, and then serves a protocol, scp or SFTP, or lets one of [`VERBS`] through. No
 //! request ever reaches a shell.
 
 use std::fs::File;
@@ -16,7 +16,7 @@ use dago_common::text::say;
 use dago_common::wait::Timed;
 use dago_transport::{scp, sftp};
 
-use crate::Host;
+use crate::{Host, sandbox};
 use crate::journey::{arrival, protocol, serve};
 
 /// All that a person can ask with stock ssh. The first is meant if no command is given.
@@ -70,8 +70,15 @@ pub fn serve(host: Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
     if command == protocol::COMMAND {
         return serve::converse(opened, input, stdout).map(|()| 0);
     }
+    let opened = opened.and_then(|(host, key)| {
+        host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
+        Ok((host, key))
+    });
+    if command == dago_wire::sandbox::SSH_COMMAND {
+        let caller = opened.map(|(host, key)| (host.home, sandbox::Owner::Key(key)));
+        return sandbox::relay::serve(caller).map(|()| 0);
+    }
     let (host, key) = opened?;
-    host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
     if scp::is_upload(&command) {
         let most = scan::most_bytes(host.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {

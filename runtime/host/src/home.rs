@@ -65,6 +65,10 @@ impl Home {
         self.state.join("spool")
     }
 
+    pub fn sandboxes(&self) -> PathBuf {
+        self.state.join("sandboxes")
+    }
+
     pub fn images(&self) -> Store {
         let home = self.clone();
         let guard = move |name: &_| crate::journey::dispatch::require_unwanted(&home, name);

@@ -11,6 +11,7 @@ mod certificates;
 pub mod gate;
 mod home;
 pub mod journey;
+pub mod sandbox;
 pub mod services;
 pub mod setup;
 pub mod spool;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use dago_common::{lookup, text};
-use dago_jail::Machine;
+use dago_jail::{Machine, Missing};
 use dago_rules::Config;
 
 use self::certificates::CertificateFolder;
@@ -104,8 +105,21 @@ impl Host {
 
     /// The machine for a local run. With no `host.toml`, whatever it has will do.
     pub fn local_machine(&self) -> Result<Machine> {
-        let machine = Machine::probe(self.config.uids, false)?;
+        self.own_machine(false)
+    }
+
+    /// As [`Self::local_machine`], for a jail that may have to outlast the login.
+    pub(crate) fn own_machine(&self, is_unattended: bool) -> Result<Machine> {
+        let machine = Machine::probe(self.config.uids, is_unattended)?;
         if self.config.exists { self.require_waivers(machine) } else { Ok(machine) }
+    }
+
+    /// What to tell somebody who has no `host.toml`, and so has waived nothing.
+    pub(crate) fn warning_about(&self, machine: &Machine) -> Option<String> {
+        let loss = |one: &Missing| format!("{} ({})", one.protection, one.protection.loss());
+        let losses: Vec<_> = machine.missing.iter().map(loss).collect();
+        let is_news = !losses.is_empty() && !self.config.exists;
+        is_news.then(|| format!("running without {}", losses.join(" and ")))
     }
 
     fn require_waivers(&self, machine: Machine) -> Result<Machine> {

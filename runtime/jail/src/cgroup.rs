@@ -156,7 +156,7 @@ fn remove(cgroup: &Path) {
 }
 
 /// A supervisor that was killed leaves its cgroup, empty.
-pub(super) fn remove_abandoned(parent: &Path) -> Result<()> {
+fn remove_abandoned(parent: &Path) -> Result<()> {
     for entry in fs::read_dir(parent)?.flatten() {
         let name = entry.file_name();
         let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));
@@ -166,4 +166,16 @@ pub(super) fn remove_abandoned(parent: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Removes the cgroup of a supervisor that is known to be dead, and whose jail may still be dying.
+pub fn remove_cgroup_of(parent: &Path, supervisor: u32) {
+    let prefix = format!("{PREFIX}{supervisor}-");
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+        for _ in (0..100).take_while(|_| entry.path().exists()) {
+            remove(&entry.path());
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
 }

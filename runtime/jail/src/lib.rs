@@ -56,6 +56,7 @@ use self::net::Relay;
 use self::processes::Processes;
 
 pub use attach::{Attachments, MAX_ATTACHABLE};
+pub use cgroup::remove_cgroup_of;
 pub use commands::Sweep;
 pub use dago_wire::control::{Exec, ExecId, Exit};
 pub use landlock::has_landlock;

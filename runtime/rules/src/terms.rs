@@ -25,6 +25,8 @@ const MOST_CHILDREN: u32 = 10_000;
 pub enum Storage {
     Spool,
     None,
+    /// A host's sandbox, whose output goes straight to its client.
+    Streamed,
 }
 
 /// All that has been decided for one visit. No path in it has been looked at yet.
@@ -62,7 +64,7 @@ impl Terms {
     /// Refuses what is `asked` beyond `tier`.
     pub fn decide(config: &Config, tier: &Tier, asked: &Requests, output: Storage) -> Result<Self> {
         let grantor = &match output {
-            Storage::Spool => Grantor::Host(config.name.clone()),
+            Storage::Spool | Storage::Streamed => Grantor::Host(config.name.clone()),
             Storage::None => Grantor::Caller,
         };
         ensure!(

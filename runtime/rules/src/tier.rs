@@ -63,6 +63,9 @@ pub struct Tier {
     pub mechanisms: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Release>,
+    /// How many sandboxes one key may have at a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandboxes: Option<u32>,
 }
 
 /// When what an agent has made may leave the host.
@@ -128,6 +131,21 @@ impl Tier {
     }
 
     /// For the mail about a failure, which may be that the agent was not admitted.
+    /// How many sandboxes a key of the tier `name` may have. It fails if that is none.
+    pub fn sandboxes(&self, name: &str, host: &str) -> anyhow::Result<u32> {
+        anyhow::ensure!(
+            !self.is_reviewed(),
+            "the tier {name} of {host} is under review, and a sandbox's output can't be held; use \
+             `dago send`"
+        );
+        self.sandboxes.filter(|&most| most > 0).ok_or_else(|| {
+            anyhow::anyhow!(
+                "the tier {name} of {host} grants no sandboxes; that takes `sandboxes = 1` or more \
+                 under [tier.{name}] in its host.toml"
+            )
+        })
+    }
+
     pub fn allows_mail(&self, address: &Address) -> bool {
         !self.is_reviewed() && all_match(std::slice::from_ref(&self.mail), address.as_str())
     }

@@ -11,7 +11,7 @@ use dago_agent::signed::{Signed, Signer};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_archive::Contents;
 use dago_common::grants::Profile;
-use dago_common::units::Size;
+use dago_common::units::{Size, Span};
 use dago_image::Image;
 use dago_jail::{OpenShare, Spec};
 use dago_rules::mechanisms::names;
@@ -83,6 +83,25 @@ impl Submitter<'_> {
         Ok(admission)
     }
 
+    /// As [`Self::admit`]. Returns how many sandboxes the submitter may have too, if that is limited.
+    pub fn admit_sandbox(self, host: &Host, envelope: &Envelope) -> Result<(Admission, Option<u32>)> {
+        let (trust, mut tier) = self.tier(host, envelope)?;
+        let (most, output) = match self {
+            Self::Key(_) => (Some(tier.sandboxes(&trust.tier, host.name())?), Storage::Streamed),
+            Self::Account { .. } => (None, Storage::None),
+        };
+        // Where nobody has set them, `--idle` is what ends it.
+        tier.wall_time.get_or_insert(SANDBOX_TIME);
+        tier.cpu_time.get_or_insert(SANDBOX_TIME);
+        let mut terms = Terms::decide(&host.config, &tier, &envelope.requests, output)?;
+        // Files count as memory. With all of it taken, no command could start to remove them.
+        let reserve = (terms.memory.0 / 4).min(SANDBOX_RESERVE);
+        terms.storage.0 = terms.storage.0.min(terms.memory.0 - reserve);
+        let mut admission = Admission::prepare(host, trust, terms)?;
+        admission.plan.jail.is_sandbox = true;
+        Ok((admission, most))
+    }
+
     /// Checks an `archive` that has passed the scanner, and admits its agent. A packed agent has its
     /// signed header inside: `envelope` takes that over, and with it another ID.
     pub fn receive(
@@ -120,6 +139,11 @@ impl Submitter<'_> {
 /// An agent's jail has this much beyond its `storage` for the language bindings and the granted
 /// commands, and as much again for a shell's copy of `agent.data`.
 const OWN_ROOM: u64 = 64 << 10;
+
+/// A sandbox's `wall_time` and `cpu_time`, unless its tier or its maker says otherwise.
+const SANDBOX_TIME: Span = Span(std::time::Duration::from_secs(24 * 3600));
+/// The most memory that is kept from a sandbox's files.
+const SANDBOX_RESERVE: u64 = 32 << 20;
 
 /// What is accepted has to fit when it is unpacked.
 fn check_room(terms: &Terms, contents: &Contents, is_agent: bool) -> Result<()> {
@@ -172,6 +196,7 @@ impl Admission {
             seccomp: terms.seccomp.last().cloned().unwrap_or(Profile::Default),
             filters: terms.seccomp.iter().map(dago_jail::filter_of).collect::<Result<_>>()?,
             watched: terms.watched_calls(),
+            is_sandbox: false,
         };
         let (cpu_time, wall_time, max_output) = (terms.cpu_time, terms.wall_time, terms.max_output);
         let plan = Plan {

@@ -31,7 +31,7 @@ pub fn resume(host: &Host) -> Result<Resumed> {
     resume_locked(host, &host.spool.lock()?)
 }
 
-pub(super) fn resume_locked(host: &Host, lock: &Lock) -> Result<Resumed> {
+pub(crate) fn resume_locked(host: &Host, lock: &Lock) -> Result<Resumed> {
     pass(host, lock, None)
 }
 
@@ -58,7 +58,7 @@ fn pass(host: &Host, lock: &Lock, newcomer: Option<&Label>) -> Result<Resumed> {
             }
         } else {
             resumed.busy += 1;
-            running += u32::from(label.stage == Stage::Running);
+            running += u32::from(label.stage.has_jail());
         }
     }
     let usage = host.spool.usage(lock)?;

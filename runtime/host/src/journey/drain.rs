@@ -57,7 +57,7 @@ impl fmt::Display for Drain {
 }
 
 /// The refusal is one that may pass, so an agent that can wait does.
-pub(super) fn require_open(host: &Host) -> Result<()> {
+pub(crate) fn require_open(host: &Host) -> Result<()> {
     let Some(drain) = Drain::of(&host.home)? else { return Ok(()) };
     bail!(NoRoom(format!("{} is {drain}; try again later", host.config.name)))
 }

@@ -9,7 +9,6 @@ use dago_archive::Contents;
 use dago_common::disk::in_memory;
 use dago_common::text;
 use dago_common::units::Size;
-use dago_jail::Missing;
 use dago_sys::signals;
 
 use super::requests::{self, Exit};
@@ -19,7 +18,7 @@ use crate::Host;
 use crate::admission::{Received, Submitter};
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, State, Ticket};
-use crate::visit::{Job, Output, Selection, Visit};
+use crate::visit::{Job, Output, Selection, Visit, Work};
 
 /// The owner of journeys that start with a local run. No key has this fingerprint.
 pub const OWNER: &str = "local";
@@ -83,16 +82,12 @@ impl LocalRun<'_> {
         let Received { admission, metadata, .. } =
             submitter.receive(host, &mut envelope, &original, &contents)?;
         let machine = machine?;
-        if !machine.missing.is_empty() && !host.config.exists && !self.quiet {
-            let loss = |one: &Missing| format!("{} ({})", one.protection, one.protection.loss());
-            let losses: Vec<_> = machine.missing.iter().map(loss).collect();
-            text::say(format_args!("running without {}", losses.join(" and ")));
-        }
+        host.warning_about(&machine).into_iter().filter(|_| !self.quiet).for_each(text::say);
         signals::catch_interrupts();
         let (id, mut record) = (envelope.id(), Record::new(envelope, metadata, 0));
         record.begin_attempt();
         let output = Output::Direct { quiet: self.quiet };
-        let job = Job { record: &record, archive: &original, output, kill_mark: None };
+        let job = Job { record: &record, work: Work::Archive(&original, output), kill_mark: None };
         let visit = Visit::start(host, &admission, &machine, job)?;
         let end = self.conduct(visit, record, &original)?;
         Ok(Ran { id, original, is_signed: admission.trust.signer.is_some(), end })

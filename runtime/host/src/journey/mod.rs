@@ -18,7 +18,7 @@ mod leaving;
 pub mod local;
 pub mod protocol;
 pub mod removal;
-mod requests;
+pub(crate) mod requests;
 pub mod review;
 pub mod serve;
 mod service;

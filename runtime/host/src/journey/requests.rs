@@ -16,7 +16,7 @@ use crate::visit::{Denied, Visit};
 use crate::{Host, admission};
 
 /// How an agent's time in the jail has ended.
-pub(super) enum Exit {
+pub(crate) enum Exit {
     /// The journey ends here. The agent may have asked for its result to be mailed.
     Over { mail: Option<Address> },
     /// The record now says `Parked` or `Departing`. A link waits for the commit.
@@ -29,7 +29,7 @@ enum Reply {
 }
 
 /// Gives the journey's folder. A local run has none until it first tries to leave.
-pub(super) type Folder<'a> = &'a mut dyn FnMut(&mut Record) -> Result<Journey>;
+pub(crate) type Folder<'a> = &'a mut dyn FnMut(&mut Record) -> Result<Journey>;
 
 /// The requests of one visit, and what they leave behind for its later ones.
 pub(super) struct Session<'s, 'a> {
@@ -43,7 +43,7 @@ pub(super) struct Session<'s, 'a> {
 }
 
 /// Answers the agent until it leaves or ends.
-pub(super) fn serve(visit: &mut Visit, record: &mut Record, folder: Folder) -> Exit {
+pub(crate) fn serve(visit: &mut Visit, record: &mut Record, folder: Folder) -> Exit {
     let (host, admission::Admission { trust, terms, .. }) = (visit.host, visit.admission);
     let inherited = record.envelope.trail.last().map(|entry| entry.children_left);
     (record.children, record.children_left) = (Vec::new(), inherited.unwrap_or(terms.max_children));
@@ -79,6 +79,11 @@ impl<'a> Session<'_, 'a> {
             let verb = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
             self.record_request(&String::from_utf8_lossy(verb), &[]);
         })?;
+        let travels = matches!(
+            request,
+            Request::Go { .. } | Request::Mail { .. } | Request::Unwind(_) | Request::Send(_)
+        );
+        ensure!(!travels || !self.visit.is_sandbox(), "that is for agents, and this is a sandbox");
         let fields = |fields: Vec<String>| fields.join("\0").into_bytes();
         Ok(Reply::Answer(match request {
             Request::Go { host, wait } => {

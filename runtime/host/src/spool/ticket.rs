@@ -23,13 +23,22 @@ pub enum Stage {
     Running,
     /// It has left the jail, and a hop or a mail is still to be made.
     Sending,
+    /// It keeps one of `max_agents` places for a sandbox, which has no record in the spool.
+    Sandbox,
 }
 
-const STAGES: [(Stage, &str); 4] = [
+impl Stage {
+    pub fn has_jail(self) -> bool {
+        matches!(self, Self::Running | Self::Sandbox)
+    }
+}
+
+const STAGES: [(Stage, &str); 5] = [
     (Stage::Incoming, "incoming"),
     (Stage::Queued, "queued"),
     (Stage::Running, "running"),
     (Stage::Sending, "sending"),
+    (Stage::Sandbox, "sandbox"),
 ];
 
 /// A ticket's name, which is all that it holds.

@@ -11,7 +11,7 @@ use dago_rules::Tier;
 use serde::Serialize;
 
 use crate::spool::{Label, Record, Stage, State};
-use crate::{Host, admission};
+use crate::{Host, admission, sandbox};
 
 #[derive(Serialize)]
 pub struct Agent {
@@ -46,7 +46,7 @@ pub struct Sample {
 impl Sample {
     pub fn take(host: &Host) -> Result<Self> {
         let (tickets, mut jails) = (super::tickets(host)?, BTreeMap::new());
-        if tickets.iter().any(|(label, _)| label.stage == Stage::Running) {
+        if tickets.iter().any(|(label, _)| label.stage.has_jail()) {
             let snapshot = Snapshot::take();
             let jailed = live::pids().filter_map(|pid| Some((pid, snapshot.jail_of(pid)?)));
             jails.extend(jailed.filter_map(|(pid, jail)| Some((ticket_of(pid)?.stamp, jail))));
@@ -59,10 +59,15 @@ impl Sample {
     }
 
     pub fn agents(&self, host: &Host, earlier: &Self) -> Vec<Agent> {
+        let sandboxes = sandbox::all(&host.home);
         let agent = |(label, is_held): &(Label, bool)| {
-            // A record that can't be read is for `dago host recover` to report.
-            let record = host.spool.journey(&label.id).load(label.hop).ok()??;
-            let mut agent = Agent::of(host, label, *is_held, &record)?;
+            let mut agent = if label.stage == Stage::Sandbox {
+                Agent::of_sandbox(host, sandboxes.iter().find(|one| one.id == label.id)?)
+            } else {
+                // A record that can't be read is for `dago host recover` to report.
+                let record = host.spool.journey(&label.id).load(label.hop).ok()??;
+                Agent::of(host, label, *is_held, &record)?
+            };
             if let Some(now) = self.jails.get(&label.stamp) {
                 let busy = |before: &Live| {
                     let cores =
@@ -77,7 +82,7 @@ impl Sample {
             Some(agent)
         };
         let mut agents: Vec<_> = self.tickets.iter().filter_map(agent).collect();
-        agents.sort_by_key(|one| (one.state != "running", one.state == "queued"));
+        agents.sort_by_key(|one| (!matches!(one.state, "running" | "sandbox"), one.state == "queued"));
         agents
     }
 }
@@ -89,6 +94,26 @@ fn ticket_of(pid: u32) -> Option<Label> {
 }
 
 impl Agent {
+    fn of_sandbox(host: &Host, record: &sandbox::Record) -> Self {
+        Self {
+            id: record.id.clone(),
+            name: record.name.clone(),
+            state: "sandbox",
+            hop: 0,
+            key: record.key.map(|key| key.to_string()),
+            sender: record.key.and_then(|key| Some(host.config.party(key)?.0.to_owned())),
+            tier: Some(record.tier.clone()),
+            since: record.created,
+            uid: None,
+            cpu: None,
+            cpu_seconds: None,
+            memory_bytes: None,
+            memory_limit_bytes: Some(record.memory),
+            pids: None,
+            detail: None,
+        }
+    }
+
     /// `None` if the visit is as good as over, or was never accepted.
     fn of(host: &Host, label: &Label, is_held: bool, record: &Record) -> Option<Self> {
         let left = record.trail_entry().map_or(record.started, |stop| stop.ended);

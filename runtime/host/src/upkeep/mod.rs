@@ -44,7 +44,7 @@ fn tickets(host: &Host) -> Result<Vec<(Label, bool)>> {
 pub fn unfinished(host: &Host) -> Result<(usize, bool)> {
     let mut tickets = tickets(host)?;
     tickets.retain(|(label, is_held)| match label.stage {
-        Stage::Incoming => *is_held,
+        Stage::Incoming | Stage::Sandbox => *is_held,
         stage => stage != Stage::Sending,
     });
     Ok((tickets.len(), tickets.iter().any(|(_, is_held)| *is_held)))

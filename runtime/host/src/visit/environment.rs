@@ -36,7 +36,8 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
     ]);
     // A plain command has no use for them, and `go` would hide the compiler of that name.
     if record.envelope.command.is_empty() {
-        variables.entry("PATH").and_modify(|path| *path = format!("{}:{path}", dago_wire::BIN));
+        let ours = if plan.jail.is_sandbox { dago_wire::GRANTED } else { dago_wire::BIN };
+        variables.entry("PATH").and_modify(|path| *path = format!("{ours}:{path}"));
     }
     variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }

@@ -24,13 +24,15 @@ impl Visit<'_> {
         interests.extend(others.iter().map(|file| PollFd::new(file, PollFlags::IN)));
         wait::poll(&mut interests, timeout)?;
         self.take_events();
+        self.check_standing_if_due();
         Ok(())
     }
 
     /// The supervisor sees to it that this ends, at the latest with the visit.
     pub(super) fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) {
+        let longest = Duration::from_secs(if self.is_sandbox() { 1 } else { 3600 });
         while !holds(self) {
-            if let Err(error) = self.wait(&[], Duration::from_secs(3600)) {
+            if let Err(error) = self.wait(&[], longest) {
                 self.end(Ending::Failed(format!("can't wait for the supervisor: {error}")));
                 self.take_events();
             }
@@ -58,6 +60,9 @@ impl Visit<'_> {
                 Reported::Call(call) => self.judge_call(call),
                 Reported::Connection(port) => self.judge_connection(&port),
                 Reported::Output(stream) => self.judge_output(stream),
+                Reported::Asked(number, start) => self.judge_command(number, *start),
+                Reported::Over(number, outcome) => self.report_command(number, &outcome),
+                Reported::Note(words) => self.keep_note(words),
                 Reported::Done(outcome) => self.done = Some(outcome),
                 Reported::Ended => self.has_ended = true,
                 Reported::Stopped => self.is_stopped = true,

@@ -4,6 +4,7 @@
 //! This thread may wait for the disk or another host. The limits hold meanwhile, since the
 //! supervisor has a thread of its own, and whatever needs a verdict waits in the jail.
 
+mod commands;
 mod denials;
 mod environment;
 mod events;
@@ -28,13 +29,15 @@ use dago_common::wait::{self, Timed};
 use dago_jail::{Attachments, Exec, Jail, Machine};
 use dago_rules::mechanisms::{Event, State, names};
 pub use dago_supervisor::Output;
-use dago_supervisor::{Ending, Supervisor, Task};
+use dago_supervisor::{Ending, Entrance, Supervisor, Task};
 use dago_wire::archive::{Note, Timestamp};
 use dago_wire::control::Agent;
 pub use dago_wire::control::Selection;
 use dago_wire::request;
 use serde_json::json;
 
+use self::commands::Commands;
+pub use self::commands::{Check, Standing};
 use self::denials::Denials;
 use self::environment::environment;
 pub use self::mechanisms::Denied;
@@ -49,10 +52,15 @@ use crate::spool::Record;
 /// What is to run.
 pub struct Job<'a> {
     pub record: &'a Record,
-    pub archive: &'a File,
-    pub output: Output,
+    pub work: Work<'a>,
     /// The visit is killed as soon as this file exists.
     pub kill_mark: Option<PathBuf>,
+}
+
+pub enum Work<'a> {
+    /// The agent or the command of the record, with its files.
+    Archive(&'a File, Output),
+    Sandbox(Entrance, Check),
 }
 
 pub struct Visit<'a> {
@@ -77,6 +85,8 @@ pub struct Visit<'a> {
     /// For the commands that mechanisms invoke.
     identity: Vec<(&'static str, String)>,
     denials: Denials,
+    /// Only a sandbox has them.
+    commands: Option<Commands>,
     /// What the agent hears from `why_denied`.
     pub last_denial: Option<String>,
     is_halted: bool,
@@ -94,7 +104,7 @@ impl<'a> Visit<'a> {
         machine: &Machine,
         job: Job,
     ) -> Result<Self> {
-        let (Admission { trust, terms, plan, .. }, Job { record, archive, output, kill_mark }) =
+        let (Admission { trust, terms, plan, .. }, Job { record, work, kill_mark }) =
             (admission, job);
         let (rules, envelope) = (&terms.rules, &record.envelope);
         let (mut mechanisms, mut identity) = (None, Vec::new());
@@ -122,11 +132,22 @@ impl<'a> Visit<'a> {
             json!({"name": envelope.name, "attempt": record.attempts, "observed": is_observed});
         audit.require(Kind::Start, detail)?;
 
-        let exec = Exec {
-            command: envelope.command.clone(),
-            environment: environment(admission, record),
-            one_output: output.is_one_file() && !plan.judges_output,
-            is_last: true,
+        let environment = environment(admission, record);
+        let (work, output, commands) = match work {
+            Work::Archive(archive, output) => {
+                let exec = Box::new(Exec {
+                    command: envelope.command.clone(),
+                    environment,
+                    one_output: output.is_one_file() && !plan.judges_output,
+                    is_last: true,
+                    ..Exec::default()
+                });
+                (dago_supervisor::Work::Program { archive: archive.try_clone()?, exec }, output, None)
+            }
+            Work::Sandbox(entrance, check) => {
+                let commands = Some(Commands::new(environment, check));
+                (dago_supervisor::Work::Sandbox(entrance), Output::Direct { quiet: true }, commands)
+            }
         };
         let watched = names::AT_HOME.into_iter().filter(|name| rules.watches(name));
         let agent = Agent {
@@ -136,7 +157,7 @@ impl<'a> Visit<'a> {
         };
         let mailbox = in_memory()?;
         let agent = envelope.command.is_empty().then_some((agent, mailbox.try_clone()?));
-        let task = Task { archive: archive.try_clone()?, agent, exec, output, kill_mark };
+        let task = Task { work, agent, output, kill_mark };
         let supervisor = Supervisor::start(plan, jail, task)?;
         dago_jail::inherited_limits(&plan.jail).into_iter().for_each(|line| supervisor.note(line));
         Ok(Self {
@@ -156,6 +177,7 @@ impl<'a> Visit<'a> {
             mechanisms,
             identity,
             denials: Denials::default(),
+            commands,
             last_denial: None,
             is_halted: false,
             has_request: false,

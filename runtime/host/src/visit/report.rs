@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use dago_agent::{Limit, Reason, Report};
+use dago_common::units::Span;
 use dago_rules::Terms;
 use dago_supervisor::{Ending, Outcome};
 use dago_wire::control::StartFailure;
@@ -29,6 +30,17 @@ pub(super) fn of(outcome: &Outcome, blank: Report, terms: &Terms) -> Report {
     let (reason, exit_status, signal, message) = match outcome.ending.clone() {
         None => (Reason::Moved, 0, None, None),
         Some(Ending::Finished) => (Reason::Exit, 0, None, None),
+        Some(Ending::Idle) => (Reason::Exit, 0, None, Some("it had no command for too long".into())),
+        Some(Ending::Timeout(timeout)) => {
+            let words = format!("stopped at its timeout of {}", Span(timeout));
+            (Reason::WallTime, TIMED_OUT, Some(libc::SIGKILL), Some(words))
+        }
+        Some(Ending::Abandoned) => {
+            by_signal(Reason::Killed, libc::SIGKILL, "its caller has gone".into())
+        }
+        Some(Ending::Removed) => {
+            by_signal(Reason::Killed, libc::SIGKILL, "its sandbox was removed".into())
+        }
         Some(Ending::Killed) => return report.killed(),
         Some(Ending::Failed(why)) => return report.failed(why),
         Some(Ending::Policy(why)) => by_signal(Reason::Policy, libc::SIGKILL, why),

@@ -34,9 +34,12 @@ pub struct Creation {
     /// After how long with no command it ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_ms: Option<u64>,
-    /// Its limits and grants, as the text of an `agent.toml`.
+    /// Its limits and grants, by the keys that a tier has.
     #[serde(default)]
-    pub manifest: String,
+    pub requests: serde_json::Map<String, Value>,
+    /// For the account's own sandboxes. A host picks the tier by the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tier: Option<String>,
 }
 
 /// What a client sends after its opening.
@@ -175,8 +178,8 @@ pub struct End {
     /// `removed`, `idle`, `supervisor_killed`, or a reason that reports have.
     pub reason: String,
     pub message: String,
-    /// In seconds since 1970.
-    pub time: u64,
+    /// In RFC 3339.
+    pub time: String,
 }
 
 /// A sandbox that is there.
@@ -185,7 +188,7 @@ pub struct Listed {
     pub name: String,
     /// What `dago ps` and the audit log call it.
     pub id: String,
-    /// In seconds since 1970.
-    pub created: u64,
+    /// In RFC 3339.
+    pub created: String,
     pub idle_ms: u64,
 }

@@ -1,0 +1,166 @@
+//! Sandboxes, from the host's side. Each has one process of its own ([`life`]) that listens on a Unix
+//! socket. [`open`] takes a client's opening and leads it there.
+
+mod folder;
+pub mod life;
+mod place;
+pub mod relay;
+
+use std::io::{ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use dago_agent::{Id, Key};
+use dago_common::text;
+use dago_wire::sandbox::{
+    self as protocol, Ask, Cause, Decoder, Frame, Opening, Purpose, SANDBOX, Tell, VERSION,
+};
+use rustix::process::{Signal, kill_process};
+
+pub use self::folder::Record;
+use self::folder::{Folder, Found};
+use crate::Home;
+use crate::spool::Spool;
+
+/// With the folder's descriptor before it, it fits the address of a Unix socket.
+const MAX_NAME: usize = 63;
+/// How long a sandbox has to end in good order.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Whose sandboxes a client can see.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Owner {
+    /// The account's own, from this machine or through a plain login.
+    Account,
+    Key(Key),
+}
+
+pub enum Answer {
+    /// The sandbox speaks on from here.
+    Connected(UnixStream),
+    /// There is no more to say than this.
+    Told(Tell),
+}
+
+/// An error that has a [`Cause`] of its own.
+#[derive(Debug)]
+struct Refusal(Cause, String);
+
+impl std::error::Error for Refusal {}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.1.fmt(out)
+    }
+}
+
+fn refusal(error: &anyhow::Error) -> Tell {
+    let cause = error.downcast_ref::<Refusal>().map_or(Cause::Failed, |refusal| refusal.0);
+    Tell::Refused { cause, message: format!("{error:#}") }
+}
+
+pub fn check_name(name: &str) -> Result<()> {
+    ensure!(
+        text::is_plain_name(name) && name.len() <= MAX_NAME,
+        "{name:.80?} can't be a sandbox's name; use up to {MAX_NAME} letters, digits, `.`, `_` and \
+         `-`, with no `.` or `-` first"
+    );
+    Ok(())
+}
+
+pub fn open(home: &Home, owner: Owner, opening: &Opening) -> Answer {
+    let folder = Folder::of(home, owner);
+    let answer = match &opening.purpose {
+        _ if opening.version != VERSION => Err(other_version(opening.version)),
+        Purpose::Create(creation) => {
+            check_name(&creation.name).and_then(|()| start(home, owner, opening)).map(Answer::Connected)
+        }
+        Purpose::Attach { name } => folder.find(name).map(|found| match found {
+            Found::Alive(socket) => Answer::Connected(socket),
+            Found::Ended(end) => Answer::Told(Tell::Ended(end)),
+        }),
+        Purpose::Remove { name } => remove(&folder, name).map(Answer::Told),
+        Purpose::List => folder.records().map(|records| {
+            Answer::Told(Tell::Listing { sandboxes: records.iter().map(Record::listed).collect() })
+        }),
+    };
+    answer.unwrap_or_else(|error| Answer::Told(refusal(&error)))
+}
+
+fn other_version(theirs: u32) -> anyhow::Error {
+    let words = format!(
+        "DAGO is too old here: it speaks version {VERSION} of the sandbox protocol, and the client \
+         version {theirs}; upgrade it"
+    );
+    Refusal(Cause::Version, words).into()
+}
+
+/// `dago-run` is the smaller program, and a sandbox keeps it in memory.
+fn program() -> PathBuf {
+    let Some(own) = std::env::current_exe().ok().filter(|path| path.exists()) else {
+        return "/proc/self/exe".into();
+    };
+    Some(own.with_file_name("dago-run")).filter(|beside| beside.exists()).unwrap_or(own)
+}
+
+fn start(home: &Home, owner: Owner, opening: &Opening) -> Result<UnixStream> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(program());
+    command.arg0("dago-run").arg(life::FLAG).arg(&home.config).arg(&home.state);
+    command.env_clear().envs(dago_common::environment::fixed());
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    if let Owner::Key(key) = owner {
+        command.arg(key.to_string());
+        Spool::at(home.spool()).error_log().map(|log| command.stderr(log)).ok();
+    }
+    dago_sys::spawn_detached(&mut command).context("can't start the sandbox's supervisor")?;
+    drop(command);
+    ours.write_all(&protocol::encode(SANDBOX, opening)?)?;
+    Ok(ours)
+}
+
+fn remove(folder: &Folder, name: &str) -> Result<Tell> {
+    let socket = match folder.find(name)? {
+        Found::Alive(socket) => socket,
+        Found::Ended(end) if end.reason == "removed" => return Err(folder::missing(name)),
+        Found::Ended(end) => return Ok(Tell::Ended(end)),
+    };
+    socket.set_read_timeout(Some(REMOVAL_PATIENCE))?;
+    let _ = (&socket).write_all(&protocol::encode(SANDBOX, &Ask::Remove)?);
+    let mut decoder = Decoder::default();
+    loop {
+        while let Some((_, Frame::Message(body))) = decoder.frame()? {
+            if let ended @ Tell::Ended(_) = protocol::parse(body)? {
+                return Ok(ended);
+            }
+        }
+        match decoder.read(&socket) {
+            Ok(1..) => {}
+            // Its jail dies with it, and the socket closes.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                kill_process(rustix::net::sockopt::socket_peercred(&socket)?.pid, Signal::KILL)?;
+            }
+            Ok(0) | Err(_) => break,
+        }
+    }
+    match folder.find(name)? {
+        Found::Ended(end) => Ok(Tell::Ended(end)),
+        Found::Alive(_) => anyhow::bail!("another sandbox has taken the name {name} meanwhile"),
+    }
+}
+
+/// Those of every owner, for the administrator.
+pub fn all(home: &Home) -> Vec<Record> {
+    Folder::all(home).iter().flat_map(|folder| folder.records().unwrap_or_default()).collect()
+}
+
+/// Ends the sandbox with this ID, for the administrator. Returns whether there was one.
+pub fn kill(home: &Home, id: &Id) -> Result<bool> {
+    let Some(record) = all(home).into_iter().find(|record| record.id == *id) else { return Ok(false) };
+    remove(&Folder::of(home, record.key.map_or(Owner::Account, Owner::Key)), &record.name).map(|_| true)
+}
