@@ -5,11 +5,12 @@
 #![doc = include_str!("../examples/jail.rs")]
 //! ```
 //!
-//! Start at [`Jail`]. What this page lists stays as it is in later releases, which only add to it.
+//! Start at [`Jail`]. For a jail that lasts between commands, here or on another machine, go on to
+//! [`Sandbox`]. What this page lists stays as it is in later releases, which only add to it.
 
 mod library;
 
-pub use library::{Error, Jail, Output, Reason, Report};
+pub use library::{Error, Exec, Jail, NewSandbox, Output, Reason, Report, Sandbox};
 
 /// The insides of `dago` and `dago-run`, and no part of the library's interface.
 #[doc(hidden)]

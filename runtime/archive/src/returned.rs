@@ -204,7 +204,7 @@ fn item(index: &Index, entry: &Entry, is_original: bool) -> Result<Item> {
 }
 
 /// As in `4 links (a, b, c, …)`. `None` for no paths.
-pub(crate) fn listed(
+pub fn listed(
     noun: &str,
     detail: &str,
     paths: impl IntoIterator<Item: AsRef<Path>>,

@@ -7,6 +7,7 @@ pub mod bootstrap;
 pub mod fanout;
 mod finished;
 mod journeys;
+pub mod sandbox;
 mod send;
 mod sender;
 mod sent;

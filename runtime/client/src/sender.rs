@@ -86,7 +86,7 @@ impl Sender {
         })
     }
 
-    fn client_for(&self, ssh_config: &Option<PathBuf>) -> Client {
+    pub(crate) fn client_for(&self, ssh_config: &Option<PathBuf>) -> Client {
         let mut client = self.client.clone();
         if !self.has_own_config {
             client.config.clone_from(ssh_config);

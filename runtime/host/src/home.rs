@@ -69,6 +69,11 @@ impl Home {
         self.state.join("sandboxes")
     }
 
+    /// Where the sandboxes are that were made from here on other machines.
+    pub fn remote_sandboxes(&self) -> PathBuf {
+        self.state.join("remote-sandboxes")
+    }
+
     pub fn images(&self) -> Store {
         let home = self.clone();
         let guard = move |name: &_| crate::journey::dispatch::require_unwanted(&home, name);

@@ -159,7 +159,7 @@ impl Flags {
     }
 }
 
-fn variable(text: &str) -> Result<(String, String)> {
+pub fn variable(text: &str) -> Result<(String, String)> {
     let (name, value) = match text.split_once('=') {
         Some((name, value)) => (name, value.to_owned()),
         None => (text, std::env::var(text).with_context(|| format!("{text} is not set here"))?),

@@ -3,7 +3,7 @@
 //! It only parses and prints. The verbs of `dago` are in that program's own modules, so that
 //! `dago-run` links nothing that they alone need.
 
-mod flags;
+pub mod flags;
 pub mod options;
 pub mod printer;
 pub mod run;
@@ -22,16 +22,17 @@ use dago_archive::scanner::Scanner;
 use dago_common::confined;
 use dago_common::text::say;
 use dago_host::journey::worker;
+use dago_host::sandbox;
 use dago_sys::signals;
 use dago_transport::bootstrap;
 
 /// The program `dago-run`.
 pub fn dago_run() -> ExitCode {
-    main(run::main)
+    main(run::main, |command| command)
 }
 
 /// Hands the arguments to `run`, unless they start one of DAGO's internal processes.
-pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
+pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>, for_help: fn(clap::Command) -> clap::Command) -> ExitCode {
     // As a release does, so that the tests see what users would.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -45,10 +46,17 @@ pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>) -> ExitCode {
         [_, flag, rest @ ..] if flag == bootstrap::FLAG => {
             dago_client::bootstrap::remote::main(rest, printer::Printer::plain).map(|()| 0)
         }
+        [_, flag, rest @ ..] if flag == sandbox::life::FLAG => sandbox::life::main(rest).map(|()| 0),
         [_, flag] if flag == confined::FLAG => {
             confined::serve::<Scanner, ManifestReader>().map(|()| 0)
         }
-        _ => A::try_parse_from(arguments).map_or_else(|error| Ok(explain_usage(&error)), run),
+        _ => A::try_parse_from(&arguments).map_or_else(
+            |error| {
+                let again = for_help(A::command()).try_get_matches_from(&arguments);
+                Ok(explain_usage(&again.err().unwrap_or(error)))
+            },
+            run,
+        ),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if error

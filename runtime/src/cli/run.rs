@@ -11,7 +11,7 @@ use dago_archive::stored;
 use dago_client::{Journeys, unseal};
 use dago_common::text::say;
 use dago_host::journey::local::{self, LocalRun, Ran};
-use dago_host::{Home, Host, gate};
+use dago_host::{Home, Host, gate, sandbox};
 use dago_rules::DEFAULT_TIER;
 
 use super::options::{Results, Work};
@@ -37,11 +37,23 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", default_value = DEFAULT_TIER)]
     tier: String,
 
+    /// For programs: serve the sandbox protocol on standard input and output
+    #[arg(long)]
+    sandbox_protocol: bool,
+
     #[command(flatten)]
     work: Work,
 }
 
-pub fn main(Arguments { home, tier, work }: Arguments) -> Result<u8> {
+pub fn main(Arguments { home, tier, sandbox_protocol, work }: Arguments) -> Result<u8> {
+    if sandbox_protocol {
+        ensure!(
+            work.is_empty() && work.flags.requests() == Requests::default() && tier == DEFAULT_TIER,
+            "--sandbox-protocol takes only --home; limits and grants go in the protocol's `create`"
+        );
+        let caller = Home::find(home.as_deref()).map(|home| (home, sandbox::Owner::Account));
+        return sandbox::relay::serve(caller).map(|()| 0);
+    }
     let _reader = work.source().prepare();
     let host = Home::find(home.as_deref()).and_then(Host::load);
     if work.is_empty() {

@@ -2,6 +2,7 @@
 #![deny(missing_docs)]
 
 mod output;
+mod sandbox;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{Seek, Write};
@@ -14,6 +15,7 @@ use dago_common::disk::in_memory;
 use dago_common::grants::Share;
 
 pub use self::output::{Error, Output, Reason, Report};
+pub use self::sandbox::{Exec, NewSandbox, Sandbox};
 
 /// All output is kept in the caller's memory, so it has a limit where `dago-run` has none.
 const MAX_OUTPUT: u64 = 64 << 20;
@@ -168,6 +170,11 @@ impl Jail {
     pub fn run(&self, command: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Output, Error> {
         let command: Vec<OsString> = command.into_iter().map(|word| word.as_ref().into()).collect();
         self.try_run(&command).map_err(Error::new)
+    }
+
+    /// Goes on to a [`Sandbox`] that has these limits and grants, and what is to be copied in.
+    pub fn sandbox(&self) -> NewSandbox {
+        NewSandbox::new(self.clone())
     }
 
     fn try_run(&self, command: &[OsString]) -> anyhow::Result<Output> {

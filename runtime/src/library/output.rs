@@ -108,6 +108,16 @@ impl Output {
             let first = words.lines().next().unwrap_or_default();
             format!("dago-run gave no report ({status}): {}", dago_common::text::printable(first))
         })?;
+        Ok(Self { stdout, stderr, report: Report::new(written)? })
+    }
+}
+
+impl Report {
+    pub(super) fn of(report: &dago_agent::Report) -> anyhow::Result<Self> {
+        Self::new(serde_json::from_value(serde_json::to_value(report)?)?)
+    }
+
+    fn new(written: Written) -> anyhow::Result<Self> {
         let reason = match &*written.reason {
             "refused" => bail!(written.message.unwrap_or_default()),
             "exit" => Reason::Exit,
@@ -118,7 +128,7 @@ impl Output {
             "output" => Reason::Output,
             _ => Reason::Other,
         };
-        let report = Report {
+        Ok(Self {
             reason,
             exit_status: written.exit_status,
             message: written.message,
@@ -127,7 +137,6 @@ impl Output {
             peak_memory: written.peak_memory_bytes,
             missing: written.missing,
             warnings: written.warnings,
-        };
-        Ok(Self { stdout, stderr, report })
+        })
     }
 }

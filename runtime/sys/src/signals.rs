@@ -136,3 +136,23 @@ pub fn send(target: i32, signal: i32) {
     // SAFETY: kill takes no pointers.
     unsafe { libc::kill(target, signal) };
 }
+
+/// Blocks those of `signals` that are not ignored, here and in threads that start later. The
+/// iterator waits for each that comes.
+pub fn take(signals: &[c_int]) -> impl Iterator<Item = c_int> + Send + use<> {
+    let is_ignored = |signal: c_int| {
+        // SAFETY: sigaction is plain data, and with no new action the call only fills it in.
+        unsafe {
+            let mut now: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut now);
+            now.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    let set = set_of(&Vec::from_iter(signals.iter().copied().filter(|&one| !is_ignored(one))));
+    block_only(&set);
+    std::iter::from_fn(move || {
+        let mut signal = 0;
+        // SAFETY: the set is initialised, and the call writes only to `signal`.
+        (unsafe { libc::sigwait(&set, &mut signal) } == 0).then_some(signal)
+    })
+}

@@ -14,6 +14,8 @@ use crate::{Client, Destination, Link};
 
 /// The first argument that the copy gets. It is not for people.
 pub const FLAG: &str = "--internal-bootstrap";
+/// Follows [`FLAG`] if the copy is to serve the sandbox protocol.
+pub const SANDBOX: &str = "sandbox";
 /// Starts each line that is ours, among whatever the login prints.
 const MARK: &str = "dago-bootstrap:";
 /// The last line before the stream is the caller's.
@@ -44,7 +46,7 @@ whole "$file" || {
 };
 [ -x "$file" ] || chmod 700 "$file";
 [ -x "$file" ] || stop "no program may run from $cache (noexec); $elsewhere";
-exec "$file" "$flag"
+exec "$file" "$flag" $more
 "#;
 
 /// How much a login may print before the script's first word.
@@ -59,10 +61,15 @@ pub struct Program {
 impl Program {
     /// The `dago-run` that lies beside this program.
     pub fn beside_us() -> Result<Self> {
-        Self::read(&std::env::current_exe()?.with_file_name("dago-run"))
+        Self::read(&std::env::current_exe()?.with_file_name("dago-run"), "")
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    /// The `dago-run` at `path`, which is to serve the sandbox protocol.
+    pub fn for_sandboxes(path: &Path) -> Result<Self> {
+        Self::read(path, SANDBOX)
+    }
+
+    fn read(path: &Path, more: &str) -> Result<Self> {
         let shown = path.display();
         let bytes = std::fs::read(path).with_context(|| {
             format!("--bootstrap copies {shown}, which can't be read; install both programs there")
@@ -74,7 +81,7 @@ impl Program {
         );
         let (hash, size) = (sha256::of(&bytes), bytes.len());
         let script = SCRIPT.lines().map(str::trim).collect::<Vec<_>>().join(" ");
-        let values = format!("mark={MARK} flag={FLAG} hash={hash} size={size};");
+        let values = format!("mark={MARK} flag={FLAG} more={more} hash={hash} size={size};");
         Ok(Self { bytes, command: format!("exec sh -c '{values}{script}'") })
     }
 
@@ -85,7 +92,7 @@ impl Program {
         host: &Destination,
         on_copy: impl Fn(Size),
     ) -> Result<Link> {
-        let link = client.connect(host, &self.command)?;
+        let link = client.join(host, &self.command, &mut until_interrupted)?;
         let mut last_other = String::new();
         // The script passes over this line. A shell that a start-up file has put in its way runs it.
         let mut sent = send(&link, format!("echo; echo {MARK} replaced; exit\n").as_bytes())

@@ -43,6 +43,9 @@ pub struct Client {
     pub connect_timeout: Option<Duration>,
     /// Hears of a fault that is being tried again for longer than a moment.
     pub on_retry: fn(&Fault),
+    /// What [`Self::control_path`] has once been. While that connection is warm, ssh is not asked
+    /// for its settings.
+    pub known_socket: Option<String>,
     connections: PathBuf,
     /// A person's settings decide on host keys; between hosts they are always strict.
     for_person: bool,
@@ -62,6 +65,7 @@ impl Client {
             config: Some(config).filter(|path| path.exists()),
             connect_timeout: None,
             on_retry: |_| (),
+            known_socket: None,
             connections,
             for_person: false,
             may_ask: false,
@@ -141,12 +145,14 @@ impl Client {
 
     /// [`Self::connect`], but with no new ssh where a connection is warm and has room.
     pub fn join(&self, to: &Destination, command: &str, watch: Watch) -> Result<Link, Fault> {
-        let joined = self.control_path(to).and_then(|socket| {
+        let mut through = |socket: &str| {
             Link::new(self, to, |streams| {
-                Session::open(&socket, command, streams, watch).map(Channel::Master)
+                Session::open(socket, command, streams, watch).map(Channel::Master)
             })
             .ok()
-        });
+        };
+        let joined = self.known_socket.as_deref().and_then(&mut through);
+        let joined = joined.or_else(|| through(&self.control_path(to)?));
         joined.map_or_else(|| self.connect(to, command), Ok)
     }
 
@@ -212,7 +218,7 @@ impl Client {
     /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
     /// them takes effect at once, and on the environment, so that nobody gets another's login.
     /// `None` leaves the matter to a person's settings.
-    fn control_path(&self, to: &Destination) -> Option<String> {
+    pub fn control_path(&self, to: &Destination) -> Option<String> {
         let settings = match &self.config {
             Some(config) if !self.for_person => fs::read(config).ok()?,
             _ => self.settings(to).0.into_bytes(),

@@ -76,6 +76,17 @@ impl Link {
         Timed { file: &self.output, patience: PATIENCE, watch }
     }
 
+    /// Its output and its input, as files that block, for a session that may be silent for hours.
+    pub fn streams(&self) -> io::Result<(File, File)> {
+        [&self.input, &self.output].iter().try_for_each(|file| rustix::io::ioctl_fionbio(file, false))?;
+        Ok((self.input.try_clone()?, self.output.try_clone()?))
+    }
+
+    /// Whether it ends with an ssh that is our child, and so gets the terminal's Ctrl-C too.
+    pub fn has_own_ssh(&self) -> bool {
+        matches!(self.channel, Channel::Ssh(_))
+    }
+
     /// Waits for the first byte of an answer to what has been written, if the client has a connect
     /// timeout. A person who is asked for a passphrase may take their time.
     pub fn await_answer(&self, watch: Watch) -> io::Result<()> {

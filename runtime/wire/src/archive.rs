@@ -27,6 +27,11 @@ impl Timestamp {
         Self(i128::from(seconds) * BILLION + i128::from(nanoseconds))
     }
 
+    /// Its seconds and nanoseconds.
+    pub fn parts(self) -> (i64, u32) {
+        (self.0.div_euclid(BILLION) as i64, self.0.rem_euclid(BILLION) as u32)
+    }
+
     pub fn now() -> Self {
         Self(UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i128)
     }

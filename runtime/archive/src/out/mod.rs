@@ -6,6 +6,7 @@
 mod folder;
 mod plan;
 mod repositories;
+pub mod staged;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::ErrorKind;
@@ -85,20 +86,25 @@ fn explain(home: &Returned, plan: &Plan, options: Options) -> impl Iterator<Item
         listed("path", "", &plan.kept).map(|what| {
             format!("--mirror kept {what} that the run removed: what is here is not what went in")
         }),
-        listed("change", "", &plan.held).map(|what| {
-            format!(
-                "--out left out {what} to a repository's hooks and configuration, which its tools \
-                 would run outside the jail; --allow-hooks writes those too"
-            )
-        }),
-        listed("path", "", &plan.live).map(|what| {
-            format!(
-                "--out wrote a new repository with its hooks and configuration; read {what} before \
-                 any tool works there"
-            )
-        }),
     ];
-    lines.into_iter().flatten()
+    lines.into_iter().flatten().chain(explain_hooks("--out", &plan.held, &plan.live))
+}
+
+/// `held` were left out, and `live` are those of a new repository.
+fn explain_hooks<P: AsRef<Path>>(who: &str, held: &[P], live: &[P]) -> Vec<String> {
+    let held = listed("change", "", held).map(|what| {
+        format!(
+            "{who} left out {what} to a repository's hooks and configuration, which its tools \
+             would run outside the jail; --allow-hooks writes those too"
+        )
+    });
+    let live = listed("path", "", live).map(|what| {
+        format!(
+            "{who} wrote a new repository with its hooks and configuration; read {what} before \
+             any tool works there"
+        )
+    });
+    held.into_iter().chain(live).collect()
 }
 
 struct Copier<'a> {

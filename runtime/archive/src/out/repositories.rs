@@ -3,7 +3,8 @@
 //! It judges by what is on disk when it is first asked, so ask before anything is written.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
+use std::cell::OnceCell;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -54,18 +55,19 @@ struct Facts {
 pub struct Repositories {
     /// The [`GIT_MARKS`] that are coming. Folded.
     marks: HashSet<PathBuf>,
-    facts: HashMap<PathBuf, Rc<Facts>>,
+    facts: HashMap<OsString, Rc<Facts>>,
 }
 
 impl Repositories {
     /// All paths are absolute. `coming` are those that are to be written.
     pub fn new(coming: impl Iterator<Item = PathBuf>) -> Self {
-        let is_mark = |path: &PathBuf| GIT_MARKS.iter().any(|mark| path.ends_with(fold_name(mark)));
-        Self { marks: coming.map(|path| fold(&path)).filter(is_mark).collect(), facts: [].into() }
+        let is_mark = |path: &PathBuf| path.file_name().is_some_and(|name| is_among(&fold_name(name), &GIT_MARKS));
+        Self { marks: coming.filter(is_mark).map(|path| fold(&path)).collect(), facts: [].into() }
     }
 
     pub fn judge(&mut self, path: &Path, change: Change) -> Verdict {
-        let (names, folded) = (Vec::from_iter(path.iter().map(fold_name)), fold(path));
+        let (names, folded) = (Vec::from_iter(path.iter().map(fold_name)), OnceCell::new());
+        let folded = || folded.get_or_init(|| PathBuf::from_iter(&names));
         let (mut folder, mut is_inside, mut is_new, mut is_held) =
             (PathBuf::new(), false, false, false);
         for (depth, name) in path.iter().enumerate() {
@@ -73,7 +75,7 @@ impl Repositories {
             folder.push(name);
             let may_redirect = !matches!(change, Change::Folder | Change::Target);
             let touches =
-                |live| folded.starts_with(live) || may_redirect && Path::starts_with(live, &folded);
+                |live| folded().starts_with(live) || may_redirect && Path::starts_with(live, folded());
             if facts.live.iter().any(|live| touches(live)) {
                 return Verdict::Held;
             }
@@ -81,10 +83,8 @@ impl Repositories {
             if facts.is_git || facts.has_store {
                 (is_inside, is_held) = (true, facts.is_git && !is_git_data(rest, change));
             }
-            let is_store = STORES.iter().any(|store| fold_name(store) == rest[0]);
-            let is_git_part = |name| fold_name(name) == rest[0];
-            let makes_git =
-                facts.becomes_git && GIT_MARKS.into_iter().chain(GIT_SETTINGS).any(is_git_part);
+            let is_store = is_among(&rest[0], &STORES);
+            let makes_git = facts.becomes_git && (is_among(&rest[0], &GIT_MARKS) || is_among(&rest[0], &GIT_SETTINGS));
             is_new |= is_store || makes_git;
             if is_inside && (makes_git || is_store && !self.may_enter(&folder, rest, change)) {
                 return Verdict::Held;
@@ -114,10 +114,13 @@ impl Repositories {
     }
 
     fn facts(&mut self, folder: &Path) -> Rc<Facts> {
+        if let Some(known) = self.facts.get(folder.as_os_str()) {
+            return known.clone();
+        }
         let learn = || {
-            let has =
-                |name: &str| folder.is_absolute() && folder.join(name).symlink_metadata().is_ok();
-            let comes = |name: &str| self.marks.contains(&fold(&folder.join(name)));
+            let is_there = folder.is_absolute() && folder.symlink_metadata().is_ok();
+            let has = |name: &str| is_there && folder.join(name).symlink_metadata().is_ok();
+            let comes = |name: &str| !self.marks.is_empty() && self.marks.contains(&fold(&folder.join(name)));
             let is_git = is_marked(GIT_MARKS.map(has)) && is_real_folder(folder);
             let git =
                 if is_git { Some(folder.into()) } else { has(".git").then(|| folder.join(".git")) };
@@ -128,7 +131,7 @@ impl Repositories {
                 live: git.map(|git| live_paths(folder, &git)).unwrap_or_default(),
             })
         };
-        self.facts.entry(folder.to_owned()).or_insert_with(learn).clone()
+        self.facts.entry(folder.into()).or_insert_with(learn).clone()
     }
 }
 
@@ -182,6 +185,10 @@ fn live_paths(folder: &Path, git: &Path) -> Vec<PathBuf> {
     passed.flatten().map(|path| fold(&path)).collect()
 }
 
+fn is_among(folded: &str, names: &[&str]) -> bool {
+    names.iter().any(|name| name.eq_ignore_ascii_case(folded))
+}
+
 fn fold(path: &Path) -> PathBuf {
     path.iter().map(fold_name).collect()
 }
@@ -189,12 +196,16 @@ fn fold(path: &Path) -> PathBuf {
 /// The same for all names that one of the file systems of Linux, macOS or Windows takes for one.
 fn fold_name(name: impl AsRef<OsStr>) -> String {
     let is_ignored = |c| matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}');
-    let name =
-        name.as_ref().to_string_lossy().to_uppercase().to_lowercase().replace(is_ignored, "");
+    let name = name.as_ref().to_string_lossy();
+    let name = match name.is_ascii() {
+        true => name.to_ascii_lowercase(),
+        false => name.to_uppercase().to_lowercase().replace(is_ignored, ""),
+    };
     match name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']) {
         "" => name,
         "git~1" => ".git".into(),
         "hg~1" => ".hg".into(),
-        plain => plain.into(),
+        plain if plain.len() < name.len() => plain.into(),
+        _ => name,
     }
 }

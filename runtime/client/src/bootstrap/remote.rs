@@ -17,9 +17,9 @@ use dago_archive::scan;
 use dago_common::disk::in_memory;
 use dago_common::wait;
 use dago_host::journey::local::{self, LocalRun};
-use dago_host::{Home, Host};
+use dago_host::{Home, Host, sandbox};
 use dago_rules::DEFAULT_TIER;
-use dago_transport::bootstrap::{FLAG, announce};
+use dago_transport::bootstrap::{FLAG, SANDBOX, announce};
 use dago_wire::frames::{Kind, write_frame};
 use dago_wire::stream::{self, IncomingFile};
 use rustix::event::{PollFd, PollFlags};
@@ -36,6 +36,11 @@ const BEAT: Duration = Duration::from_secs(10);
 pub fn main<O: Observer>(arguments: &[OsString], observer: fn(bool) -> O) -> Result<()> {
     match arguments {
         [] => relay(),
+        [mode] if mode == SANDBOX => {
+            announce(File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?))?;
+            let home = Home::find(std::env::var_os("DAGO_HOME").as_deref().map(std::path::Path::new));
+            sandbox::relay::serve(home.map(|home| (home, sandbox::Owner::Account)))
+        }
         [answer] => supervise(&File::create(answer)?, observer),
         _ => bail!("{FLAG} is for DAGO's own use"),
     }

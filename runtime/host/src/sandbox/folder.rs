@@ -156,6 +156,13 @@ impl Folder {
         files.try_for_each(|path| writing(&path, disk::remove(&path)))
     }
 
+    /// For a sandbox that was on another machine.
+    pub fn remember(&self, name: &str, end: &End) -> Result<()> {
+        writing(&self.0, disk::make_private_folder(&self.0))?;
+        let _lock = disk::lock_folder(&self.0)?;
+        self.add_ending(name, end)
+    }
+
     fn add_ending(&self, name: &str, end: &End) -> Result<()> {
         let body = Ended { name: name.into(), end: end.clone() };
         let line = serde_json::to_string(&Versioned { version: VERSION, body })? + "\n";

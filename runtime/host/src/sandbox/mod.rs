@@ -15,14 +15,14 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dago_agent::{Id, Key};
+use dago_agent::Key;
 use dago_common::text;
 use dago_wire::sandbox::{
     self as protocol, Ask, Cause, Decoder, Frame, Opening, Purpose, SANDBOX, Tell, VERSION,
 };
 use rustix::process::{Signal, kill_process};
 
-pub use self::folder::Record;
+pub use self::folder::{Record, taken};
 use self::folder::{Folder, Found};
 use crate::Home;
 use crate::spool::Spool;
@@ -49,7 +49,7 @@ pub enum Answer {
 
 /// An error that has a [`Cause`] of its own.
 #[derive(Debug)]
-struct Refusal(Cause, String);
+pub struct Refusal(pub Cause, pub String);
 
 impl std::error::Error for Refusal {}
 
@@ -154,13 +154,20 @@ fn remove(folder: &Folder, name: &str) -> Result<Tell> {
     }
 }
 
+/// Lets the account's own list of endings answer for a sandbox that was on another machine.
+pub fn remember_end(home: &Home, name: &str, end: &protocol::End) -> Result<()> {
+    Folder::of(home, Owner::Account).remember(name, end)
+}
+
 /// Those of every owner, for the administrator.
 pub fn all(home: &Home) -> Vec<Record> {
     Folder::all(home).iter().flat_map(|folder| folder.records().unwrap_or_default()).collect()
 }
 
-/// Ends the sandbox with this ID, for the administrator. Returns whether there was one.
-pub fn kill(home: &Home, id: &Id) -> Result<bool> {
-    let Some(record) = all(home).into_iter().find(|record| record.id == *id) else { return Ok(false) };
+/// Ends the one sandbox whose ID starts with `prefix`, for the administrator. Returns whether there
+/// was one. A prefix that is shorter than `dago ps` shows is taken for a journey's.
+pub fn kill(home: &Home, prefix: &str) -> Result<bool> {
+    let is_meant = |record: &Record| prefix.len() >= 8 && record.id.as_str().starts_with(prefix);
+    let Some(record) = all(home).into_iter().find(is_meant) else { return Ok(false) };
     remove(&Folder::of(home, record.key.map_or(Owner::Account, Owner::Key)), &record.name).map(|_| true)
 }

@@ -12,7 +12,7 @@ use crate::Host;
 use crate::admission::Admission;
 use crate::journey::local;
 use crate::spool::Record;
-use crate::visit::{Job, Output, Visit};
+use crate::visit::{Job, Output, Visit, Work};
 
 pub struct Trials<'a> {
     /// The host without its `host.toml`, and so with no mechanisms and no audit.
@@ -40,7 +40,7 @@ impl<'a> Trials<'a> {
         Source::default().pack(&archive, admission.terms.storage)?;
         let record = &Record::new(envelope, Metadata::default(), 0);
         let log = Output::Log(Log::for_appending(output.try_clone()?)?);
-        let job = Job { record, archive: &archive, output: log, kill_mark: None };
+        let job = Job { record, work: Work::Archive(&archive, log), kill_mark: None };
         let mut visit = Visit::start(&self.bare, &admission, self.machine, job)?;
         visit.next_request();
         visit.stop();

@@ -94,7 +94,7 @@ impl Visit<'_> {
             Some(Copy::In { path, .. }) => ("copy_in", text(path)),
             Some(Copy::Out { path, .. }) => ("copy_out", text(path)),
         };
-        self.audit.sample(Kind::Request, name, || json!({"name": name, "arguments": arguments}));
+        self.audit.sample(Kind::Request, name, || json!({"request": name, "arguments": arguments}));
         self.check_standing()?;
         ensure!(command.is_empty() == copy.is_some(), "give either a command or a copy");
         for (name, value) in &env {

@@ -2,6 +2,7 @@
 
 mod author;
 mod fanout;
+mod help;
 mod hosting;
 mod image;
 mod log;
@@ -10,6 +11,7 @@ mod offers;
 mod policy;
 mod progress;
 mod review;
+mod sandbox;
 mod send;
 mod signing;
 mod timeline;
@@ -36,7 +38,8 @@ use dago_transport::Destination;
 #[command(
     name = "dago",
     version,
-    after_help = "Start with `dago new hello`, then `dago-run hello`."
+    after_help = "Start with `dago sandbox create`, or with `dago new hello` and then `dago-run hello`.\n\
+                  `dago help VERB` says more about each."
 )]
 struct Arguments {
     /// The folder with DAGO's settings and state [default: the XDG folders]
@@ -94,6 +97,9 @@ enum Verb {
     },
     /// Run an agent or a command on a host, or on many
     Send(Box<send::Arguments>),
+    /// Make a jail that lasts, here or on a host, and run commands in it
+    #[command(subcommand)]
+    Sandbox(sandbox::Verb),
     /// List your journeys
     Ls {
         /// Only those whose ID starts with this
@@ -247,7 +253,7 @@ fn id_prefix(text: &str) -> Result<String> {
 /// Under the name `dago-run` it is that program, for tools that need a dynamically linked one.
 fn main() -> ExitCode {
     let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    if name.ends_with("dago-run") { cli::dago_run() } else { cli::main(run) }
+    if name.ends_with("dago-run") { cli::dago_run() } else { cli::main(run, help::grouped) }
 }
 
 fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
@@ -270,6 +276,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         ),
         Verb::Inspect { agent, format } => author::inspect(&agent, format.json),
         Verb::Send(arguments) => send::main(*arguments, sender),
+        Verb::Sandbox(verb) => sandbox::main(verb, sender),
         Verb::Ls { id, host, all, format } => {
             let (journeys, more) = match host {
                 Some(host) => sender.at(&host).list(&id, all)?,
@@ -281,6 +288,9 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Wait { journey, results, quiet } => wait(find(&journey)?, &sender, &results, quiet),
         Verb::Fetch { journey, results } => fetch(find(&journey)?, results),
         Verb::Kill(Several { ids, host }) => Ok(cli::for_each_id(&ids, |prefix| {
+            if host.is_none() && dago_host::sandbox::kill(&sender.home, prefix)? {
+                return Ok(Some("the sandbox is removed".into()));
+            }
             let (journeys, id) = sender.find(prefix, host.as_ref())?;
             show::killed(&journeys.kill(&id)?).map(Some)
         })),

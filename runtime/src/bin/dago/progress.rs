@@ -1,17 +1,17 @@
-//! How far a large upload has got.
+//! How far a large upload or copy has got.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use dago_common::units::Size;
 
-/// A smaller upload shows no progress.
+/// A smaller one shows no progress.
 const LARGE: u64 = 8 << 20;
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// A line that is redrawn on a terminal. Anywhere else there is none.
 pub struct Progress {
-    is_shown: bool,
+    pub is_shown: bool,
     last: Option<Instant>,
 }
 
@@ -25,8 +25,9 @@ impl Progress {
         if self.is_shown && is_due && size >= LARGE && sent > 0 {
             self.last = Some(Instant::now());
             let (share, sent, size) =
-                (sent * 100 / size, Size(sent).rounded(), Size(size).rounded());
-            let _ = write!(io::stderr(), "\rdago: sent {sent} of {size} ({share}%)\x1b[K");
+                (u128::from(sent.min(size)) * 100 / u128::from(size), Size(sent).rounded(), Size(size).rounded());
+            let bar = "#".repeat(share as usize / 5);
+            let _ = write!(io::stderr(), "\rdago: sent {sent} of {size} ({share}%) [{bar:20}]\x1b[K");
         }
     }
 

@@ -85,6 +85,14 @@ impl Extractor {
         Ok(finished.err().map(|error| Problem::new(&entry.path, error)))
     }
 
+    /// What has been written is now at `place`, but for the folders that are not to be kept.
+    pub fn moved(mut self, place: Place, keep: impl Fn(&Path) -> bool) -> Result<Self, Errno> {
+        // The folder that takes what the source holds stays as it is.
+        let is_top = |path: &Path| place.name.is_none() && path.as_os_str().is_empty();
+        self.folders.retain(|path, _| keep(path) && !is_top(path));
+        Ok(Self { folders: self.folders, ..Self::new(place)? })
+    }
+
     /// Gives the folders their modes and times, the deepest first.
     pub fn finish(mut self) -> Vec<Problem> {
         let mut problems = Vec::new();
