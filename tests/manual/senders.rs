@@ -112,6 +112,7 @@ fn images() {
     );
     lab.dago(&["image", "build", "./reports.toml", "--name", "tool:1.2"]).ok();
     page.stand_in("-- tool", "-- jq").step().ok().says("jq-");
+    page.pass_over("podman login").pass_over("dago image pull");
 
     configure(&lab, &tier);
     lab.jail(&[], "echo $DAGO_IMAGE").ok().prints("minimal\n");
@@ -137,4 +138,11 @@ fn seccomp() {
     lab.python(&[], udp).ok();
     configure(&lab, &page.block("toml"));
     lab.command("dago-run").args(["--", "python3", "-c", udp]).run().exits(1).says("not permitted");
+}
+
+#[test]
+fn files() {
+    let lab = Lab::new();
+    configure(&lab, "");
+    Page::open(&lab, "docs/files.md").finish();
 }

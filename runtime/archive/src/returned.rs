@@ -152,6 +152,14 @@ impl<'a> Returned<'a> {
 
     /// Writes the home as a tar that is safe to unpack, and tells `warnings` what that lacks.
     pub fn write_archive(&self, output: &File, warnings: &mut Vec<String>) -> Result<()> {
+        if self.is_command && self.packed.is_none() && (self.before.is_none() || self.had_files()) {
+            warnings.push(format!("the archive has only the changed files, since {NO_NOTES}"));
+        }
+        let may_lead_out = |item: &Item| matches!(&item.entry.kind, Kind::Symlink(target) if !dago_wire::link_stays_inside(&item.entry.path, target));
+        if self.packed.is_none() && self.before.is_none() && !self.tree.values().any(may_lead_out) {
+            // With nothing to add or to leave out, it keeps the bytes that it has always had.
+            return self.now.copy_to(output);
+        }
         let (mut writer, mut first_names) = (Writer::new(output, Size::ANY)?, HashMap::new());
         let mut outward = Vec::new();
         for (path, item) in &self.tree {
@@ -183,9 +191,6 @@ impl<'a> Returned<'a> {
             listed("path", " beyond an archive's bounds", &self.left_behind),
         ];
         warnings.extend(joined(lacking).map(|what| format!("the archive lacks {what}")));
-        if self.is_command && self.packed.is_none() && (self.before.is_none() || self.had_files()) {
-            warnings.push(format!("the archive has only the changed files, since {NO_NOTES}"));
-        }
         writer.finish().map(drop)
     }
 }

@@ -85,6 +85,14 @@ impl<'a> Index<'a> {
         self.entries.values().map(|(entry, _)| entry)
     }
 
+    /// Writes the whole archive to an empty file, whose position it leaves at the start.
+    pub(crate) fn copy_to(&self, mut output: &File) -> Result<()> {
+        let mut archive = self.archive;
+        archive.rewind()?;
+        io::copy(&mut archive, &mut output)?;
+        Ok(output.rewind()?)
+    }
+
     pub fn entry(&self, path: impl AsRef<Path>) -> Option<&Entry> {
         self.entries.get(path.as_ref()).map(|(entry, _)| entry)
     }
