@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use dago::{Jail, Reason};
+use dago::{Jail, Reason, Sandbox};
 use tempfile::TempDir;
 
 fn jail() -> (Jail, TempDir) {
@@ -134,4 +134,36 @@ fn a_jail_ends_with_its_caller() {
     caller.kill().and_then(|()| caller.wait()).unwrap();
     connection.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     assert_eq!(connection.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_sandbox_keeps_its_files_for_many_threads_and_goes_when_it_is_dropped() {
+    let (mut jail, folder) = jail();
+    let path = |name| folder.path().join(name);
+    fs::write(path("first"), "1\n").unwrap();
+    let sandbox = jail.copy_in(path("first")).env("A", "a").sandbox().name("w").create().unwrap();
+    assert!(jail.sandbox().name("w").create().unwrap_err().to_string().contains("already"));
+    sandbox.copy_in(path("first"), "/tmp/second").unwrap();
+    std::thread::scope(|scope| {
+        for number in 0..8 {
+            let mut exec = sandbox.exec(["sh", "-c", "cat; echo $A$B $PWD >&2; echo >>lines"]);
+            scope.spawn(move || {
+                let input = vec![number; 3 << 20];
+                let ran = exec.stdin(input.clone()).env("B", "b").cwd("/tmp").output().unwrap();
+                assert!(ran.stdout == input && ran.stderr == b"ab /tmp\n" && ran.report.success());
+            });
+        }
+    });
+    let late = sandbox.exec(["sleep", "60"]).timeout(Duration::from_millis(50)).output().unwrap();
+    assert_eq!((late.report.reason, late.report.exit_status), (Reason::WallTime, 124));
+    assert!(sandbox.exec(["yes"]).output().unwrap_err().to_string().contains("64 MiB"));
+
+    let again = Sandbox::open_in(path("home"), "w").unwrap();
+    assert_eq!(again.exec(["cat", "first", "/tmp/second"]).output().unwrap().stdout, b"1\n1\n");
+    drop(again);
+    sandbox.copy_out("/tmp/lines", path("lines")).unwrap();
+    assert_eq!(fs::read(path("lines")).unwrap(), [b'\n'; 8]);
+    drop(sandbox);
+    let gone = Sandbox::open_in(path("home"), "w").unwrap_err();
+    assert!(gone.to_string().contains("it was removed"), "{gone}");
 }

@@ -89,7 +89,8 @@ fn write_all(
     }
     for environment in environments {
         let scripts = fs::canonicalize(copy.join(&environment)).map(|at| venv::relocated(&at));
-        let rewritten = scripts.and_then(|all| all.into_iter().try_for_each(|(at, text)| fs::write(at, text)));
+        let rewritten =
+            scripts.and_then(|all| all.into_iter().try_for_each(|(at, text)| fs::write(at, text)));
         if let Err(error) = rewritten {
             tell(Problem::new(&environment, Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
         }

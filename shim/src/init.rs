@@ -17,9 +17,9 @@ use rustix::process::{DumpableBehavior, WaitOptions, set_dumpable_behavior, wait
 
 use crate::home::Home;
 use crate::oom::Score;
-use crate::{granted, packer};
 use crate::requests::Server;
 use crate::spawn::Program;
+use crate::{granted, packer};
 
 pub fn run() -> Result<ExitCode> {
     let score = Score::open().context("can't read /proc/self/oom_score_adj")?;
@@ -27,8 +27,16 @@ pub fn run() -> Result<ExitCode> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let channel = Channel::from(dago_sys::inherited(control::DESCRIPTOR)?);
     let (home, programs) = Default::default();
-    let init =
-        Init { channel: &channel, score, home, agent: None, server: None, programs, is_sandbox: false, is_stopped: false };
+    let init = Init {
+        channel: &channel,
+        score,
+        home,
+        agent: None,
+        server: None,
+        programs,
+        is_sandbox: false,
+        is_stopped: false,
+    };
     if let Err(error) = init.serve() {
         channel.send(&Notice::Failed(format!("{error:#}")), &[])?;
     }
@@ -116,7 +124,8 @@ impl Init<'_> {
             Order::Build => bail!("the supervisor said build twice"),
             Order::Unpack => {
                 self.home = Home::unpack(file()?)?;
-                self.channel.send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
+                self.channel
+                    .send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
             }
             Order::Serve(agent) => {
                 self.home.mend()?;
@@ -127,7 +136,8 @@ impl Init<'_> {
                 granted::provide_to_sandbox(&agent.services).context("can't add the commands")?;
                 self.server = Some(Server::bind(file()?, agent.watched)?);
                 self.is_sandbox = true;
-                self.channel.send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
+                self.channel
+                    .send_or_wait(&Notice::Done { warning: None, overflowed: false }, &[])?;
             }
             Order::Spawn(id) => self.spawn(id, files)?,
             Order::Signal(id, signal) => {

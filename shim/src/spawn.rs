@@ -12,7 +12,9 @@ use dago_sys::{Reaped, signals};
 use dago_wire::control::{Agent, Exec, Exit, StartFailure};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Resource, Rlimit, getpgid, ioctl_tiocsctty, setpgid, setrlimit, setsid};
+use rustix::process::{
+    Pid, Resource, Rlimit, getpgid, ioctl_tiocsctty, setpgid, setrlimit, setsid,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -95,7 +97,10 @@ impl Program {
     pub fn signal(&self, signal: i32) {
         // One with a terminal makes its group itself.
         let has_group = getpgid(Some(self.pid)) == Ok(self.pid);
-        signals::send(if has_group { -self.pid.as_raw_pid() } else { self.pid.as_raw_pid() }, signal);
+        signals::send(
+            if has_group { -self.pid.as_raw_pid() } else { self.pid.as_raw_pid() },
+            signal,
+        );
     }
 
     pub fn is_last(&self) -> bool {
@@ -107,10 +112,14 @@ impl Program {
         self.suspect = None;
         let exit = self.exit.get_or_insert_with(|| {
             let Start { name, is_brought, failure } = read(&self.file).unwrap_or_default();
-            if failure.is_none() && self.exec.copy.is_none() && diagnose::is_suspect(status, is_brought) {
+            if failure.is_none()
+                && self.exec.copy.is_none()
+                && diagnose::is_suspect(status, is_brought)
+            {
                 self.suspect = Some(name);
             }
-            let largest_process = if self.exec.is_last { dago_sys::largest_child() } else { largest };
+            let largest_process =
+                if self.exec.is_last { dago_sys::largest_child() } else { largest };
             Exit { status, failure, largest_process, cpu }
         });
         exit.clone()
@@ -159,7 +168,9 @@ fn write(file: &File, start: &Start) -> Result<()> {
 fn leave_init(exec: &Exec, stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
     rustix::stdio::dup2_stderr(stderr)?;
     cgroup.map(|mut procs| procs.write_all(b"0")).transpose()?;
-    for (resource, value) in [Resource::Locks, Resource::Rss].into_iter().zip(exec.mark.into_iter().flatten()) {
+    for (resource, value) in
+        [Resource::Locks, Resource::Rss].into_iter().zip(exec.mark.into_iter().flatten())
+    {
         setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
             .context("a sandbox must be made where `ulimit -Hm` and `ulimit -Hx` are unlimited")?;
     }

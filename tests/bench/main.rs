@@ -7,6 +7,7 @@ mod growth;
 mod hops;
 mod measure;
 mod rules;
+mod sandbox;
 mod start;
 mod tcp;
 
@@ -14,9 +15,11 @@ use dago_tests::Lab;
 
 type Part = fn(&Lab);
 
-const PARTS: [(&str, Part); 12] = [
+const PARTS: [(&str, Part); 14] = [
     ("start", start::main),
     ("idle", start::idle),
+    ("sandbox", sandbox::main),
+    ("sandboxes", sandbox::many),
     ("archives", growth::archives),
     ("rules", rules::main),
     ("tcp", tcp::main),

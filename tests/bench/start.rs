@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::measure::{in_turns, line, megabytes, table, time};
 
-const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /usr \
+pub const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /usr \
     --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
     --proc /proc --dev /dev --tmpfs /tmp sh -c :";
 

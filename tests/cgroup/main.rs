@@ -3,6 +3,7 @@
 
 mod doctor;
 mod package;
+mod sandbox;
 
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};

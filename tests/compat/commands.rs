@@ -61,3 +61,10 @@ fn the_agent_that_the_release_wrote_for_a_beginner_runs() {
     Old.dago(&lab, &["new", "hello"]).ok();
     New.run(&lab, "dago-run", &["hello"]).ok().says("hello from");
 }
+
+#[test]
+fn a_host_of_the_release_is_too_old_for_sandboxes_and_says_so() {
+    let lab = Lab::new();
+    let _host = Old.host(&lab, "a", "", "");
+    lab.dago(&["sandbox", "create", "--host", "a"]).exits(125).says("DAGO on a is too old");
+}

@@ -2,6 +2,7 @@
 //! links are cut at random. DAGO_SEED picks the routes and the faults; DAGO_JOURNEYS says how many.
 
 mod network;
+mod sandboxes;
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -7,6 +7,7 @@ mod host;
 mod lab;
 mod process;
 mod ran;
+mod sandbox;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ pub use host::{Host, HostBuilder};
 pub use lab::{ACCOUNT, Lab, account};
 pub use process::{Process, jail_of, processes};
 pub use ran::{Ran, Run, Running};
+pub use sandbox::Sandbox;
 
 /// Only a hang takes this long, even under emulation.
 const PATIENCE: Duration = Duration::from_secs(120);

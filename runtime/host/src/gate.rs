@@ -16,8 +16,8 @@ use dago_common::text::say;
 use dago_common::wait::Timed;
 use dago_transport::{scp, sftp};
 
-use crate::{Host, sandbox};
 use crate::journey::{arrival, protocol, serve};
+use crate::{Host, sandbox};
 
 /// All that a person can ask with stock ssh. The first is meant if no command is given.
 pub const VERBS: [&str; 10] =

@@ -98,7 +98,9 @@ impl Cgroup {
         fs::create_dir(self.path.join(INIT))?;
         fs::write(self.path.join(INIT).join("cgroup.procs"), init.as_raw_pid().to_string())?;
         let enable = |file| fs::write(self.path.join(file), "+memory +cpu");
-        Ok(["cgroup.subtree_control", "agent/cgroup.subtree_control"].into_iter().try_for_each(enable)?)
+        Ok(["cgroup.subtree_control", "agent/cgroup.subtree_control"]
+            .into_iter()
+            .try_for_each(enable)?)
     }
 
     /// Makes a child of `agent`, all of whose processes die when memory runs out for one. Returns its

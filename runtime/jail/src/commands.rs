@@ -109,7 +109,11 @@ impl Jail {
         let id = self.next_id();
         let exec = Exec { mark: Some(mark(id)), has_terminal: outer.is_some(), ..exec };
         let procs = group.iter().map(|group| group.procs.as_fd());
-        let sent = self.order_spawn(id, &exec, &Vec::from_iter(inner.iter().map(AsFd::as_fd).chain(procs)));
+        let sent = self.order_spawn(
+            id,
+            &exec,
+            &Vec::from_iter(inner.iter().map(AsFd::as_fd).chain(procs)),
+        );
         match sent {
             Ok(()) => self.groups.used.extend(group.map(|group| (id, group))),
             Err(_) => self.groups.free.extend(group),
@@ -170,7 +174,8 @@ impl Jail {
 
     /// What a command that has ended has used.
     pub fn close_command(&mut self, id: ExecId, exit: &Exit) -> Result<Usage> {
-        let mut usage = Usage { cpu: exit.cpu, peak_memory: exit.largest_process, ..Usage::default() };
+        let mut usage =
+            Usage { cpu: exit.cpu, peak_memory: exit.largest_process, ..Usage::default() };
         let Some((cgroup, group)) = self.cgroup.as_ref().zip(self.groups.used.remove(&id)) else {
             usage.out_of_memory = self.meter.is_too_much(exit.largest_process);
             return Ok(usage);
@@ -194,9 +199,8 @@ mod tests {
         for _ in 0..10_000 {
             let number = random.u64(1..1 << 40);
             assert_eq!(origins(mark(ExecId(number))), number..=number);
-            let lowered = mark(ExecId(number)).map(|limit| {
-                limit.saturating_sub(random.u64(..) >> random.u32(..64))
-            });
+            let lowered = mark(ExecId(number))
+                .map(|limit| limit.saturating_sub(random.u64(..) >> random.u32(..64)));
             assert!(origins(lowered).contains(&number), "{number} as {lowered:?}");
         }
         assert!(!origins([u64::MAX; 2]).contains(&1));

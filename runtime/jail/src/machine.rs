@@ -29,7 +29,7 @@ pub enum Route {
 pub struct Machine {
     pub(super) ids: Ids,
     /// The cgroup under which jails get theirs.
-    pub(super) cgroup: Option<PathBuf>,
+    pub cgroup: Option<PathBuf>,
     /// The account's copy of the shim.
     pub(super) shim: Option<PathBuf>,
     pub missing: Vec<Missing>,

@@ -120,7 +120,8 @@ impl Meter {
         let count = processes.count(&pids);
         self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
         // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
-        self.usage.out_of_pids |= count.threads + u64::from(!self.is_sandbox && !pids.contains(&2)) > self.pids_limit;
+        self.usage.out_of_pids |=
+            count.threads + u64::from(!self.is_sandbox && !pids.contains(&2)) > self.pids_limit;
         self.mapped = self.mapped.max(count.most_mapped);
         // Mapped files of the tmpfs are both shared memory and stored.
         self.memory = count.private + count.shared.max(stored);

@@ -65,7 +65,8 @@ impl Processes {
     pub fn mark(&self, pid: u32) -> Option<[u64; 2]> {
         let limits = self.read(pid, "limits");
         let hard = |name| {
-            let mut values = limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace();
+            let mut values =
+                limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace();
             Some(values.nth(1)?.parse().unwrap_or(u64::MAX))
         };
         Some([hard("Max file locks")?, hard("Max resident set")?])

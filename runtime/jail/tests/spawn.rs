@@ -26,6 +26,7 @@ fn build() -> Jail {
         root: None,
         seccomp: Profile::Default,
         filters: vec![filter_of(&Profile::Default).unwrap()],
+        is_sandbox: false,
         watched: Vec::new(),
     };
     Jail::build(&spec, &Machine::probe(None, false).unwrap()).unwrap()

@@ -32,7 +32,10 @@ pub fn dago_run() -> ExitCode {
 }
 
 /// Hands the arguments to `run`, unless they start one of DAGO's internal processes.
-pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>, for_help: fn(clap::Command) -> clap::Command) -> ExitCode {
+pub fn main<A: clap::Parser>(
+    run: fn(A) -> Result<u8>,
+    for_help: fn(clap::Command) -> clap::Command,
+) -> ExitCode {
     // As a release does, so that the tests see what users would.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -46,7 +49,9 @@ pub fn main<A: clap::Parser>(run: fn(A) -> Result<u8>, for_help: fn(clap::Comman
         [_, flag, rest @ ..] if flag == bootstrap::FLAG => {
             dago_client::bootstrap::remote::main(rest, printer::Printer::plain).map(|()| 0)
         }
-        [_, flag, rest @ ..] if flag == sandbox::life::FLAG => sandbox::life::main(rest).map(|()| 0),
+        [_, flag, rest @ ..] if flag == sandbox::life::FLAG => {
+            sandbox::life::main(rest).map(|()| 0)
+        }
         [_, flag] if flag == confined::FLAG => {
             confined::serve::<Scanner, ManifestReader>().map(|()| 0)
         }

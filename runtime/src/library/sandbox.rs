@@ -65,8 +65,11 @@ impl NewSandbox {
         mistake.iter().try_for_each(|mistake| bail!("{mistake}"))?;
         let value = |name: &str| {
             let mut words = options.iter().rev().map(|word| word.as_encoded_bytes());
-            let value = words.find_map(|word| word.strip_prefix(format!("--{name}=").as_bytes()))?;
-            Some(PathBuf::from(<OsString as std::os::unix::ffi::OsStringExt>::from_vec(value.into())))
+            let value =
+                words.find_map(|word| word.strip_prefix(format!("--{name}=").as_bytes()))?;
+            Some(PathBuf::from(<OsString as std::os::unix::ffi::OsStringExt>::from_vec(
+                value.into(),
+            )))
         };
         ensure!(
             stdin.is_empty() && value("out").is_none(),
@@ -77,10 +80,15 @@ impl NewSandbox {
         let mut create = Command::new(&dago);
         let options = options.iter().filter(|word| *word != "--allow-hooks");
         let ended = create.args(["sandbox", "create"]).args(options).stdin(Stdio::null()).output();
-        let ended = ended.with_context(|| format!("can't start {}, which DAGO's installation brings", dago.display()))?;
+        let ended = ended.with_context(|| {
+            format!("can't start {}, which DAGO's installation brings", dago.display())
+        })?;
         let words = String::from_utf8_lossy(&ended.stderr);
         let last = words.lines().rfind(|line| line.starts_with("dago: ")).or(words.lines().next());
-        ensure!(ended.status.success(), printable(last.unwrap_or_default().trim_start_matches("dago: ")));
+        ensure!(
+            ended.status.success(),
+            printable(last.unwrap_or_default().trim_start_matches("dago: "))
+        );
         sandbox.name = String::from_utf8(ended.stdout)?.trim().into();
         sandbox.is_owned = true;
         sandbox.allow_hooks = self.jail.options.iter().any(|word| word == "--allow-hooks");
@@ -131,10 +139,13 @@ impl Sandbox {
     }
 
     fn at(home: Option<PathBuf>, program: Option<PathBuf>, name: String) -> anyhow::Result<Self> {
-        let home = Home::find(home.or_else(|| std::env::var_os("DAGO_HOME").map(Into::into)).as_deref())?;
+        let home =
+            Home::find(home.or_else(|| std::env::var_os("DAGO_HOME").map(Into::into)).as_deref())?;
         let on_path = || {
             let path = std::env::var_os("PATH")?;
-            std::env::split_paths(&path).map(|folder| folder.join("dago-run")).find(|one| one.is_file())
+            std::env::split_paths(&path)
+                .map(|folder| folder.join("dago-run"))
+                .find(|one| one.is_file())
         };
         let dago_run = program.or_else(on_path).unwrap_or("dago-run".into());
         Ok(Self { name, home, dago_run, allow_hooks: false, is_owned: false })
@@ -153,7 +164,8 @@ impl Sandbox {
 
     /// A command to run in it: a program and its arguments.
     pub fn exec(&self, command: impl IntoIterator<Item: Into<String>>) -> Exec<'_> {
-        let start = Start { command: command.into_iter().map(Into::into).collect(), ..Start::default() };
+        let start =
+            Start { command: command.into_iter().map(Into::into).collect(), ..Start::default() };
         Exec { sandbox: self, start, stdin: Vec::new() }
     }
 
@@ -163,9 +175,15 @@ impl Sandbox {
     /// # Errors
     ///
     /// If anything could not be read or written.
-    pub fn copy_in(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<Vec<String>, Error> {
+    pub fn copy_in(
+        &self,
+        from: impl AsRef<Path>,
+        to: impl AsRef<Path>,
+    ) -> Result<Vec<String>, Error> {
         let mut copier = Copier::default();
-        self.with(|connection| copier.copy_in(connection, Local::<io::Empty>::Path(from.as_ref()), to.as_ref()))?;
+        self.with(|connection| {
+            copier.copy_in(connection, Local::<io::Empty>::Path(from.as_ref()), to.as_ref())
+        })?;
         Ok(copier.warnings)
     }
 
@@ -175,10 +193,16 @@ impl Sandbox {
     /// # Errors
     ///
     /// If anything could not be read or written.
-    pub fn copy_out(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<Vec<String>, Error> {
+    pub fn copy_out(
+        &self,
+        from: impl AsRef<Path>,
+        to: impl AsRef<Path>,
+    ) -> Result<Vec<String>, Error> {
         let mut copier = Copier::default();
         copier.options.allow_hooks = self.allow_hooks;
-        self.with(|connection| copier.copy_out(connection, from.as_ref(), Local::<io::Sink>::Path(to.as_ref())))?;
+        self.with(|connection| {
+            copier.copy_out(connection, from.as_ref(), Local::<io::Sink>::Path(to.as_ref()))
+        })?;
         Ok(copier.warnings)
     }
 
@@ -292,14 +316,20 @@ impl Exec<'_> {
     }
 }
 
-fn pass_output(mut running: Running, stdout: &mut dyn Write, stderr: &mut dyn Write) -> anyhow::Result<Report> {
+fn pass_output(
+    mut running: Running,
+    stdout: &mut dyn Write,
+    stderr: &mut dyn Write,
+) -> anyhow::Result<Report> {
     let mut notes = Vec::new();
     loop {
         match running.piece()? {
             Piece::Output(Stream::Stdout, bytes) => stdout.write_all(bytes)?,
             Piece::Output(_, bytes) => stderr.write_all(bytes)?,
             Piece::Note(text) if notes.len() < 200 => notes.push(text),
-            Piece::Finished(report) => return Ok(Report { warnings: notes, ..Report::of(&report)? }),
+            Piece::Finished(report) => {
+                return Ok(Report { warnings: notes, ..Report::of(&report)? });
+            }
             Piece::Note(_) | Piece::Other => {}
         }
     }

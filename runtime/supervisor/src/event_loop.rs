@@ -372,7 +372,8 @@ impl Loop {
         if self.outcome.ending.is_none() {
             self.outcome.usage = self.jail.measure()?.clone();
             if let Some(sandbox) = &mut self.sandbox {
-                self.outcome.usage.out_of_memory = !sandbox.bear(&mut self.jail, &self.outcome.usage)?;
+                self.outcome.usage.out_of_memory =
+                    !sandbox.bear(&mut self.jail, &self.outcome.usage)?;
             }
             self.limits
                 .met(&self.outcome.usage, self.started.elapsed())

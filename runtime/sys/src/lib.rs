@@ -16,6 +16,6 @@ pub use kernel::{
 };
 pub use notify::{Held, Listener, load_seccomp_with_listener};
 pub use process::{
-    Child, Reaped, reap, clone, close_all_but, end_with_us, fork, inherited, keep_across_exec, largest_child,
-    mount_within, spawn_detached,
+    Child, Reaped, clone, close_all_but, end_with_us, fork, inherited, keep_across_exec,
+    largest_child, mount_within, reap, spawn_detached,
 };

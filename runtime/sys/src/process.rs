@@ -245,7 +245,8 @@ pub fn reap() -> Option<Reaped> {
     let time = |time: libc::timeval| {
         std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
     };
-    let (cpu, largest) = (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024);
+    let (cpu, largest) =
+        (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024);
     Some(Reaped { pid: Pid::from_raw(pid.max(0))?, status, cpu, largest })
 }
 

@@ -78,7 +78,9 @@ impl Link {
 
     /// Its output and its input, as files that block, for a session that may be silent for hours.
     pub fn streams(&self) -> io::Result<(File, File)> {
-        [&self.input, &self.output].iter().try_for_each(|file| rustix::io::ioctl_fionbio(file, false))?;
+        [&self.input, &self.output]
+            .iter()
+            .try_for_each(|file| rustix::io::ioctl_fionbio(file, false))?;
         Ok((self.input.try_clone()?, self.output.try_clone()?))
     }
 

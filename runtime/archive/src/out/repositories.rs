@@ -2,8 +2,8 @@
 //!
 //! It judges by what is on disk when it is first asked, so ask before anything is written.
 
-use std::collections::{HashMap, HashSet};
 use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -61,7 +61,9 @@ pub struct Repositories {
 impl Repositories {
     /// All paths are absolute. `coming` are those that are to be written.
     pub fn new(coming: impl Iterator<Item = PathBuf>) -> Self {
-        let is_mark = |path: &PathBuf| path.file_name().is_some_and(|name| is_among(&fold_name(name), &GIT_MARKS));
+        let is_mark = |path: &PathBuf| {
+            path.file_name().is_some_and(|name| is_among(&fold_name(name), &GIT_MARKS))
+        };
         Self { marks: coming.filter(is_mark).map(|path| fold(&path)).collect(), facts: [].into() }
     }
 
@@ -74,8 +76,9 @@ impl Repositories {
             let (facts, rest) = (self.facts(&folder), &names[depth..]);
             folder.push(name);
             let may_redirect = !matches!(change, Change::Folder | Change::Target);
-            let touches =
-                |live| folded().starts_with(live) || may_redirect && Path::starts_with(live, folded());
+            let touches = |live| {
+                folded().starts_with(live) || may_redirect && Path::starts_with(live, folded())
+            };
             if facts.live.iter().any(|live| touches(live)) {
                 return Verdict::Held;
             }
@@ -84,7 +87,8 @@ impl Repositories {
                 (is_inside, is_held) = (true, facts.is_git && !is_git_data(rest, change));
             }
             let is_store = is_among(&rest[0], &STORES);
-            let makes_git = facts.becomes_git && (is_among(&rest[0], &GIT_MARKS) || is_among(&rest[0], &GIT_SETTINGS));
+            let makes_git = facts.becomes_git
+                && (is_among(&rest[0], &GIT_MARKS) || is_among(&rest[0], &GIT_SETTINGS));
             is_new |= is_store || makes_git;
             if is_inside && (makes_git || is_store && !self.may_enter(&folder, rest, change)) {
                 return Verdict::Held;
@@ -120,7 +124,9 @@ impl Repositories {
         let learn = || {
             let is_there = folder.is_absolute() && folder.symlink_metadata().is_ok();
             let has = |name: &str| is_there && folder.join(name).symlink_metadata().is_ok();
-            let comes = |name: &str| !self.marks.is_empty() && self.marks.contains(&fold(&folder.join(name)));
+            let comes = |name: &str| {
+                !self.marks.is_empty() && self.marks.contains(&fold(&folder.join(name)))
+            };
             let is_git = is_marked(GIT_MARKS.map(has)) && is_real_folder(folder);
             let git =
                 if is_git { Some(folder.into()) } else { has(".git").then(|| folder.join(".git")) };

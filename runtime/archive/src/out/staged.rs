@@ -64,7 +64,8 @@ impl Staged {
         let mut builder = tempfile::Builder::new();
         builder.prefix(".dago-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let folder = builder.tempdir_in(&place.folder).map_err(errno)?;
-        let extractor = Extractor::new(Place { folder: folder.path().into(), name: Some(COPY.into()) })?;
+        let extractor =
+            Extractor::new(Place { folder: folder.path().into(), name: Some(COPY.into()) })?;
         Ok(Self { place, folder, extractor })
     }
 
@@ -76,19 +77,26 @@ impl Staged {
     /// `warnings` gets a line for each kind of thing that is left out.
     pub fn move_in(self, options: Options, warnings: &mut Vec<String>) -> Result<Vec<Problem>> {
         let from = self.folder.path().join(COPY);
-        let to = below(&self.place.folder, Path::new(self.place.name.as_deref().unwrap_or_default()));
+        let to =
+            below(&self.place.folder, Path::new(self.place.name.as_deref().unwrap_or_default()));
         // What is on disk counts, since a stream may name a path twice.
         let items = list(&from).with_context(|| format!("can't read {}", from.display()))?;
         let [held, live, outward] = judge(&items, &to, options);
         let left_out: HashSet<&Path> = held.iter().chain(&outward).copied().collect();
-        let is_kept = |path: &Path| left_out.is_empty() || !path.ancestors().any(|one| left_out.contains(one));
+        let is_kept = |path: &Path| {
+            left_out.is_empty() || !path.ancestors().any(|one| left_out.contains(one))
+        };
         for item in items.iter().rev().filter(|item| !is_kept(&item.path)) {
-            let remove = if item.change == Change::Folder { fs::remove_dir } else { fs::remove_file };
+            let remove =
+                if item.change == Change::Folder { fs::remove_dir } else { fs::remove_file };
             remove(below(&from, &item.path)).context("can't leave out what must be")?;
         }
-        let named = |paths: Vec<&Path>| Vec::from_iter(paths.into_iter().map(|path| {
-            below(Path::new(self.place.name.as_deref().unwrap_or_default()), path)
-        }));
+        let named =
+            |paths: Vec<&Path>| {
+                Vec::from_iter(paths.into_iter().map(|path| {
+                    below(Path::new(self.place.name.as_deref().unwrap_or_default()), path)
+                }))
+            };
         warnings.extend(super::explain_hooks("cp", &named(held.clone()), &named(live)));
         warnings.extend(listed("link", "", named(outward.clone())).map(|what| {
             format!(
@@ -104,7 +112,8 @@ impl Staged {
                 Err(error) => problems.push(Problem::new(&path, errno(error))),
             }
         }
-        let folders = items.iter().filter(|item| item.change == Change::Folder).map(|item| &*item.path);
+        let folders =
+            items.iter().filter(|item| item.change == Change::Folder).map(|item| &*item.path);
         let folders: HashSet<&Path> = folders.filter(|path| is_kept(path)).collect();
         // Removing it changes the time of the folder that it lies in.
         drop(self.folder);
@@ -124,7 +133,8 @@ fn list(top: &Path) -> io::Result<Vec<Item>> {
         };
         io::Result::Ok(Item { path, change, target })
     };
-    let (mut items, mut next) = (vec![item(PathBuf::new(), top.symlink_metadata()?.file_type())?], 0);
+    let (mut items, mut next) =
+        (vec![item(PathBuf::new(), top.symlink_metadata()?.file_type())?], 0);
     while let Some(Item { path, change, .. }) = items.get(next) {
         if *change == Change::Folder {
             let path = path.clone();
@@ -156,9 +166,12 @@ fn judge<'a>(items: &'a [Item], to: &Path, options: Options) -> [Vec<&'a Path>; 
         }
     }
     let links = items.iter().filter_map(|item| Some((&*item.path, item.target.as_deref()?)));
-    for (path, target) in links.filter(|(path, _)| !options.allow_links && planned.contains_key(&below(to, path))) {
+    for (path, target) in
+        links.filter(|(path, _)| !options.allow_links && planned.contains_key(&below(to, path)))
+    {
         let end = links::follow(&below(to, path), &planned).and_then(|mut passed| passed.pop());
-        let is_safe = (dago_wire::link_stays_inside(path, target) || links::is_system_program(target))
+        let is_safe = (dago_wire::link_stays_inside(path, target)
+            || links::is_system_program(target))
             && end.is_some_and(|end| match end.starts_with(to) {
                 true => verdict(&end, Change::Target) != Verdict::Held,
                 false => links::is_system_program(&end),

@@ -38,7 +38,8 @@ pub fn main<O: Observer>(arguments: &[OsString], observer: fn(bool) -> O) -> Res
         [] => relay(),
         [mode] if mode == SANDBOX => {
             announce(File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?))?;
-            let home = Home::find(std::env::var_os("DAGO_HOME").as_deref().map(std::path::Path::new));
+            let home =
+                Home::find(std::env::var_os("DAGO_HOME").as_deref().map(std::path::Path::new));
             sandbox::relay::serve(home.map(|home| (home, sandbox::Owner::Account)))
         }
         [answer] => supervise(&File::create(answer)?, observer),

@@ -11,7 +11,8 @@ use dago_common::wait;
 use dago_host::sandbox::Refusal;
 use dago_transport::Link;
 use dago_wire::sandbox::{
-    self as protocol, Ask, Decoder, End, FIRST_WINDOW, Frame, MAX_DATA, SANDBOX, Start, Stream, Tell,
+    self as protocol, Ask, Decoder, End, FIRST_WINDOW, Frame, MAX_DATA, SANDBOX, Start, Stream,
+    Tell,
 };
 use rustix::event::PollFlags;
 
@@ -163,7 +164,8 @@ impl Running<'_> {
             Frame::Message(body) => match checked(name, protocol::parse(body)?)? {
                 Tell::Note { text } => Piece::Note(text),
                 Tell::Finished { report } => Piece::Finished(
-                    serde_json::from_value(report).map_err(|why| anyhow!("the report is malformed: {why}"))?,
+                    serde_json::from_value(report)
+                        .map_err(|why| anyhow!("the report is malformed: {why}"))?,
                 ),
                 _ => Piece::Other,
             },

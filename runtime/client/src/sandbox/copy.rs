@@ -32,14 +32,23 @@ pub enum Local<'a, T> {
 }
 
 impl Copier<'_> {
-    pub fn copy_in(&mut self, connection: &mut Connection, from: Local<impl Read>, to: &Path) -> Result<()> {
+    pub fn copy_in(
+        &mut self,
+        connection: &mut Connection,
+        from: Local<impl Read>,
+        to: &Path,
+    ) -> Result<()> {
         let to_shown = inside(connection, to);
         let (source, archive) = match from {
             Local::Path(path) => (path, None),
             Local::Tar(input) => (Path::new("."), Some(tar::check(input)?)),
         };
-        let copy = Copy::In { path: or_home(to).as_os_str().into(), name: tree::name_of(source).map(Into::into) };
-        let running = connection.start(Start { copy: Some(copy), input: true, ..Start::default() })?;
+        let copy = Copy::In {
+            path: or_home(to).as_os_str().into(),
+            name: tree::name_of(source).map(Into::into),
+        };
+        let running =
+            connection.start(Start { copy: Some(copy), input: true, ..Start::default() })?;
         let (control, mut unread) = (running.control(), Vec::new());
         let total = match (&self.progress, &archive) {
             (None, _) => 0,
@@ -66,20 +75,34 @@ impl Copier<'_> {
         self.settle(&to_shown, unwritten)?;
         // It has stopped reading only if it has failed, and then its own words are the better.
         let is_ours = |error: &anyhow::Error| {
-            error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != ErrorKind::BrokenPipe)
+            error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != ErrorKind::BrokenPipe)
         };
         sent.or_else(|error| if is_ours(&error) { Err(error) } else { Ok(()) })?;
         ending.and_then(|()| self.settle(source, unread))
     }
 
-    pub fn copy_out(&mut self, connection: &mut Connection, from: &Path, to: Local<impl Write>) -> Result<()> {
+    pub fn copy_out(
+        &mut self,
+        connection: &mut Connection,
+        from: &Path,
+        to: Local<impl Write>,
+    ) -> Result<()> {
         let from_shown = inside(connection, from);
-        let copy = Copy::Out { path: or_home(from).as_os_str().into(), total: self.progress.is_some() };
+        let copy =
+            Copy::Out { path: or_home(from).as_os_str().into(), total: self.progress.is_some() };
         let running = connection.start(Start { copy: Some(copy), ..Start::default() })?;
-        let mut records = Records { output: Output::new(running), unread: Vec::new(), progress: self.progress.take() };
+        let mut records = Records {
+            output: Output::new(running),
+            unread: Vec::new(),
+            progress: self.progress.take(),
+        };
         let name = tree::name_of(from);
         let (written, shown) = match to {
-            Local::Tar(output) => (tar::from_records(&mut records, name, output).map(|()| None), Path::new("-")),
+            Local::Tar(output) => {
+                (tar::from_records(&mut records, name, output).map(|()| None), Path::new("-"))
+            }
             Local::Path(path) => (stage(&mut records, path, name), path),
         };
         let Records { mut output, unread, .. } = records;
@@ -96,7 +119,8 @@ impl Copier<'_> {
 
     /// Warns of what was left out by design, and fails for the rest.
     fn settle(&mut self, top: &Path, problems: Vec<Problem>) -> Result<()> {
-        let (failed, special): (Vec<_>, Vec<_>) = problems.into_iter().partition(|one| one.error.is_some());
+        let (failed, special): (Vec<_>, Vec<_>) =
+            problems.into_iter().partition(|one| one.error.is_some());
         ensure!(
             !special.iter().any(|one| one.path.as_os_str().is_empty()),
             "{} is a FIFO, a socket or a device, and only files, folders and links are copied",
@@ -124,7 +148,11 @@ fn or_home(path: &Path) -> &Path {
 }
 
 /// `None` if there was nothing to copy.
-fn stage(records: &mut Records, to: &Path, name: Option<&std::ffi::OsStr>) -> Result<Option<Staged>> {
+fn stage(
+    records: &mut Records,
+    to: &Path,
+    name: Option<&std::ffi::OsStr>,
+) -> Result<Option<Staged>> {
     let Some(top) = records.entry()? else { return Ok(None) };
     let at_top = |error| failure(to, &Problem::new(Path::new(""), error), 0);
     let place = Place::of(to, name, top.kind == Kind::Folder).map_err(at_top)?;
@@ -179,7 +207,11 @@ impl<'a> Output<'a> {
         let report = self.end.take().context("the copy has no end")??;
         let words = String::from_utf8_lossy(&self.words);
         let why = report.message.as_deref().unwrap_or(words.trim());
-        Ok(if report.exit_status == 0 { Ok(()) } else { Err(anyhow!("the copy has failed: {why}")) })
+        Ok(if report.exit_status == 0 {
+            Ok(())
+        } else {
+            Err(anyhow!("the copy has failed: {why}"))
+        })
     }
 }
 
@@ -191,7 +223,9 @@ impl BufRead for Output<'_> {
                     bytes.clone_into(&mut self.buffer);
                     (self.taken, self.count.0) = (0, self.count.0 + bytes.len() as u64);
                 }
-                Ok(Piece::Output(_, bytes)) => self.words.extend(bytes.iter().take(MAX_WORDS - self.words.len())),
+                Ok(Piece::Output(_, bytes)) => {
+                    self.words.extend(bytes.iter().take(MAX_WORDS - self.words.len()))
+                }
                 Ok(Piece::Note(text)) if self.notes.len() < 100 => self.notes.push(text),
                 Ok(Piece::Note(_) | Piece::Other) => {}
                 Ok(Piece::Finished(report)) => self.end = Some(Ok(report)),
@@ -265,7 +299,9 @@ impl<W: Write> Write for Counted<'_, '_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.inner.write(bytes)?;
         self.count += written as u64;
-        self.progress.iter_mut().for_each(|progress| progress(self.count.min(self.total), self.total));
+        self.progress
+            .iter_mut()
+            .for_each(|progress| progress(self.count.min(self.total), self.total));
         Ok(written)
     }
 

@@ -72,7 +72,12 @@ impl Sandboxes {
     }
 
     /// Returns the first answer, and the connection if that stays open.
-    fn open(&self, at: Option<&Remote>, name: &str, purpose: Purpose) -> Result<(Tell, Option<Connection>)> {
+    fn open(
+        &self,
+        at: Option<&Remote>,
+        name: &str,
+        purpose: Purpose,
+    ) -> Result<(Tell, Option<Connection>)> {
         let opening = Opening { version: VERSION, purpose };
         let Some(remote) = at else {
             return match local::open(&self.sender.home, Owner::Account, &opening) {
@@ -85,7 +90,8 @@ impl Sandboxes {
             };
         };
         let (client, host) = (self.client(remote), &remote.host);
-        let program = remote.bootstrap.then(|| Program::for_sandboxes(&self.dago_run)).transpose()?;
+        let program =
+            remote.bootstrap.then(|| Program::for_sandboxes(&self.dago_run)).transpose()?;
         let on_copy = |size: dago_common::units::Size| {
             (self.on_note)(&format!("copying dago-run ({}) to {host}", size.rounded()));
         };
@@ -103,7 +109,12 @@ impl Sandboxes {
     }
 
     /// The outer error is one of the link.
-    fn greet(&self, link: Link, name: &str, opening: &Opening) -> Result<Result<(Tell, Option<Connection>)>, Fault> {
+    fn greet(
+        &self,
+        link: Link,
+        name: &str,
+        opening: &Opening,
+    ) -> Result<Result<(Tell, Option<Connection>)>, Fault> {
         let sent = protocol::encode(SANDBOX, opening).map_err(io::Error::other).and_then(|frame| {
             let _ = link.writer(&mut until_interrupted).write_all(&frame);
             link.await_answer(&mut until_interrupted).and_then(|()| link.streams())
@@ -119,13 +130,17 @@ impl Sandboxes {
                 return Ok(Ok((message, Some(connection))));
             }
             Err(error) if error.is::<io::Error>() => return Ok(Err(error)),
-            Err(error) if !error.is::<Lost>() => io::Error::new(ErrorKind::InvalidData, format!("{error:#}")),
+            Err(error) if !error.is::<Lost>() => {
+                io::Error::new(ErrorKind::InvalidData, format!("{error:#}"))
+            }
             Err(_) => ErrorKind::UnexpectedEof.into(),
         };
         // It has taken the command for a person's mistake, and has listed its verbs.
         if link.exit_status() == Some(Report::REFUSED.into()) && link.log().contains("submit") {
             let host = &link.to;
-            return Ok(Err(anyhow!("DAGO on {host} is too old for sandboxes; its owner has to upgrade it")));
+            return Ok(Err(anyhow!(
+                "DAGO on {host} is too old for sandboxes; its owner has to upgrade it"
+            )));
         }
         Err(link.fault(&error))
     }
@@ -135,14 +150,20 @@ impl Sandboxes {
         match (checked(name, message)?, connection) {
             (Tell::Ready { version: VERSION }, Some(connection)) => Ok(connection),
             (Tell::Ready { version }, _) => {
-                bail!("the sandbox {name} speaks version {version} of the protocol; use the dago that made it")
+                bail!(
+                    "the sandbox {name} speaks version {version} of the protocol; use the dago that made it"
+                )
             }
             _ => bail!("the sandbox {name} has answered out of turn"),
         }
     }
 
     /// Makes one. `prepare` works on it before it is kept: if that fails, there is none.
-    pub fn create(&self, creation: Creation, prepare: impl FnOnce(&mut Connection) -> Result<()>) -> Result<()> {
+    pub fn create(
+        &self,
+        creation: Creation,
+        prepare: impl FnOnce(&mut Connection) -> Result<()>,
+    ) -> Result<()> {
         let (name, places) = (&creation.name.clone(), self.places());
         check_name(name)?;
         let _lock = places.lock(name)?;
@@ -172,8 +193,10 @@ impl Sandboxes {
     fn attach_at(&self, at: Option<&Remote>, name: &str) -> Result<Connection> {
         let attach = || self.connect(at, name, Purpose::Attach { name: name.into() });
         // One that is dying may yet take a connection.
-        let attached = attach().or_else(|error| if error.is::<Lost>() { attach() } else { Err(error) });
-        attached.inspect_err(|error| at.into_iter().for_each(|at| self.note_if_gone(at, name, error)))
+        let attached =
+            attach().or_else(|error| if error.is::<Lost>() { attach() } else { Err(error) });
+        attached
+            .inspect_err(|error| at.into_iter().for_each(|at| self.note_if_gone(at, name, error)))
     }
 
     /// From then on, this machine tells why it ended.
@@ -188,12 +211,18 @@ impl Sandboxes {
     }
 
     /// Lets `work` use the sandbox. If that loses it, the error says why.
-    pub fn with<T>(&self, name: &str, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+    pub fn with<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
         let at = self.place_of(name)?;
         let mut connection = self.attach_at(at.as_ref(), name)?;
         // Ctrl-C is for the command. It would end an ssh of our own, but not the one that stays warm.
         let is_warm = |at: &Remote| self.client(at).control_path(&at.host).is_some();
-        if connection.link.as_ref().is_some_and(Link::has_own_ssh) && at.as_ref().is_some_and(is_warm) {
+        if connection.link.as_ref().is_some_and(Link::has_own_ssh)
+            && at.as_ref().is_some_and(is_warm)
+        {
             connection = self.attach_at(at.as_ref(), name)?;
         }
         work(&mut connection).map_err(|error| {
@@ -215,8 +244,10 @@ impl Sandboxes {
     pub fn remove(&self, name: &str, force: bool) -> Result<Option<String>> {
         check_name(name)?;
         let outcome = self.place_of(name).and_then(|at| {
-            let (message, _) = self.open(at.as_ref(), name, Purpose::Remove { name: name.into() })?;
-            let error = checked(name, message).err().context("the host has answered out of turn")?;
+            let (message, _) =
+                self.open(at.as_ref(), name, Purpose::Remove { name: name.into() })?;
+            let error =
+                checked(name, message).err().context("the host has answered out of turn")?;
             at.iter().for_each(|at| self.note_if_gone(at, name, &error));
             error.downcast::<Ended>()
         });
@@ -240,15 +271,20 @@ impl Sandboxes {
 
     /// Those at the given machine, or else those here and those that were made from here.
     pub fn list(&self) -> Result<Vec<Row>> {
-        let row = |at: Option<&Remote>, name: &str, facts| {
-            Row { name: name.into(), host: at.map(|at| at.host.clone()), facts }
+        let row = |at: Option<&Remote>, name: &str, facts| Row {
+            name: name.into(),
+            host: at.map(|at| at.host.clone()),
+            facts,
         };
         let (given, listed) = (self.given.as_ref(), self.list_at(self.given.as_ref())?);
-        let mut rows = Vec::from_iter(listed.iter().map(|one| row(given, &one.name, Ok(one.clone()))));
+        let mut rows =
+            Vec::from_iter(listed.iter().map(|one| row(given, &one.name, Ok(one.clone()))));
         let mut by_place = BTreeMap::<Remote, Vec<String>>::new();
         for name in self.places().names().into_iter().filter(|_| given.is_none()) {
             match self.places().load(&name) {
-                Ok(remote) => remote.into_iter().for_each(|at| by_place.entry(at).or_default().push(name.clone())),
+                Ok(remote) => remote
+                    .into_iter()
+                    .for_each(|at| by_place.entry(at).or_default().push(name.clone())),
                 Err(why) => rows.push(row(None, &name, Err(format!("{why:#}")))),
             }
         }

@@ -28,7 +28,8 @@ impl Places {
     }
 
     pub fn load(&self, name: &str) -> Result<Option<Remote>> {
-        disk::load(&self.path(name)).map_err(Damaged::mended_by("`dago sandbox rm --force` forgets it"))
+        disk::load(&self.path(name))
+            .map_err(Damaged::mended_by("`dago sandbox rm --force` forgets it"))
     }
 
     pub fn store(&self, name: &str, remote: &Remote) -> Result<()> {

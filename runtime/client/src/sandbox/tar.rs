@@ -23,7 +23,13 @@ pub(super) fn check(input: impl Read) -> Result<File> {
 /// What the archive holds goes into a folder.
 pub(super) fn to_records(archive: &File, output: &mut impl Write) -> Result<()> {
     let time = Timestamp::now().parts();
-    Record::Entry(tree::Entry { path: PathBuf::new(), kind: tree::Kind::Folder, mode: 0o755, time }).write(output)?;
+    Record::Entry(tree::Entry {
+        path: PathBuf::new(),
+        kind: tree::Kind::Folder,
+        mode: 0o755,
+        time,
+    })
+    .write(output)?;
     stored::entries(archive, |Entry { path, kind, mode, mtime }, body| {
         let kind = match kind.clone() {
             Kind::File { size } => tree::Kind::File(size),
@@ -32,7 +38,8 @@ pub(super) fn to_records(archive: &File, output: &mut impl Write) -> Result<()> 
             Kind::HardLink(first) => tree::Kind::HardLink(first),
         };
         // A folder's name ends in `/` there.
-        let entry = tree::Entry { path: path.iter().collect(), kind, mode: *mode, time: mtime.parts() };
+        let entry =
+            tree::Entry { path: path.iter().collect(), kind, mode: *mode, time: mtime.parts() };
         Record::Entry(entry).write(output)?;
         Ok(io::copy(body, output).map(drop)?)
     })?;
@@ -40,7 +47,11 @@ pub(super) fn to_records(archive: &File, output: &mut impl Write) -> Result<()> 
 }
 
 /// The tar holds the source under its `name`.
-pub(super) fn from_records(records: &mut Records, name: Option<&OsStr>, output: impl Write) -> Result<()> {
+pub(super) fn from_records(
+    records: &mut Records,
+    name: Option<&OsStr>,
+    output: impl Write,
+) -> Result<()> {
     let mut writer = Writer::to_stream(BufWriter::with_capacity(MAX_DATA, output), MAX_ARCHIVE);
     let named = |path: &Path| PathBuf::from_iter(name.into_iter().chain(path));
     let mut is_empty = true;
@@ -51,7 +62,8 @@ pub(super) fn from_records(records: &mut Records, name: Option<&OsStr>, output: 
             tree::Kind::Link(target) => (Kind::Symlink(target), 0),
             tree::Kind::HardLink(first) => (Kind::HardLink(named(&first)), 0),
         };
-        let entry = Entry { path: named(&path), kind, mode, mtime: Timestamp::new(time.0, time.1.into()) };
+        let entry =
+            Entry { path: named(&path), kind, mode, mtime: Timestamp::new(time.0, time.1.into()) };
         writer.add(&entry, records.by_ref().take(size))?;
         is_empty = false;
     }

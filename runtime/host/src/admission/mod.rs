@@ -84,7 +84,11 @@ impl Submitter<'_> {
     }
 
     /// As [`Self::admit`]. Returns how many sandboxes the submitter may have too, if that is limited.
-    pub fn admit_sandbox(self, host: &Host, envelope: &Envelope) -> Result<(Admission, Option<u32>)> {
+    pub fn admit_sandbox(
+        self,
+        host: &Host,
+        envelope: &Envelope,
+    ) -> Result<(Admission, Option<u32>)> {
         let (trust, mut tier) = self.tier(host, envelope)?;
         let (most, output) = match self {
             Self::Key(_) => (Some(tier.sandboxes(&trust.tier, host.name())?), Storage::Streamed),

@@ -269,8 +269,7 @@ pub(super) fn reserve(host: &Host, envelope: &Envelope, bytes: u64) -> Result<Ti
     let bytes = bytes.saturating_add(overhead(envelope)?);
     let lock = host.spool.lock()?;
     let tickets = host.spool.tickets(&lock)?;
-    let (running, waiting): (Vec<_>, Vec<_>) =
-        tickets.iter().partition(|one| one.stage.has_jail());
+    let (running, waiting): (Vec<_>, Vec<_>) = tickets.iter().partition(|one| one.stage.has_jail());
     let free_places = (config.max_agents as usize).saturating_sub(running.len());
     let senders = waiting.iter().filter(|one| one.sender == sender).count();
     for (count, most, key) in [

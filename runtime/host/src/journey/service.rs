@@ -50,7 +50,8 @@ impl Session<'_, '_> {
         let (envelope, what) = (&self.record.envelope, sha256::of(text));
         // Only a visit that came through the spool may run again.
         let sender = self.record.sender.filter(|_| !self.visit.is_sandbox());
-        let (hop, journey) = (envelope.hop, sender.map(|_| self.host.spool.journey(&envelope.id())));
+        let (hop, journey) =
+            (envelope.hop, sender.map(|_| self.host.spool.journey(&envelope.id())));
         let earlier = self.calls.succeeded.get(&what).copied().unwrap_or(0);
         let id = &(stem(envelope) + &sha256::of(format!("{what} {earlier}"))[..16]);
         let owner = self.trust.owner;

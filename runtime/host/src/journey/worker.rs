@@ -259,7 +259,11 @@ impl<'a> Worker<'a> {
             let part = if admission.terms.is_reviewed() { Part::Withheld } else { Part::Output };
             let (record, kill_file) = (&self.record, Some(kill_mark.clone()));
             let log = Log::for_appending(self.journey.open_to_write(record.envelope.hop, part)?)?;
-            let job = Job { record, work: Work::Archive(archive, Output::Log(log)), kill_mark: kill_file };
+            let job = Job {
+                record,
+                work: Work::Archive(archive, Output::Log(log)),
+                kill_mark: kill_file,
+            };
             match Visit::start(self.host, admission, &machine, job) {
                 // There is no room for the audit's line.
                 Err(error) if disk::is_disk_full(&error) && !kill_mark.exists() => {

@@ -11,8 +11,9 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result, bail};
-use dago_agent::{Id, Key, Time};
+use dago_agent::{Id, Key};
 use dago_common::disk::{self, writing};
+use dago_common::units::Time;
 use dago_wire::sandbox::{Cause, End, Listed};
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +60,12 @@ struct Ended {
 impl Record {
     pub(super) fn listed(&self) -> Listed {
         let Self { name, id, created, idle_ms, .. } = self;
-        Listed { name: name.clone(), id: id.to_string(), created: created.to_string(), idle_ms: *idle_ms }
+        Listed {
+            name: name.clone(),
+            id: id.to_string(),
+            created: created.to_string(),
+            idle_ms: *idle_ms,
+        }
     }
 }
 
@@ -69,7 +75,8 @@ pub(super) enum Found {
 }
 
 pub(super) fn missing(name: &str) -> Error {
-    Refusal(Cause::Missing, format!("there is no sandbox {name}; `dago sandbox ls` lists them")).into()
+    Refusal(Cause::Missing, format!("there is no sandbox {name}; `dago sandbox ls` lists them"))
+        .into()
 }
 
 #[derive(Clone)]
@@ -113,7 +120,9 @@ impl Folder {
             };
             drop(lock);
             if machine != crate::machine_name() {
-                bail!("the sandbox {name} is on the machine {machine}, which shares this home; use it there");
+                bail!(
+                    "the sandbox {name} is on the machine {machine}, which shares this home; use it there"
+                );
             } else if attempt == 500 {
                 return Err(error).with_context(|| format!("can't reach the sandbox {name}"));
             }
@@ -143,8 +152,9 @@ impl Folder {
         }
         let end = End {
             reason: "supervisor_killed".into(),
-            message: "then or soon after, its supervisor was killed or the machine went down".into(),
-            time: Time::from(file.metadata()?.modified()?).to_string(),
+            message: "then or soon after, its supervisor was killed or the machine went down"
+                .into(),
+            time: Time(file.metadata()?.modified()?).to_string(),
         };
         self.clear(name, Some(&end)).map(|()| None)
     }
@@ -179,7 +189,8 @@ impl Folder {
 
     fn ending(&self, name: &str) -> Option<End> {
         let all = fs::read(self.0.join("ended")).ok()?;
-        let mut lines = all.rsplit(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        let mut lines =
+            all.rsplit(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
         lines.find(|one: &Ended| one.name == name).map(|one| one.end)
     }
 
@@ -190,7 +201,8 @@ impl Folder {
         }
         let (_lock, names) = (disk::lock_folder(&self.0)?, disk::names(&self.0)?);
         let names = names.iter().filter_map(|file| file.strip_suffix(".json"));
-        let mut records: Vec<Record> = names.filter_map(|name| self.live(name).transpose()).collect::<Result<_>>()?;
+        let mut records: Vec<Record> =
+            names.filter_map(|name| self.live(name).transpose()).collect::<Result<_>>()?;
         records.sort_by(|one, other| (one.created, &one.name).cmp(&(other.created, &other.name)));
         Ok(records)
     }
@@ -209,7 +221,8 @@ impl Folder {
             file.lock()?;
             let text = serde_json::to_vec(&Versioned { version: VERSION, body: record })?;
             writing(&path, file.write_all(&text))?;
-            let listener = writing(&self.file(name, "sock"), self.at_socket(name, UnixListener::bind))?;
+            let listener =
+                writing(&self.file(name, "sock"), self.at_socket(name, UnixListener::bind))?;
             Ok((Claim { folder: self.clone(), name: name.clone(), file }, listener))
         };
         make().inspect_err(|_: &Error| drop(self.clear(name, None)))
@@ -217,7 +230,9 @@ impl Folder {
 }
 
 pub fn taken(name: &str) -> Error {
-    let words = format!("there is a sandbox {name} already; pick another name, or `dago sandbox rm {name}`");
+    let words = format!(
+        "there is a sandbox {name} already; pick another name, or `dago sandbox rm {name}`"
+    );
     Refusal(Cause::Taken, words).into()
 }
 

@@ -10,7 +10,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use dago_agent::{Envelope, Key, Metadata, Requests, Time};
+use dago_agent::{Envelope, Key, Metadata, Requests};
+use dago_common::units::Time;
 use dago_rules::DEFAULT_TIER;
 use dago_supervisor::Entrance;
 use dago_wire::sandbox::{self as protocol, Cause, Creation, Purpose, SANDBOX, Tell};
@@ -35,7 +36,8 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
     let key: Option<Key> = key.first().map(|key| key.to_string_lossy().parse()).transpose()?;
     let mut maker = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let Some(Purpose::Create(creation)) = relay::read_opening(&maker)?.map(|one| one.purpose) else {
+    let Some(Purpose::Create(creation)) = relay::read_opening(&maker)?.map(|one| one.purpose)
+    else {
         bail!("{FLAG} is for DAGO's own use");
     };
     let home = Home { config: config.into(), state: state.into() };
@@ -50,7 +52,8 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
     let Creation { name, idle_ms, requests, tier } = creation;
     let requests: Requests =
         serde_json::from_value(requests.into()).context("the limits and grants are not valid")?;
-    let mut envelope = Envelope::new(&key.map_or(local::OWNER.into(), |key| key.to_string()), &name);
+    let mut envelope =
+        Envelope::new(&key.map_or(local::OWNER.into(), |key| key.to_string()), &name);
     let submitter = match key {
         Some(_) if tier.is_some() => bail!("a host picks the tier by the key; leave out --tier"),
         Some(key) => {
@@ -58,7 +61,9 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
             envelope.check_form()?;
             Submitter::Key(key)
         }
-        None => Submitter::Account { tier: tier.as_deref().unwrap_or(DEFAULT_TIER), flags: &requests },
+        None => {
+            Submitter::Account { tier: tier.as_deref().unwrap_or(DEFAULT_TIER), flags: &requests }
+        }
     };
     let (admission, most) = submitter
         .admit_sandbox(host, &envelope)
@@ -125,7 +130,8 @@ fn check(
     admission: &Admission,
     sign_of_life: impl Fn() + 'static,
 ) -> Check {
-    let (home, envelope, tier) = (host.home.clone(), envelope.clone(), admission.trust.tier.clone());
+    let (home, envelope, tier) =
+        (host.home.clone(), envelope.clone(), admission.trust.tier.clone());
     let (mut seen, mut standing, mut last_sign) = (None, Standing::Good, Instant::now());
     Box::new(move || {
         if last_sign.elapsed() >= SIGN_OF_LIFE {

@@ -22,8 +22,8 @@ use dago_wire::sandbox::{
 };
 use rustix::process::{Signal, kill_process};
 
-pub use self::folder::{Record, taken};
 use self::folder::{Folder, Found};
+pub use self::folder::{Record, taken};
 use crate::Home;
 use crate::spool::Spool;
 
@@ -77,9 +77,9 @@ pub fn open(home: &Home, owner: Owner, opening: &Opening) -> Answer {
     let folder = Folder::of(home, owner);
     let answer = match &opening.purpose {
         _ if opening.version != VERSION => Err(other_version(opening.version)),
-        Purpose::Create(creation) => {
-            check_name(&creation.name).and_then(|()| start(home, owner, opening)).map(Answer::Connected)
-        }
+        Purpose::Create(creation) => check_name(&creation.name)
+            .and_then(|()| start(home, owner, opening))
+            .map(Answer::Connected),
         Purpose::Attach { name } => folder.find(name).map(|found| match found {
             Found::Alive(socket) => Answer::Connected(socket),
             Found::Ended(end) => Answer::Told(Tell::Ended(end)),
@@ -169,5 +169,6 @@ pub fn all(home: &Home) -> Vec<Record> {
 pub fn kill(home: &Home, prefix: &str) -> Result<bool> {
     let is_meant = |record: &Record| prefix.len() >= 8 && record.id.as_str().starts_with(prefix);
     let Some(record) = all(home).into_iter().find(is_meant) else { return Ok(false) };
-    remove(&Folder::of(home, record.key.map_or(Owner::Account, Owner::Key)), &record.name).map(|_| true)
+    remove(&Folder::of(home, record.key.map_or(Owner::Account, Owner::Key)), &record.name)
+        .map(|_| true)
 }

@@ -20,7 +20,9 @@ pub(super) fn take(host: &Host, envelope: &Envelope, most: u32) -> Result<Ticket
     let own = tickets.iter().filter(|one| one.stage == Stage::Sandbox && one.sender == sender);
     ensure!(
         own.count() < most as usize,
-        busy(format!("this key has all that its tier allows (sandboxes = {most}); remove one first"))
+        busy(format!(
+            "this key has all that its tier allows (sandboxes = {most}); remove one first"
+        ))
     );
     let (name, places) = (host.name(), host.config.max_agents);
     ensure!(

@@ -39,7 +39,8 @@ pub(super) fn read_opening(input: impl Read) -> Result<Option<Opening>> {
 pub fn serve(caller: Result<(Home, Owner)>) -> Result<()> {
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let opening = read_opening(Timed { file: &input, patience: PATIENCE, watch: &mut || Ok(()) }.paced());
+    let opening =
+        read_opening(Timed { file: &input, patience: PATIENCE, watch: &mut || Ok(()) }.paced());
     let caller = caller.map_err(|why| super::Refusal(protocol::Cause::Denied, format!("{why:#}")));
     let answer = match (opening, caller) {
         (Ok(None), _) => return Ok(()),
@@ -48,7 +49,9 @@ pub fn serve(caller: Result<(Home, Owner)>) -> Result<()> {
         (Ok(Some(opening)), Ok((home, owner))) => open(&home, owner, &opening),
     };
     let socket = match answer {
-        Answer::Told(message) => return Ok(output.write_all(&protocol::encode(SANDBOX, &message)?)?),
+        Answer::Told(message) => {
+            return Ok(output.write_all(&protocol::encode(SANDBOX, &message)?)?);
+        }
         Answer::Connected(socket) => socket,
     };
     let inward = socket.try_clone()?;

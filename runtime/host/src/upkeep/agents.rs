@@ -82,7 +82,9 @@ impl Sample {
             Some(agent)
         };
         let mut agents: Vec<_> = self.tickets.iter().filter_map(agent).collect();
-        agents.sort_by_key(|one| (!matches!(one.state, "running" | "sandbox"), one.state == "queued"));
+        agents.sort_by_key(|one| {
+            (!matches!(one.state, "running" | "sandbox"), one.state == "queued")
+        });
         agents
     }
 }

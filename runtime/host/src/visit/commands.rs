@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use dago_agent::{Reason, Report, Time};
+use dago_agent::{Reason, Report};
+use dago_common::units::Time;
 use dago_jail::Exec;
 use dago_rules::mechanisms::{Event, names};
 use dago_supervisor::{Clients, Ending, Number, Outcome};
@@ -104,7 +105,8 @@ impl Visit<'_> {
             );
         }
         if matches!(copy, Some(Copy::Out { .. })) {
-            self.permit(&Event::bare(names::FILES)).map_err(|why| why.context("files are withheld"))?;
+            self.permit(&Event::bare(names::FILES))
+                .map_err(|why| why.context("files are withheld"))?;
         }
         let ours = self.commands.iter().flat_map(|commands| commands.environment.iter().cloned());
         let environment: BTreeMap<String, String> = ours.chain(env).collect();
@@ -148,7 +150,9 @@ impl Visit<'_> {
         let (ending, report) = (self.supervisor.outcome().ending, self.report());
         let (reason, message) = match ending {
             Some(Ending::Finished) => ("removed".into(), "it was removed".into()),
-            Some(Ending::Idle) => ("idle".into(), "it had no command for its idle time (--idle)".into()),
+            Some(Ending::Idle) => {
+                ("idle".into(), "it had no command for its idle time (--idle)".into())
+            }
             // The host's own words tell nothing of what the sandbox has seen.
             Some(Ending::Policy(why)) => ("policy".into(), why),
             _ => {

@@ -142,7 +142,11 @@ impl<'a> Visit<'a> {
                     is_last: true,
                     ..Exec::default()
                 });
-                (dago_supervisor::Work::Program { archive: archive.try_clone()?, exec }, output, None)
+                (
+                    dago_supervisor::Work::Program { archive: archive.try_clone()?, exec },
+                    output,
+                    None,
+                )
             }
             Work::Sandbox(entrance, check) => {
                 let commands = Some(Commands::new(environment, check));

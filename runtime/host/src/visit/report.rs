@@ -30,7 +30,9 @@ pub(super) fn of(outcome: &Outcome, blank: Report, terms: &Terms) -> Report {
     let (reason, exit_status, signal, message) = match outcome.ending.clone() {
         None => (Reason::Moved, 0, None, None),
         Some(Ending::Finished) => (Reason::Exit, 0, None, None),
-        Some(Ending::Idle) => (Reason::Exit, 0, None, Some("it had no command for too long".into())),
+        Some(Ending::Idle) => {
+            (Reason::Exit, 0, None, Some("it had no command for too long".into()))
+        }
         Some(Ending::Timeout(timeout)) => {
             let words = format!("stopped at its timeout of {}", Span(timeout));
             (Reason::WallTime, TIMED_OUT, Some(libc::SIGKILL), Some(words))

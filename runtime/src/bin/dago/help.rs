@@ -5,7 +5,10 @@ use clap::Command;
 /// The common ones come first, in each group too.
 const GROUPS: [(&str, &[&str]); 5] = [
     ("Run code", &["sandbox", "send", "info", "doctor"]),
-    ("Follow what you have sent", &["ls", "status", "wait", "fetch", "kill", "rm", "trail", "verify"]),
+    (
+        "Follow what you have sent",
+        &["ls", "status", "wait", "fetch", "kill", "rm", "trail", "verify"],
+    ),
     ("Write agents", &["new", "pack", "inspect", "unseal", "wind"]),
     ("Look after a host", &["host", "ps", "log", "usage", "image", "policy", "var", "credits"]),
     ("Review what a host holds", &["review", "release", "reject"]),
@@ -17,11 +20,14 @@ pub fn grouped(command: Command) -> Command {
     for (title, verbs) in GROUPS {
         template += &format!("{heading}{title}:{heading:#}\n");
         for verb in verbs.iter().filter_map(|verb| command.find_subcommand(verb)) {
-            template += &format!("  {:8} {}\n", verb.get_name(), verb.get_about().unwrap_or_default());
+            template +=
+                &format!("  {:8} {}\n", verb.get_name(), verb.get_about().unwrap_or_default());
         }
         template += "\n";
     }
-    command.help_template(template + &format!("{heading}Options:{heading:#}\n{{options}}{{after-help}}"))
+    command.help_template(
+        template + &format!("{heading}Options:{heading:#}\n{{options}}{{after-help}}"),
+    )
 }
 
 #[cfg(test)]

@@ -24,10 +24,14 @@ impl Progress {
         let is_due = self.last.is_none_or(|last| last.elapsed() >= INTERVAL);
         if self.is_shown && is_due && size >= LARGE && sent > 0 {
             self.last = Some(Instant::now());
-            let (share, sent, size) =
-                (u128::from(sent.min(size)) * 100 / u128::from(size), Size(sent).rounded(), Size(size).rounded());
+            let (share, sent, size) = (
+                u128::from(sent.min(size)) * 100 / u128::from(size),
+                Size(sent).rounded(),
+                Size(size).rounded(),
+            );
             let bar = "#".repeat(share as usize / 5);
-            let _ = write!(io::stderr(), "\rdago: sent {sent} of {size} ({share}%) [{bar:20}]\x1b[K");
+            let _ =
+                write!(io::stderr(), "\rdago: sent {sent} of {size} ({share}%) [{bar:20}]\x1b[K");
         }
     }
 

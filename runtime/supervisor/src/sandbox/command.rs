@@ -167,14 +167,19 @@ impl Command {
 
     /// When it has to be killed, and for how long it will have run then.
     pub fn deadline(&self) -> Option<(Instant, Duration)> {
-        let timeout = self.timeout.filter(|_| self.id().is_some() && self.outcome.ending.is_none())?;
+        let timeout =
+            self.timeout.filter(|_| self.id().is_some() && self.outcome.ending.is_none())?;
         Some((self.started.checked_add(timeout)?, timeout))
     }
 
     /// The first cause stands.
     pub fn end(&mut self, ending: Ending) {
         if self.outcome.ending.is_none() {
-            self.outcome.limits_hit.extend(if let Ending::Limit(limit) = ending { Some(limit) } else { None });
+            self.outcome.limits_hit.extend(if let Ending::Limit(limit) = ending {
+                Some(limit)
+            } else {
+                None
+            });
             (self.outcome.ending, self.outcome.wall_time) = (Some(ending), self.started.elapsed());
         }
     }
@@ -187,7 +192,8 @@ impl Command {
             Some(StartFailure::Jail(why)) => Ending::Failed(why.clone()),
             _ => Ending::Exited(exit),
         });
-        self.outcome.usage = dago_jail::Usage { peak_memory: usage.peak_memory.max(sampled), ..usage };
+        self.outcome.usage =
+            dago_jail::Usage { peak_memory: usage.peak_memory.max(sampled), ..usage };
         self.drain();
         Ok(())
     }

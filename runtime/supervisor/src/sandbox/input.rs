@@ -67,7 +67,8 @@ impl Input {
 
     fn type_end(&mut self) {
         if self.is_terminal {
-            self.waiting.extend(std::iter::repeat_n(END_OF_FILE, 1 + usize::from(self.is_inside_line)));
+            self.waiting
+                .extend(std::iter::repeat_n(END_OF_FILE, 1 + usize::from(self.is_inside_line)));
         }
     }
 

@@ -128,13 +128,15 @@ impl Sandbox {
 
     /// Acts on the frames that have been read.
     fn hear_clients(&mut self, jail: &Jail) {
-        let has_frames = |(number, client): (&Number, &Client)| client.decoder.has_frame().then_some(*number);
+        let has_frames =
+            |(number, client): (&Number, &Client)| client.decoder.has_frame().then_some(*number);
         for number in Vec::from_iter(self.clients.iter().filter_map(has_frames)) {
             let Some(mut client) = self.clients.remove(&number) else { continue };
             while client.decoder.has_frame() && client.may_be_heard() && self.listens() {
                 if let Err(error) = self.hear(number, &mut client, jail) {
                     let message = format!("the client has broken the protocol: {error:#}");
-                    client.tell(SANDBOX, &Tell::Refused { cause: protocol::Cause::Failed, message });
+                    client
+                        .tell(SANDBOX, &Tell::Refused { cause: protocol::Cause::Failed, message });
                     client.is_gone = true;
                 }
             }
@@ -257,7 +259,9 @@ impl Sandbox {
         }
         // With a cgroup, the kernel has seen to the commands, and this is about PID 1.
         let largest = if jail.has_freezer() { None } else { jail.largest_command()? };
-        let Some((id, size)) = largest else { return Ok(!jail.has_freezer() && !jail.measure()?.out_of_memory) };
+        let Some((id, size)) = largest else {
+            return Ok(!jail.has_freezer() && !jail.measure()?.out_of_memory);
+        };
         match self.by_id(id) {
             Some(command) => {
                 command.outcome.usage.peak_memory = size;

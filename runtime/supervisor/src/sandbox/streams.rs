@@ -16,7 +16,8 @@ use super::input::WIDE_WINDOWS;
 use super::{MAX_CLIENTS, Number, Sandbox};
 use crate::{Ending, Event};
 
-const STREAMS: [(Stream, Kind); 2] = [(Stream::Stdout, Kind::Stdout), (Stream::Stderr, Kind::Stderr)];
+const STREAMS: [(Stream, Kind); 2] =
+    [(Stream::Stdout, Kind::Stdout), (Stream::Stderr, Kind::Stderr)];
 /// How long a client of a sandbox that has ended may go without taking any of its last output.
 const LAST_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -38,7 +39,10 @@ impl Sandbox {
         }
         for (&number, client) in &self.clients {
             let mut flags = PollFlags::RDHUP;
-            flags.set(PollFlags::IN, listens && client.may_be_heard() && !client.decoder.has_frame());
+            flags.set(
+                PollFlags::IN,
+                listens && client.may_be_heard() && !client.decoder.has_frame(),
+            );
             flags.set(PollFlags::OUT, client.has_unsent());
             all.push((Source::Client(number), client.as_fd(), flags));
         }
@@ -46,13 +50,19 @@ impl Sandbox {
             let input = command.input.wants_room();
             all.extend(input.map(|file| (Source::Input(number), file.as_fd(), PollFlags::OUT)));
             let outputs = command.outputs.iter().enumerate();
-            for (index, output) in outputs.filter(|(_, one)| one.is_live() && self.has_room(command)) {
+            for (index, output) in
+                outputs.filter(|(_, one)| one.is_live() && self.has_room(command))
+            {
                 let file = output.file.iter();
-                all.extend(file.map(|file| (Source::Output(number, index), file.as_fd(), PollFlags::IN)));
+                all.extend(
+                    file.map(|file| (Source::Output(number, index), file.as_fd(), PollFlags::IN)),
+                );
             }
         }
         all.extend(self.discard.pipes().map(|pipe| (Source::Discard, pipe.as_fd(), PollFlags::IN)));
-        all.into_iter().map(|(source, file, flags)| (source, PollFd::from_borrowed_fd(file, flags))).unzip()
+        all.into_iter()
+            .map(|(source, file, flags)| (source, PollFd::from_borrowed_fd(file, flags)))
+            .unzip()
     }
 
     /// Takes what `poll` has said of each of the [`Self::interests`].
@@ -84,7 +94,8 @@ impl Sandbox {
 
     /// What a command writes for a client that has gone is read, and dropped.
     fn has_room(&self, command: &Command) -> bool {
-        let takes = |client: &Client| command.window > 0 && (client.takes_output() || self.is_ending);
+        let takes =
+            |client: &Client| command.window > 0 && (client.takes_output() || self.is_ending);
         !command.has_unjudged && self.clients.get(&command.client).is_none_or(takes)
     }
 
@@ -140,7 +151,10 @@ impl Sandbox {
             }
             Err(_) if std::mem::replace(&mut command.has_withheld, true) => {}
             Err(why) => {
-                client.tell(command.channel, &Tell::Note { text: format!("output is withheld: {why}") });
+                client.tell(
+                    command.channel,
+                    &Tell::Note { text: format!("output is withheld: {why}") },
+                );
             }
         }
     }

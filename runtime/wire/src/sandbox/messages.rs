@@ -23,8 +23,12 @@ pub enum Purpose {
     /// Make a sandbox, which ends with this connection unless [`Ask::Keep`] follows.
     Create(Creation),
     /// Work with one that is there.
-    Attach { name: String },
-    Remove { name: String },
+    Attach {
+        name: String,
+    },
+    Remove {
+        name: String,
+    },
     List,
 }
 
@@ -53,12 +57,16 @@ pub enum Ask {
     /// Start a command on a channel that is not in use. Answered by [`Tell::Finished`].
     Start(Start),
     /// Send a signal to the command's process group.
-    Signal { number: i32 },
+    Signal {
+        number: i32,
+    },
     /// Kill the command and all its descendants.
     Kill,
     Resize(Size),
     /// There is no more input, or nobody reads this output any longer.
-    Close { stream: Stream },
+    Close {
+        stream: Stream,
+    },
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -114,7 +122,8 @@ pub enum Bytes {
 
 impl From<&OsStr> for Bytes {
     fn from(path: &OsStr) -> Self {
-        path.to_str().map_or_else(|| Self::Raw(path.as_bytes().into()), |text| Self::Text(text.into()))
+        path.to_str()
+            .map_or_else(|| Self::Raw(path.as_bytes().into()), |text| Self::Text(text.into()))
     }
 }
 
@@ -138,18 +147,29 @@ pub struct Size {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Tell {
     /// The answer to `create` and `attach`.
-    Ready { version: u32 },
+    Ready {
+        version: u32,
+    },
     Kept,
     /// The answer to `list`.
-    Listing { sandboxes: Vec<Listed> },
+    Listing {
+        sandboxes: Vec<Listed>,
+    },
     /// The opening was not carried out. The connection closes.
-    Refused { cause: Cause, message: String },
+    Refused {
+        cause: Cause,
+        message: String,
+    },
     /// The sandbox is gone. The connection closes.
     Ended(End),
     /// A warning from DAGO for the user to read.
-    Note { text: String },
+    Note {
+        text: String,
+    },
     /// The command is over, and its channel is free.
-    Finished { report: Value },
+    Finished {
+        report: Value,
+    },
     /// A message of a later release, which a client passes over.
     #[serde(other)]
     Unknown,

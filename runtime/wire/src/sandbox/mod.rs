@@ -110,10 +110,9 @@ fn body_length(header: &[u8; HEADER]) -> Result<usize> {
         b'm' => 0..=MAX_MESSAGE,
         b'i' | b'o' | b'e' => 0..=MAX_DATA,
         b'w' => 4..=4,
-        _ => bail!(
-            "expected a frame of the sandbox protocol, and got \"{}\"",
-            header.escape_ascii()
-        ),
+        _ => {
+            bail!("expected a frame of the sandbox protocol, and got \"{}\"", header.escape_ascii())
+        }
     };
     ensure!(allowed.contains(&length), "a frame of {length} bytes is outside the protocol's limit");
     Ok(length)
@@ -238,7 +237,8 @@ mod tests {
 
     #[test]
     fn a_frame_past_its_limit_is_refused_by_its_header() {
-        for (kind, length) in [(b'm', MAX_MESSAGE + 1), (b'o', MAX_DATA + 1), (b'w', 3), (b'?', 0)] {
+        for (kind, length) in [(b'm', MAX_MESSAGE + 1), (b'o', MAX_DATA + 1), (b'w', 3), (b'?', 0)]
+        {
             let bytes = header(kind, 1, length);
             assert!(Decoder::from(bytes.to_vec()).frame().is_err());
             assert!(read_one(&bytes[..]).is_err());

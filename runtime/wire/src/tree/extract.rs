@@ -37,7 +37,8 @@ impl Place {
                 return Ok(Self { folder: destination.into(), name: name.map(OsStr::to_owned) });
             }
             Ok(_) if is_folder => return Err(Errno::NOTDIR),
-            Err(Errno::NOENT) if is_folder || !destination.as_os_str().as_bytes().ends_with(b"/") => {}
+            Err(Errno::NOENT)
+                if is_folder || !destination.as_os_str().as_bytes().ends_with(b"/") => {}
             Ok(_) => {}
             Err(error) => return Err(error),
         }

@@ -77,7 +77,8 @@ fn nothing_is_written_through_a_link_of_either_kind() {
         ("second", Kind::HardLink("link/file".into())),
         ("third", Kind::HardLink("link".into())),
     ]);
-    let failed: Vec<_> = extract(&bytes, scratch.path()).unwrap().into_iter().map(|one| one.path).collect();
+    let failed: Vec<_> =
+        extract(&bytes, scratch.path()).unwrap().into_iter().map(|one| one.path).collect();
     assert_eq!(failed, ["link/file", "second", "third"].map(PathBuf::from));
     assert_eq!(fs::read(outside.join("file")).unwrap(), b"kept");
     assert_eq!(fs::metadata(outside.join("file")).unwrap().nlink(), 1);

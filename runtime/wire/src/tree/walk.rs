@@ -162,7 +162,8 @@ fn open(
             Ok((Found::Link(OsString::from_vec(target.into_bytes()).into(), status()?), None))
         }
         FileType::Directory | FileType::RegularFile => {
-            let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+            let flags =
+                flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
             let opened = rustix::fs::openat(folder, name, flags, Mode::empty())?;
             let status = rustix::fs::fstat(&opened)?;
             Ok(match FileType::from_raw_mode(status.st_mode) {

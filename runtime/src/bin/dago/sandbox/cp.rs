@@ -52,7 +52,10 @@ fn local(side: &Path, stream: impl AsFd) -> Result<Local<'_, File>> {
     if side.as_os_str() != "-" {
         return Ok(Local::Path(side));
     }
-    ensure!(!stream.as_fd().is_terminal(), "- stands for a tar, and that is a terminal; use a pipe or a file");
+    ensure!(
+        !stream.as_fd().is_terminal(),
+        "- stands for a tar, and that is a terminal; use a pipe or a file"
+    );
     Ok(Local::Tar(stream.as_fd().try_clone_to_owned()?.into()))
 }
 

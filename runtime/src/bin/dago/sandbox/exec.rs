@@ -33,9 +33,12 @@ static USUAL_MODES: Mutex<Option<Termios>> = Mutex::new(None);
 static WRITES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(clap::Args)]
-#[command(args_override_self = true, after_help = "\
+#[command(
+    args_override_self = true,
+    after_help = "\
 Exit status: the command's own; 128+N for signal N (137 when out of memory); 124 for a time limit;
-125 when DAGO refuses or fails, or the sandbox has ended.")]
+125 when DAGO refuses or fails, or the sandbox has ended."
+)]
 pub struct Arguments {
     name: String,
     /// Kill it and its descendants after this long
@@ -66,7 +69,8 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
-    let Arguments { name, timeout, cwd, env, interactive, tty, report, quiet, machine, command } = arguments;
+    let Arguments { name, timeout, cwd, env, interactive, tty, report, quiet, machine, command } =
+        arguments;
     ensure!(timeout.is_none_or(|timeout| !timeout.0.is_zero()), "--timeout must be more than 0");
     let results = Results { report, ..Results::default() };
     results.prepare()?;
@@ -81,8 +85,11 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
         one_output: Output::Direct { quiet }.is_one_file(),
         ..Start::default()
     };
-    let ran = machine.sandboxes(sender).and_then(|sandboxes| sandboxes.with(&name, |connection| run(connection, start, quiet)));
-    let report = ran.unwrap_or_else(|error| Report::refusal(None, &dago_host::machine_name(), error));
+    let ran = machine
+        .sandboxes(sender)
+        .and_then(|sandboxes| sandboxes.with(&name, |connection| run(connection, start, quiet)));
+    let report =
+        ran.unwrap_or_else(|error| Report::refusal(None, &dago_host::machine_name(), error));
     // A pipeline that has read enough is no news.
     let is_usual = report.signal == Some(libc::SIGPIPE);
     report.message_to_show(quiet || is_usual).into_iter().for_each(say);
@@ -92,10 +99,13 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
 fn run(connection: &mut Connection, start: Start, quiet: bool) -> Result<Report> {
     let (has_input, has_terminal) = (start.input, start.terminal.is_some());
     let signals = signals::take(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH]);
-    let _raw = (has_input && has_terminal && io::stdin().is_terminal()).then(Raw::enter).transpose()?;
+    let _raw =
+        (has_input && has_terminal && io::stdin().is_terminal()).then(Raw::enter).transpose()?;
     let mut running = connection.start(start)?;
     let (control, for_signals) = (running.control(), running.control());
-    std::thread::spawn(move || signals.for_each(|signal| forward(signal, &for_signals, has_terminal)));
+    std::thread::spawn(move || {
+        signals.for_each(|signal| forward(signal, &for_signals, has_terminal))
+    });
     if has_input {
         let control = running.control();
         std::thread::spawn(move || feed(control));
@@ -127,7 +137,9 @@ fn write(stream: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() && written.is_ok() {
         match rustix::io::write(stream, bytes) {
             Ok(count) => bytes = &bytes[count..],
-            Err(Errno::AGAIN | Errno::INTR) => drop(wait::ready(stream, PollFlags::OUT, Duration::from_secs(60))),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                drop(wait::ready(stream, PollFlags::OUT, Duration::from_secs(60)))
+            }
             Err(error) => written = Err(error),
         }
     }
@@ -140,7 +152,9 @@ fn feed(mut control: Control) {
     loop {
         match rustix::io::read(stdin(), &mut buffer[..]) {
             Ok(count @ 1..) if control.write_all(&buffer[..count]).is_ok() => {}
-            Err(Errno::AGAIN | Errno::INTR) => drop(wait::ready(stdin(), PollFlags::IN, Duration::from_secs(60))),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                drop(wait::ready(stdin(), PollFlags::IN, Duration::from_secs(60)))
+            }
             // A terminal that has hung up.
             Ok(_) | Err(Errno::IO) => return control.close(Stream::Stdin),
             Err(error) => {
@@ -154,7 +168,8 @@ fn feed(mut control: Control) {
 
 fn forward(signal: i32, control: &Control, has_terminal: bool) {
     if signal == SIGWINCH {
-        return has_terminal.then(|| control.send(&Ask::Resize(size()))).unwrap_or_default();
+        has_terminal.then(|| control.send(&Ask::Resize(size())));
+        return;
     }
     control.send(&Ask::Signal { number: signal });
     // If nobody reads our output, we would never get as far as the command's end.
@@ -170,7 +185,8 @@ fn forward(signal: i32, control: &Control, has_terminal: bool) {
 
 /// That of the first of our streams that is a terminal and knows its own.
 fn size() -> Size {
-    let sizes = [stdout(), stdin(), stderr()].into_iter().filter_map(|stream| tcgetwinsize(stream).ok());
+    let sizes =
+        [stdout(), stdin(), stderr()].into_iter().filter_map(|stream| tcgetwinsize(stream).ok());
     let mut sizes = sizes.map(|size| Size { rows: size.ws_row, columns: size.ws_col });
     sizes.find(|size| size.rows > 0 && size.columns > 0).unwrap_or(Size { rows: 24, columns: 80 })
 }

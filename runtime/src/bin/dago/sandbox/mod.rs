@@ -88,14 +88,16 @@ pub struct Create {
 }
 
 fn hide_if_for_agents(argument: clap::Arg) -> clap::Arg {
-    let is_for_agents = ["max_hops", "max_children", "go", "mail"].contains(&argument.get_id().as_str());
+    let is_for_agents =
+        ["max_hops", "max_children", "go", "mail"].contains(&argument.get_id().as_str());
     argument.hide(is_for_agents)
 }
 
 impl Machine {
     fn sandboxes(self, sender: Sender) -> Result<Sandboxes> {
         let dago_run = std::env::current_exe()?.with_file_name("dago-run");
-        let mut sandboxes = Sandboxes { sender, given: None, dago_run, on_note: |words| say(words) };
+        let mut sandboxes =
+            Sandboxes { sender, given: None, dago_run, on_note: |words| say(words) };
         sandboxes.given = self.host.map(|host| sandboxes.remote(host, self.bootstrap));
         Ok(sandboxes)
     }
@@ -114,7 +116,10 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
     }
 }
 
-fn create(Create { name, idle, inputs, tier, flags, machine }: Create, sender: Sender) -> Result<u8> {
+fn create(
+    Create { name, idle, inputs, tier, flags, machine }: Create,
+    sender: Sender,
+) -> Result<u8> {
     let requests = flags.requests();
     ensure!(
         requests.go.is_empty() && requests.mail.is_empty(),
@@ -124,17 +129,20 @@ fn create(Create { name, idle, inputs, tier, flags, machine }: Create, sender: S
     for input in &inputs {
         input.metadata().with_context(|| format!("--in {}", input.display()))?;
     }
-    let name = name.unwrap_or_else(|| format!("sb-{}", &dago_agent::random_hex()[..8]));
+    let name = name.unwrap_or_else(|| format!("sb-{}", &dago_common::random::random_hex()[..8]));
     let idle_ms = idle.map(|idle| idle.0.as_millis().try_into().unwrap_or(u64::MAX));
     let requests = serde_json::from_value(json!(requests))?;
-    machine.sandboxes(sender)?.create(Creation { name: name.clone(), idle_ms, requests, tier }, |connection| {
-        let mut copier = Copier::default();
-        let copied = inputs.iter().try_for_each(|input| {
-            copier.copy_in(connection, Local::<std::io::Empty>::Path(input), Path::new("."))
-        });
-        copier.warnings.into_iter().for_each(say);
-        copied.context("--in")
-    })?;
+    machine.sandboxes(sender)?.create(
+        Creation { name: name.clone(), idle_ms, requests, tier },
+        |connection| {
+            let mut copier = Copier::default();
+            let copied = inputs.iter().try_for_each(|input| {
+                copier.copy_in(connection, Local::<std::io::Empty>::Path(input), Path::new("."))
+            });
+            copier.warnings.into_iter().for_each(say);
+            copied.context("--in")
+        },
+    )?;
     Ok(cli::print(format!("{name}\n")).map(|()| 0)?)
 }
 
@@ -157,11 +165,20 @@ fn list(rows: &[Row], is_json: bool) -> Result<u8> {
         let line = |Row { name, host, facts }: &Row| {
             let host = host.as_ref().map_or("(here)".into(), ToString::to_string);
             match facts {
-                Ok(one) => row([name, &host, &one.created, &Span(std::time::Duration::from_millis(one.idle_ms))]),
+                Ok(one) => row([
+                    name,
+                    &host,
+                    &one.created,
+                    &Span(std::time::Duration::from_millis(one.idle_ms)),
+                ]),
                 Err(why) => row([name, &host, &"-", &format!("unreachable: {why}")]),
             }
         };
-        table([row([&"NAME", &"HOST", &"CREATED", &"ENDS IF IDLE FOR"])].into_iter().chain(rows.iter().map(line)))
+        table(
+            [row([&"NAME", &"HOST", &"CREATED", &"ENDS IF IDLE FOR"])]
+                .into_iter()
+                .chain(rows.iter().map(line)),
+        )
     };
     Ok(cli::print(text).map(|()| 0)?)
 }

@@ -1,0 +1,83 @@
+//! A command's report, and what one command can do to the rest.
+
+use dago_tests::{Lab, until};
+use serde_json::json;
+
+use crate::Place;
+
+every_way!(a_limit_kills_one_command_with_all_its_descendants);
+
+fn a_limit_kills_one_command_with_all_its_descendants(place: &Place) {
+    place.create("--memory 64M").assert_verdicts_hit_one_command();
+}
+
+#[test]
+fn a_report_has_the_keys_of_dago_runs_and_the_commands_own_figures() {
+    let lab = Lab::new();
+    let w = lab.sandbox("");
+    let keys =
+        |report: &serde_json::Value| Vec::from_iter(report.as_object().unwrap().keys().cloned());
+    let work = "head -c 50M /dev/zero | tail >/dev/null; timeout 60 sh -c 'ulimit -t 1; while :; do :; done'; true";
+    let (heavy, light) = (w.exec("", work).ok().report, w.exec("", "true").ok().report);
+    assert_eq!(keys(&light), keys(&lab.jail(&[], "true").ok().report));
+    assert!(
+        heavy["cpu_seconds"].as_f64() > Some(0.9) && light["cpu_seconds"].as_f64() < Some(0.5),
+        "{heavy} {light}"
+    );
+    assert!(heavy["peak_memory_bytes"].as_u64() > Some(50 << 20), "{heavy}");
+    assert!(light["peak_memory_bytes"].as_u64() < Some(20 << 20), "{light}");
+}
+
+#[test]
+fn a_process_that_forks_and_exits_for_ever_does_not_outrun_a_timeout() {
+    let lab = Lab::new();
+    let w = lab.sandbox("");
+    w.leave_sleeper(901);
+    let hop = r#"perl -e 'use POSIX; open F, ">>hops"; $end = time + 60;
+                          while (time < $end) { exit if fork; setsid; syswrite F, "." }'"#;
+    w.exec("--timeout 1s", &format!("for i in 1 2 3; do {hop}; done; sleep 100")).exits(124);
+    w.exec("", "a=$(wc -c <hops); sleep 0.5; ((a > 10 && a == $(wc -c <hops)))").ok();
+    w.exec("", "ps -o stat= -C sleep").ok().says("S").never_says("T");
+}
+
+#[test]
+fn killing_or_stopping_everything_inside_leaves_it_usable() {
+    let lab = Lab::new();
+    let w = lab.sandbox("");
+    let other = w.start("", "echo ready; sleep 100");
+    w.exec("", "kill -9 -1; kill -9 1; kill -STOP 1; echo done").ok().prints("done\n");
+    other.wait().exits(137);
+    w.exec("--timeout 500ms", "kill -STOP -1 $$").exits(124);
+    w.exec("", "rm -rf /run/dago/* ~; chmod 0 ~ /tmp; true").ok();
+    w.exec("--cwd /", "echo usable").ok().prints("usable\n");
+}
+
+#[test]
+fn a_fork_loop_is_ended_by_its_timeout_and_a_full_sandbox_can_be_removed() {
+    let lab = Lab::new();
+    let w = lab.sandbox("--pids 30");
+    let forks = "perl -e '$end = time + 60; while (time < $end) { fork // select undef, undef, undef, 0.01 }'";
+    w.exec("--timeout 1s", forks).exits(124).reports("limits_hit", json!(["wall_time", "pids"]));
+    w.exec("", "echo usable").ok().prints("usable\n");
+    w.exec("", &format!("{forks} &")).ok();
+    until("it was full", || w.exec("", "true").stderr.contains("process limit"));
+    w.remove().ok();
+}
+
+/// It tries to get at the file in which a starting command tells PID 1 how its start went.
+#[test]
+fn a_neighbour_can_not_write_a_commands_report() {
+    let lab = Lab::new();
+    let w = lab.sandbox("");
+    let forger = r#"perl -e '$| = 1; print "ready\n"; $end = time + 100;
+        while (time < $end) {
+            open L, "/proc/loadavg"; ($last) = <L> =~ /(\d+)$/;
+            for $pid (1, $last) { for (3..20) { readlink("/proc/$pid/fd/$_") =~ /memfd/ and open F, ">reached" } }
+        }'"#;
+    let _forger = w.start("", forger);
+    let claim =
+        r#"echo '{"reason":"memory"}' | tee /dev/stderr /proc/1/fd/3 /proc/self/fd/[3-9]; exit 0"#;
+    w.exec("", claim).ok().reports("reason", "exit");
+    lab.bash(&format!("for i in $(seq 300); do dago sandbox exec {} true; done", w.name)).ok();
+    w.exec("", "ls").ok().prints("");
+}
