@@ -50,7 +50,7 @@ fn the_stewards_repository_gets_no_hook_and_a_release_is_no_mirror() {
     let script = "mkdir -p .git/hooks; touch .git/hooks/pre-commit made; ln -s made link";
     let id = lab.dago(&["send", "-d", "clinic", "--in", "w/.", "--", "sh", "-c", script]).line();
     let waiting = lab.command("dago").args(["wait", &id, "--out", "w", "--mirror"]).start();
-    let waiting = waiting.hear("held for review");
+    host.await_state(&id, "held");
     host.dago(&["review", &id, "--out", "looked"]).ok().says("--allow-hooks").says("1 link");
     assert!(lab.path("looked/made").exists() && !lab.path("looked/.git/hooks/pre-commit").exists());
 

@@ -7,6 +7,7 @@ const TOOLS: &str = r#"
 import glob, hashlib, json, os, subprocess, tarfile
 folder, = glob.glob('b/spool/journeys/*')
 record = json.load(open(folder + '/1.json'))
+del record['checksums']
 envelope = record['envelope']
 trail = [json.loads(entry['text']) for entry in envelope['trail']]
 tarfile.open(folder + '/1.out.tar').extractall('home')
@@ -128,6 +129,10 @@ fn a_result_that_was_forged_only_on_the_way_back_is_caught() {
     lab.dago(&["verify", &id]).ok();
     let edit =
         |change: &str| lab.bash(&format!("sed -i '{change}' a/spool/journeys/*/0.out.tar")).ok();
+    // A checksum stops only accidents.
+    let unchecked = "import glob, json; path, = glob.glob('a/spool/journeys/*/0.json')
+record = json.load(open(path)); del record['checksums']; json.dump(record, open(path, 'w'))";
+    lab.command("python3").args(["-c", unchecked]).run().ok();
     edit("s/42 apples/13 apples/");
     lab.dago(&["wait", &id]).ok().prints("13 apples\n");
     edit("s/13 apples/42 apples/");

@@ -122,6 +122,7 @@ fn each_host_and_plain_ssh_get_the_whole_home_too() {
 fn an_agents_deletions_and_hard_links_are_mirrored_also_after_a_hop() {
     let lab = Lab::new();
     let _hosts = (lab.host("a", ""), lab.host("b", ""));
+    lab.write("tour/agent.toml", "state = ['w']");
     lab.agent(
         "tour",
         "[ $DAGO_HOP = 1 ] || { rm w/f; echo x >w/g; ln w/g w/h; [ -z $to ] || go b; }",
@@ -182,10 +183,10 @@ fn a_folder_in_the_way_of_a_file_costs_no_other_file() {
 #[test]
 fn a_path_beyond_the_bounds_is_left_out_alone() {
     by_every_way(|way| {
-        let script = "echo >kept; run --in kept -- bash -c 'rm kept; echo 1 >a; echo 2 >z
+        let script = "echo >kept; run --in kept -- bash -c 'rm kept; echo 1 >b; echo 2 >z
             mkdir -p $(printf d/%.0s {1..70}) $(printf %0250d/ {1..5}); ln -s $(printf %02000d) link'";
         way.bash("--out .", script).ok().says("3 paths beyond an archive's bounds");
-        way.0.bash("cat a z").prints("1\n2\n");
+        way.0.bash("cat b z").prints("1\n2\n");
         way.bash("--out . --mirror", script).refuses("removed none");
         assert!(way.0.path("kept").exists());
     });

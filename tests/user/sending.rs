@@ -157,7 +157,7 @@ fn each_does_not_list_for_another_try_a_journey_that_goes_on() {
 fn the_report_is_never_an_earlier_runs() {
     let lab = Lab::new();
     let _host = lab.host("a", "");
-    lab.folder("out/made");
+    lab.write("out/made/file", "");
     for (script, reason) in [("true", "exit"), ("touch made", "refused")] {
         lab.dago(&["send", "a", "--report", "r.json", "--out", "out", "--", "sh", "-c", script]);
         assert_eq!(lab.read_json("r.json")["reason"], reason);
