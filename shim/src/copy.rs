@@ -45,7 +45,17 @@ fn receive(destination: &Path, name: Option<OsString>) -> Result<()> {
     let mut tell = |problem| Record::Problem(problem).write(&mut output);
     if let Some(top) = next_entry(&mut input)? {
         match Place::of(destination, name.as_deref(), top.kind == Kind::Folder) {
-            Ok(place) => write_all(top, place, &mut input, &mut tell)?,
+            Ok(place) => {
+                // The client knows only the destination.
+                let name = place.name.clone().filter(|_| place.folder == destination);
+                let mut tell = |Problem { path, error }| {
+                    tell(Problem {
+                        path: name.as_deref().into_iter().chain(&path).collect(),
+                        error,
+                    })
+                };
+                write_all(top, place, &mut input, &mut tell)?;
+            }
             Err(error) => tell(Problem::new(Path::new(""), error))?,
         }
     }
@@ -73,7 +83,7 @@ fn write_all(
     if !top.path.as_os_str().is_empty() {
         bail!("the copy does not start with its top");
     }
-    let copy = place.folder.join(place.name.as_deref().unwrap_or_default());
+    let copy = place.path();
     let mut extractor = match Extractor::new(place) {
         Ok(extractor) => extractor,
         Err(error) => return Ok(tell(Problem::new(Path::new(""), error))?),

@@ -90,3 +90,11 @@ fn a_unit_that_starts_another_home_is_pointed_out() {
     init("first").never_says("another host's");
     init("second").says("dago.service may be another host's");
 }
+
+#[test]
+fn a_host_is_named_after_its_machine_unless_it_is_told_otherwise() {
+    let lab = Lab::new();
+    lab.dago(&["host", "init"]);
+    let name = format!("name = \"{}\"", lab.bash("uname -n").line());
+    assert!(lab.read("sender/host.toml").contains(&name), "{}", lab.read("sender/host.toml"));
+}

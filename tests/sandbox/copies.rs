@@ -32,8 +32,8 @@ fn each_error_names_its_cause(place: &Place) {
         ("absent :x", "absent is not there"),
         (":file absent/x", "absent/x is not there"),
         ("file :absent/x", "w:absent/x is not there"),
-        (":file folder", "folder is a folder"),
-        ("file :folder", "w:folder is a folder"),
+        (":file folder", "folder/file is a folder"),
+        ("file :folder", "w:folder/file is a folder"),
         (":folder file", "file is not a folder"),
         ("folder :file", "w:file is not a folder"),
         (":secret x", "w:secret is out of reach: no permission"),
@@ -118,6 +118,7 @@ fn a_repositorys_hooks_are_treated_as_by_out() {
     )
     .ok();
     let w = lab.sandbox("--in project");
+    w.cp(":project .").ok().never_says("--allow-hooks");
     let change = "echo 2 >file; git add file; git config core.fsmonitor evil
                   mkdir -p tools/hooks; echo evil | tee {.git,tools}/hooks/pre-commit";
     w.exec("--cwd project", change).ok();
@@ -153,7 +154,7 @@ fn progress_shows_on_a_terminal_only() {
     lab.write("large", vec![1; 40 << 20]);
     for words in ["large w:", "w:large back"] {
         let in_terminal = format!("import pty; pty.spawn('dago sandbox cp {words}'.split())");
-        lab.command("/usr/bin/python3").args(["-c", &in_terminal]).run().ok().says("of 40MiB (");
+        lab.command("/usr/bin/python3").args(["-c", &in_terminal]).run().ok().says("of 40.0MiB (");
     }
     assert_eq!(w.cp("large :").ok().stderr, "");
 }

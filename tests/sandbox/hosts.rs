@@ -134,15 +134,11 @@ fn it_survives_a_dropped_connection_and_its_command_does_not() {
 fn granted_commands_attach_mechanisms_and_the_audit_log_apply() {
     let lab = Lab::new();
     lab.write("records/all", "secret");
-    let after_attach = |name: &str, on: &str| {
-        format!("[[mechanism]]\nname = '{name}'\non = {on}\nif = 'seen'\ndo = 'deny'\n")
-    };
     let tier = format!(
-        "sandboxes = 1\nservices = ['greet']\nattach.records = '{}:/records'\nmechanisms = ['watch', 'shut']\n\
+        "sandboxes = 1\nservices = ['greet']\nattach.records = '{}:/records'\nmechanisms = ['shut']\n\
          [service.greet]\ncommand = ['/bin/echo', 'hello']\n\
-         [[mechanism]]\nname = 'watch'\non = 'attach'\nset = 'seen'\n{}",
+         [[mechanism]]\nname = 'shut'\non = 'out'\nafter = 'attach:records'\ndo = 'return'",
         lab.at("records"),
-        after_attach("shut", "['output', 'files', 'exit']"),
     );
     let host = lab.host("a", &tier);
     let w = lab.sandbox("--host a --name w");

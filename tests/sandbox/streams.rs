@@ -44,7 +44,7 @@ fn bytes_pass_unchanged_and_apart(place: &Place) {
 
 fn a_reader_that_waits_holds_back_its_command_and_no_other(place: &Place) {
     let w = place.create("");
-    let count = "for i in $(seq 200); do head -c 1M /dev/zero; echo $i >count.new; mv count.new count; done";
+    let count = "echo 0 >count; for i in $(seq 200); do head -c 1M /dev/zero; echo $i >count.new; mv count.new count; done";
     let mut writer =
         w.command("").args(["bash", "-c", count]).stdout(Stdio::piped()).spawn().unwrap();
     let written = || w.exec("", "cat count; sleep 0.5").stdout.trim().parse::<u32>().ok();

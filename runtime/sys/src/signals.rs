@@ -35,7 +35,7 @@ pub fn arrivals() -> io::Result<&'static OwnedFd> {
 
 /// Returns the disposition that `signal` had.
 fn set(signal: c_int, disposition: libc::sighandler_t) -> libc::sighandler_t {
-    // SAFETY: sigaction is plain data, and our one handler only uses atomics and `write`.
+    // SAFETY: sigaction is plain data, and our handlers only use atomics and `write`.
     unsafe {
         let (mut new, mut old): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
         new.sa_sigaction = disposition;
@@ -46,8 +46,12 @@ fn set(signal: c_int, disposition: libc::sighandler_t) -> libc::sighandler_t {
 }
 
 fn catch(signal: c_int) {
+    catch_with(signal, note);
+}
+
+fn catch_with(signal: c_int, handler: extern "C" fn(c_int)) {
     // What nohup or a shell told us to ignore stays ignored.
-    if set(signal, note as extern "C" fn(c_int) as libc::sighandler_t) == libc::SIG_IGN {
+    if set(signal, handler as libc::sighandler_t) == libc::SIG_IGN {
         set(signal, libc::SIG_IGN);
     }
 }
@@ -137,22 +141,16 @@ pub fn send(target: i32, signal: i32) {
     unsafe { libc::kill(target, signal) };
 }
 
-/// Blocks those of `signals` that are not ignored, here and in threads that start later. The
-/// iterator waits for each that comes.
-pub fn take(signals: &[c_int]) -> impl Iterator<Item = c_int> + Send + use<> {
-    let is_ignored = |signal: c_int| {
-        // SAFETY: sigaction is plain data, and with no new action the call only fills it in.
-        unsafe {
-            let mut now: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut now);
-            now.sa_sigaction == libc::SIG_IGN
-        }
-    };
-    let set = set_of(&Vec::from_iter(signals.iter().copied().filter(|&one| !is_ignored(one))));
-    block_only(&set);
-    std::iter::from_fn(move || {
-        let mut signal = 0;
-        // SAFETY: the set is initialised, and the call writes only to `signal`.
-        (unsafe { libc::sigwait(&set, &mut signal) } == 0).then_some(signal)
-    })
+/// From now on `signals` don't end the process, unless they are ignored. Each that comes can be read
+/// from the pipe, as one byte. Call it once.
+pub fn queue(signals: &[c_int]) -> io::Result<io::PipeReader> {
+    static QUEUE: OnceLock<io::PipeWriter> = OnceLock::new();
+    extern "C" fn enqueue(signal: c_int) {
+        QUEUE.get().map(|queue| rustix::io::write(queue, &[signal as u8]));
+    }
+    let (reader, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&writer, true)?;
+    QUEUE.get_or_init(|| writer);
+    signals.iter().for_each(|&signal| catch_with(signal, enqueue));
+    Ok(reader)
 }

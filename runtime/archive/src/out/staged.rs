@@ -77,12 +77,18 @@ impl Staged {
     /// `warnings` gets a line for each kind of thing that is left out.
     pub fn move_in(self, options: Options, warnings: &mut Vec<String>) -> Result<Vec<Problem>> {
         let from = self.folder.path().join(COPY);
-        let to =
-            below(&self.place.folder, Path::new(self.place.name.as_deref().unwrap_or_default()));
+        let to = self.place.path();
         // What is on disk counts, since a stream may name a path twice.
         let items = list(&from).with_context(|| format!("can't read {}", from.display()))?;
         let [held, live, outward] = judge(&items, &to, options);
+        // Such as `.git`: what it holds is judged by itself.
+        let is_folder = |top: &Path, path: &Path| {
+            below(top, path).symlink_metadata().is_ok_and(|one| one.is_dir())
+        };
+        let (untouched, mut held): (Vec<_>, Vec<_>) =
+            held.into_iter().partition(|path| is_folder(&from, path) && is_folder(&to, path));
         let left_out: HashSet<&Path> = held.iter().chain(&outward).copied().collect();
+        held.retain(|path| !is_same(&below(&from, path), &below(&to, path)));
         let is_kept = |path: &Path| {
             left_out.is_empty() || !path.ancestors().any(|one| left_out.contains(one))
         };
@@ -115,6 +121,7 @@ impl Staged {
         let folders =
             items.iter().filter(|item| item.change == Change::Folder).map(|item| &*item.path);
         let folders: HashSet<&Path> = folders.filter(|path| is_kept(path)).collect();
+        let folders = &folders - &HashSet::from_iter(untouched);
         // Removing it changes the time of the folder that it lies in.
         drop(self.folder);
         let extractor = self.extractor.moved(self.place, |path| folders.contains(path))?;
@@ -179,6 +186,16 @@ fn judge<'a>(items: &'a [Item], to: &Path, options: Options) -> [Vec<&'a Path>; 
         outward.extend((!is_safe).then_some(path));
     }
     [held, live, outward]
+}
+
+/// Whether a small file or a link has come back as it is here, so that leaving it out is no news.
+fn is_same(new: &Path, old: &Path) -> bool {
+    let content = |path: &Path| match path.symlink_metadata().ok()? {
+        found if found.is_symlink() => Some(Err(path.read_link().ok()?)),
+        found if found.is_file() && found.len() < 1 << 20 => Some(Ok(fs::read(path).ok()?)),
+        _ => None,
+    };
+    content(new).is_some_and(|new| Some(new) == content(old))
 }
 
 /// Moves one thing into place. If both are folders, it returns the names that have yet to be moved.

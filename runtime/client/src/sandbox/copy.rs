@@ -99,11 +99,9 @@ impl Copier<'_> {
             progress: self.progress.take(),
         };
         let name = tree::name_of(from);
-        let (written, shown) = match to {
-            Local::Tar(output) => {
-                (tar::from_records(&mut records, name, output).map(|()| None), Path::new("-"))
-            }
-            Local::Path(path) => (stage(&mut records, path, name), path),
+        let written = match to {
+            Local::Tar(output) => tar::from_records(&mut records, name, output).map(|()| None),
+            Local::Path(path) => stage(&mut records, path, name),
         };
         let Records { mut output, unread, .. } = records;
         // If the stream has ended early, its end tells why.
@@ -112,9 +110,11 @@ impl Copier<'_> {
             self.warnings.append(&mut output.notes);
             ending?;
         }
-        let unwritten = written?.map(|staged| staged.move_in(self.options, &mut self.warnings));
-        self.settle(&from_shown, unread)?;
-        self.settle(shown, unwritten.transpose()?.unwrap_or_default())
+        if let Some((staged, shown)) = written? {
+            let unwritten = staged.move_in(self.options, &mut self.warnings)?;
+            self.settle(&shown, unwritten)?;
+        }
+        self.settle(&from_shown, unread)
     }
 
     /// Warns of what was left out by design, and fails for the rest.
@@ -147,24 +147,25 @@ fn or_home(path: &Path) -> &Path {
     if path.as_os_str().is_empty() { Path::new(".") } else { path }
 }
 
-/// `None` if there was nothing to copy.
+/// Returns the path that the copy is to have too. `None` if there was nothing to copy.
 fn stage(
     records: &mut Records,
     to: &Path,
     name: Option<&std::ffi::OsStr>,
-) -> Result<Option<Staged>> {
+) -> Result<Option<(Staged, PathBuf)>> {
     let Some(top) = records.entry()? else { return Ok(None) };
     let at_top = |error| failure(to, &Problem::new(Path::new(""), error), 0);
     let place = Place::of(to, name, top.kind == Kind::Folder).map_err(at_top)?;
+    let path = place.path();
     let mut staged = Staged::new(place).map_err(at_top)?;
     let mut next = Some(top);
     while let Some(entry) = next {
         if let Some(problem) = staged.add(&entry, records)? {
-            return Err(failure(to, &problem, 0));
+            return Err(failure(&path, &problem, 0));
         }
         next = records.entry()?;
     }
-    Ok(Some(staged))
+    Ok(Some((staged, path)))
 }
 
 /// What a copy into a sandbox answers: the problems, how it ended, and DAGO's notes.

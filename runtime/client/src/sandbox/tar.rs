@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -52,7 +53,9 @@ pub(super) fn from_records(
     name: Option<&OsStr>,
     output: impl Write,
 ) -> Result<()> {
-    let mut writer = Writer::to_stream(BufWriter::with_capacity(MAX_DATA, output), MAX_ARCHIVE);
+    // Dropping it would end the tar properly, and half a copy would pass for a whole one.
+    let output = BufWriter::with_capacity(MAX_DATA, output);
+    let mut writer = ManuallyDrop::new(Writer::to_stream(output, MAX_ARCHIVE));
     let named = |path: &Path| PathBuf::from_iter(name.into_iter().chain(path));
     let mut is_empty = true;
     while let Some(tree::Entry { path, kind, mode, time }) = records.entry()? {
@@ -67,5 +70,5 @@ pub(super) fn from_records(
         writer.add(&entry, records.by_ref().take(size))?;
         is_empty = false;
     }
-    if is_empty { Ok(()) } else { writer.finish().map(drop) }
+    if is_empty { Ok(()) } else { ManuallyDrop::into_inner(writer).finish().map(drop) }
 }

@@ -99,7 +99,7 @@ fn fill(template: &str, values: &[(&str, &str)]) -> String {
 }
 
 fn host_toml(setup: &Setup) -> String {
-    let name = setup.name.map_or_else(|| Config::default().name, str::to_owned);
+    let name = setup.name.map_or_else(crate::machine_name, str::to_owned);
     let waive: Vec<String> = setup.waive.iter().map(|one| format!("\"{one}\"")).collect();
     fill(include_str!("templates/host.toml"), &[("name", &name), ("waive", &waive.join(", "))])
 }

@@ -175,10 +175,10 @@ impl Command {
     /// The first cause stands.
     pub fn end(&mut self, ending: Ending) {
         if self.outcome.ending.is_none() {
-            self.outcome.limits_hit.extend(if let Ending::Limit(limit) = ending {
-                Some(limit)
-            } else {
-                None
+            self.outcome.limits_hit.extend(match ending {
+                Ending::Limit(limit) => Some(limit),
+                Ending::Timeout(_) => Some(Limit::WallTime),
+                _ => None,
             });
             (self.outcome.ending, self.outcome.wall_time) = (Some(ending), self.started.elapsed());
         }

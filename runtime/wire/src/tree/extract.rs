@@ -46,6 +46,11 @@ impl Place {
         let folder = destination.parent().filter(|parent| !parent.as_os_str().is_empty());
         Ok(Self { folder: folder.unwrap_or(Path::new(".")).into(), name: Some(name.into()) })
     }
+
+    /// The copy's own path.
+    pub fn path(&self) -> PathBuf {
+        self.folder.iter().chain(self.name.as_deref()).collect()
+    }
 }
 
 pub struct Extractor {

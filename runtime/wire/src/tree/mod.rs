@@ -76,7 +76,9 @@ pub fn cause(error: Errno) -> String {
         Errno::NOTDIR => "is not a folder, or lies below a file".into(),
         Errno::ACCESS | Errno::PERM => "is out of reach: no permission".into(),
         Errno::ROFS => "is out of reach: no permission to write on a read-only file system".into(),
-        Errno::NOSPC | Errno::DQUOT => "does not fit: the storage is full".into(),
+        Errno::NOSPC | Errno::DQUOT => {
+            "does not fit: the disk, or the sandbox's --storage, is full".into()
+        }
         Errno::NODATA => "got shorter while it was read".into(),
         other => format!("has a problem: {}", io::Error::from(other)),
     }

@@ -1,6 +1,6 @@
 //! `dago sandbox exec`: joins our streams, signals and terminal to a command's.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -98,13 +98,16 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
 
 fn run(connection: &mut Connection, start: Start, quiet: bool) -> Result<Report> {
     let (has_input, has_terminal) = (start.input, start.terminal.is_some());
-    let signals = signals::take(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH]);
+    let signals = signals::queue(&[SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH])?;
     let _raw =
         (has_input && has_terminal && io::stdin().is_terminal()).then(Raw::enter).transpose()?;
     let mut running = connection.start(start)?;
     let (control, for_signals) = (running.control(), running.control());
     std::thread::spawn(move || {
-        signals.for_each(|signal| forward(signal, &for_signals, has_terminal))
+        io::BufReader::new(signals)
+            .bytes()
+            .map_while(Result::ok)
+            .for_each(|signal| forward(signal.into(), &for_signals, has_terminal))
     });
     if has_input {
         let control = running.control();
