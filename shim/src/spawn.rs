@@ -9,11 +9,11 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
 use dago_sys::{Reaped, signals};
-use dago_wire::control::{Agent, Exec, Exit, StartFailure};
+use dago_wire::control::{Agent, Exec, Exit, SPARE_PROCESSES, StartFailure};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, Resource, Rlimit, getpgid, ioctl_tiocsctty, setpgid, setrlimit, setsid,
+    Pid, Resource, Rlimit, getpgid, getrlimit, ioctl_tiocsctty, setpgid, setrlimit, setsid,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -86,7 +86,12 @@ impl Program {
             let _ = write(&file, &Start { failure: Some(failure), ..start });
             status
         };
-        let pid = score.fork(&exec.environment, child).context("can't start the program")?;
+        let pid = score.fork(&exec.environment, child).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => {
+                anyhow::anyhow!("can't start the program: the process limit (--pids) is met")
+            }
+            _ => anyhow::Error::from(error).context("can't start the program"),
+        })?;
         if !exec.has_terminal {
             // Here too, so that no signal for the group comes before there is one.
             let _ = setpgid(Some(pid), Some(pid));
@@ -173,6 +178,11 @@ fn leave_init(exec: &Exec, stderr: &OwnedFd, cgroup: Option<&File>, kept: &File)
     {
         setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
             .context("a sandbox must be made where `ulimit -Hm` and `ulimit -Hx` are unlimited")?;
+    }
+    if exec.mark.is_some() {
+        let most =
+            getrlimit(Resource::Nproc).maximum.map(|most| most.saturating_sub(SPARE_PROCESSES));
+        setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
     }
     dago_sys::close_all_but(kept);
     signals::unblock_all();

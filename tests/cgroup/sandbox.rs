@@ -15,6 +15,7 @@ fn a_limit_kills_one_command_of_a_sandbox_on_a_host() {
     w.exec("", own).ok().prints("67108864\n90000 100000\n").reports("missing", json!([]));
     let forks = "exec sh -c 'for i in $(seq 40); do sleep 60 & done'";
     w.exec("", forks).fails().reports("limits_hit", json!(["pids"]));
+    w.exec("", "echo a command still starts").ok();
     assert!(host.dago(&["ps", "--json"]).json()[0]["pids"].as_u64() > Some(20));
     w.remove().ok();
     assert_eq!(jails(), [""; 0]);

@@ -38,7 +38,7 @@ fn each_error_names_its_cause(place: &Place) {
         ("folder :file", "w:file is not a folder"),
         (":secret x", "w:secret is out of reach: no permission"),
         ("secret :x", "secret is out of reach: no permission"),
-        ("file :/usr", "w:/usr is out of reach: no permission"),
+        ("file :/usr", "w:/usr/file is out of reach: no permission"),
         (":file /usr", "/usr is out of reach: no permission"),
         (":part x", "w:part/shut is out of reach"),
         (":fifo y", "w:fifo is a FIFO"),

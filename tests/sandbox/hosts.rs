@@ -135,14 +135,14 @@ fn granted_commands_attach_mechanisms_and_the_audit_log_apply() {
     let lab = Lab::new();
     lab.write("records/all", "secret");
     let tier = format!(
-        "sandboxes = 1\nservices = ['greet']\nattach.records = '{}:/records'\nmechanisms = ['shut']\n\
-         [service.greet]\ncommand = ['/bin/echo', 'hello']\n\
+        "sandboxes = 1\nservices = ['welcome']\nattach.records = '{}:/records'\nmechanisms = ['shut']\n\
+         [service.welcome]\ncommand = ['/bin/echo', 'hello']\n\
          [[mechanism]]\nname = 'shut'\non = 'out'\nafter = 'attach:records'\ndo = 'return'",
         lab.at("records"),
     );
     let host = lab.host("a", &tier);
     let w = lab.sandbox("--host a --name w");
-    w.exec("", "greet you; ls /records").prints("hello you\n");
+    w.exec("", "welcome you; ls /records").prints("hello you\n");
     w.exec("", "/dago/bin/go a").fails().says("this is a sandbox");
     w.exec("", "echo >/dev/tcp/127.0.0.1/9").fails().says("127.0.0.1").says("that takes");
     w.exec("", "attach records; cp /records/all copy").never_says("secret");
@@ -159,10 +159,10 @@ fn granted_commands_attach_mechanisms_and_the_audit_log_apply() {
     };
     assert!(["arrival", "start", "end"].iter().all(|event| has("event", event)), "{log}");
     assert!(
-        ["exec", "greet", "attach", "copy_out"].iter().all(|request| has("request", request)),
+        ["exec", "welcome", "attach", "copy_out"].iter().all(|request| has("request", request)),
         "{log}"
     );
-    assert!(log.contains("greet you; ls /records"), "{log}");
+    assert!(log.contains("welcome you; ls /records"), "{log}");
 }
 
 #[test]

@@ -53,14 +53,17 @@ fn killing_or_stopping_everything_inside_leaves_it_usable() {
 }
 
 #[test]
-fn a_fork_loop_is_ended_by_its_timeout_and_a_full_sandbox_can_be_removed() {
+fn a_fork_loop_is_ended_by_its_timeout_or_by_another_command() {
     let lab = Lab::new();
     let w = lab.sandbox("--pids 30");
     let forks = "perl -e '$end = time + 60; while (time < $end) { fork // select undef, undef, undef, 0.01 }'";
     w.exec("--timeout 1s", forks).exits(124).reports("limits_hit", json!(["wall_time", "pids"]));
     w.exec("", "echo usable").ok().prints("usable\n");
     w.exec("", &format!("{forks} &")).ok();
-    until("it was full", || w.exec("", "true").stderr.contains("process limit"));
+    until("it was full", || w.count("perl .*") == 30);
+    w.command("").args(["perl", "-e", "exit defined fork"]).run().ok();
+    w.exec("", "kill -9 -1").ok();
+    until("they went", || w.count("perl .*") == 0);
     w.remove().ok();
 }
 

@@ -65,7 +65,7 @@ impl Cgroup {
         cpu.set_shares(CPU_WEIGHT)?;
         self.confirm("cpu.weight", CPU_WEIGHT)?;
 
-        let with_init = i64::from(spec.pids) + 1;
+        let with_init = i64::from(spec.pids) + 1 + spec.spare_processes() as i64;
         PidController::new(path(), root(), true).set_pid_max(MaxValue::Value(with_init))?;
         self.confirm("pids.max", with_init)
     }
@@ -94,13 +94,14 @@ impl Cgroup {
 
     /// Lets the children of `agent` count memory and CPU time, which no cgroup with a process of its
     /// own can allow.
-    pub fn divide(&self, init: Pid) -> Result<()> {
+    pub fn divide(&self, init: Pid, spec: &Spec) -> Result<()> {
         fs::create_dir(self.path.join(INIT))?;
         fs::write(self.path.join(INIT).join("cgroup.procs"), init.as_raw_pid().to_string())?;
-        let enable = |file| fs::write(self.path.join(file), "+memory +cpu");
-        Ok(["cgroup.subtree_control", "agent/cgroup.subtree_control"]
-            .into_iter()
-            .try_for_each(enable)?)
+        fs::write(self.path.join("cgroup.subtree_control"), "+memory +cpu +pids")?;
+        fs::write(self.path.join("agent/cgroup.subtree_control"), "+memory +cpu")?;
+        // It stops forks, and not a command that joins.
+        fs::write(self.path.join("agent/pids.max"), spec.pids.to_string())?;
+        self.confirm("agent/pids.max", spec.pids)
     }
 
     /// Makes a child of `agent`, all of whose processes die when memory runs out for one. Returns its

@@ -114,6 +114,10 @@ pub struct Spec {
 }
 
 impl Spec {
+    fn spare_processes(&self) -> u64 {
+        if self.is_sandbox { dago_wire::control::SPARE_PROCESSES } else { 0 }
+    }
+
     /// The number of CPUs that programs should size themselves for.
     pub fn cpu_count(&self) -> u32 {
         let usable = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
@@ -210,7 +214,7 @@ impl Jail {
         let (processes, meter) = (Processes::new(next()?), Meter::new(spec, clock, next()?));
         let terminals = next()?;
         if let Some(cgroup) = cgroup.as_ref().filter(|_| spec.is_sandbox) {
-            cgroup.divide(init.pid()).context("can't give each command a cgroup")?;
+            cgroup.divide(init.pid(), spec).context("can't give each command a cgroup")?;
         }
         let attachments = Attachments::new(spec.attachable.len(), &mut next)?;
         let relay = Relay::new(&spec.ports, &mut files)?;

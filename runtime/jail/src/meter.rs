@@ -104,9 +104,12 @@ impl Meter {
     fn read_cgroup(&mut self, cgroup: &Cgroup) -> Result<()> {
         self.usage.cpu = self.clock;
         // The kernel has killed the one command of a sandbox that was at fault, unless it was PID 1.
-        let events = if self.is_sandbox { "init/memory.events" } else { "memory.events" };
-        self.usage.out_of_memory |= cgroup.number(events, "oom_kill")? > 0;
-        self.refused_forks.0 = cgroup.number("pids.events", "max")?;
+        let (memory, pids) = match self.is_sandbox {
+            true => ("init/memory.events", "agent/pids.events"),
+            false => ("memory.events", "pids.events"),
+        };
+        self.usage.out_of_memory |= cgroup.number(memory, "oom_kill")? > 0;
+        self.refused_forks.0 = cgroup.number(pids, "max")?;
         self.usage.out_of_pids |= self.refused_forks.0 > self.refused_forks.1;
         // Linux before 5.19 keeps no peak.
         let peak = cgroup.number("memory.peak", "");

@@ -81,7 +81,7 @@ pub(super) fn apply(spec: &Spec, has_cgroup: bool) -> Result<()> {
         setrlimit(resource, soft.min(hard), hard).with_context(|| format!("can't set {resource:?}"))
     };
     // One for PID 1. With a cgroup, one more, so that the cgroup is what refuses, and counts it.
-    let processes = u64::from(spec.pids) + 1 + u64::from(has_cgroup);
+    let processes = u64::from(spec.pids) + 1 + u64::from(has_cgroup) + spec.spare_processes();
     // A limit of 0 doesn't stop the kernel from piping a core to the host's handler; 1 does.
     let piped = fs::read("/proc/sys/kernel/core_pattern").is_ok_and(|to| to.starts_with(b"|"));
     for (resource, most) in [

@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The descriptor on which the shim finds its end.
 pub const DESCRIPTOR: RawFd = 3;
+/// How many commands can start in a sandbox that is at its process limit, such as one that ends the
+/// others. They can't fork.
+pub const SPARE_PROCESSES: u64 = 8;
 const MAX_MESSAGE: usize = 16 << 10;
 const MAX_DESCRIPTORS: usize = 250;
 

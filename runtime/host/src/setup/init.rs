@@ -7,7 +7,6 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use dago_common::disk;
 use dago_common::grants::Protection;
-use dago_rules::Config;
 use nix::unistd::geteuid;
 use ssh_key::PrivateKey;
 
