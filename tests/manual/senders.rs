@@ -39,6 +39,9 @@ fn readme() {
     assert_eq!(lab.read("results/sum"), "3");
     page.step().ok().says("web2 | 1\n");
     page.step().ok().says("penne: 3 failed requests");
+    configure(&lab, "");
+    page.finish();
+    assert_eq!(lab.read("sorted.csv"), "1,2\n");
 }
 
 #[test]
@@ -94,6 +97,8 @@ fn library() {
     let folder = dependency.split("../dago/").nth(1).unwrap().split('"').next().unwrap();
     assert!(read(&format!("{folder}/Cargo.toml")).contains("name = \"dago\""));
     assert_eq!(page.block("rust"), read("runtime/examples/jail.rs"));
+    assert_eq!(page.block("rust"), read("runtime/examples/sandbox.rs"));
+    page.stand_in("cargo run --quiet --example sandbox", project("sandbox").to_str().unwrap());
     let example = project("jail");
     page.stand_in("cargo run --quiet --example jail", example.to_str().unwrap()).finish();
 }
@@ -145,4 +150,16 @@ fn files() {
     let lab = Lab::new();
     configure(&lab, "");
     Page::open(&lab, "docs/files.md").finish();
+}
+
+#[test]
+fn sandboxes() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/sandboxes.md");
+    configure(&lab, "");
+    let _host = lab.host("penne", page.block("toml").trim_start_matches("[tier.default]"));
+    lab.write("project/Makefile", "test:\n\tsh test.sh\n");
+    lab.write("project/test.sh", "mkdir out; echo passed >out/log");
+    page.finish();
+    assert_eq!(lab.read("out/log"), "passed\n");
 }

@@ -1,6 +1,6 @@
 //! A command's report, and what one command can do to the rest.
 
-use dago_tests::{Lab, until};
+use dago_tests::{Lab, Run, until};
 use serde_json::json;
 
 use crate::Place;
