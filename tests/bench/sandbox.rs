@@ -19,6 +19,7 @@ fn commands(lab: &Lab) {
     let mut bubblewrap = line(lab, &BUBBLEWRAP.replace("sh -c :", "true"));
     let mut life = ["create --name x", "exec x -- true", "rm x"]
         .map(|words| line(lab, &format!("dago sandbox {words}")));
+    life[0].stderr(std::process::Stdio::null());
     let [once, whole, peer] = in_turns((20, 500), |turn| match turn {
         0 => time(&mut exec),
         1 => life.iter_mut().map(time).sum(),

@@ -19,6 +19,7 @@ use dago_transport::Destination;
 use dago_wire::sandbox::Creation;
 use serde_json::json;
 
+/// Make a jail that lasts, here or on a host, and run commands in it
 #[derive(clap::Subcommand)]
 #[command(after_help = "\
 Example:
