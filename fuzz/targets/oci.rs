@@ -38,7 +38,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     }
 
     let (store, limits) = (
-        Store(scratch.path().join("store"), Box::new(|_| Ok(()))),
+        Store::new(scratch.path().join("store"), Box::new(|_| Ok(()))),
         Limits { max_size: Size(1 << 20), max_entries: 50 },
     );
     let mut draft = store.draft(&"image".parse().unwrap(), limits).unwrap();

@@ -14,13 +14,13 @@ use rustix::io::Errno;
 
 use crate::venv;
 
-/// Returns the exit status, which is 0 if the whole stream was read or written.
-pub fn run(copy: Copy) -> u8 {
+/// Returns the exit status, which is 0 if the whole stream was read, or all of it written.
+pub fn run(copy: Copy, max_holes: u64) -> u8 {
     let done = match copy {
         Copy::In { path, name } => {
             receive(Path::new(&OsString::from(path)), name.map(OsString::from))
         }
-        Copy::Out { path, total } => send(Path::new(&OsString::from(path)), total),
+        Copy::Out { path, total } => send(Path::new(&OsString::from(path)), total, max_holes),
     };
     done.map_or_else(|error| writeln!(io::stderr(), "{error:#}").map_or(1, |()| 1), |()| 0)
 }
@@ -30,19 +30,23 @@ fn unbuffered(stream: impl AsFd) -> io::Result<File> {
     Ok(stream.as_fd().try_clone_to_owned()?.into())
 }
 
-fn send(source: &Path, with_total: bool) -> Result<()> {
+fn send(source: &Path, with_total: bool, max_holes: u64) -> Result<()> {
     let mut output = BufWriter::with_capacity(MAX_DATA / 2, unbuffered(io::stdout())?);
     if with_total {
-        Record::Total(tree::total(source)).write(&mut output)?;
+        Record::Total(tree::total(source, &|_, _| false)).write(&mut output)?;
     }
-    tree::send(source, &mut output, |_| {})?;
+    tree::send(source, (max_holes, &|_, _| false), &mut output, |_| {})?;
     Ok(output.flush()?)
 }
 
 fn receive(destination: &Path, name: Option<OsString>) -> Result<()> {
     let mut input = BufReader::with_capacity(MAX_DATA, unbuffered(io::stdin())?);
     let mut output = BufWriter::new(unbuffered(io::stdout())?);
-    let mut tell = |problem| Record::Problem(problem).write(&mut output);
+    let mut has_failed = false;
+    let mut tell = |problem| {
+        has_failed = true;
+        Record::Problem(problem).write(&mut output)
+    };
     if let Some(top) = next_entry(&mut input)? {
         match Place::of(destination, name.as_deref(), top.kind == Kind::Folder) {
             Ok(place) => {
@@ -59,7 +63,9 @@ fn receive(destination: &Path, name: Option<OsString>) -> Result<()> {
             Err(error) => tell(Problem::new(Path::new(""), error))?,
         }
     }
-    Ok(output.flush()?)
+    output.flush()?;
+    // A mechanism may withhold the problems.
+    if has_failed { bail!("not all could be written") } else { Ok(()) }
 }
 
 /// The sender knows of its own problems.

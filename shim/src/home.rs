@@ -58,6 +58,8 @@ pub struct Home {
     /// Noted while their bytes pass, so that no file is opened again to find them.
     windows_scripts: Vec<PathBuf>,
     pub originals: Originals,
+    /// What has not changed since then is the image's.
+    began: Timestamp,
 }
 
 impl Home {
@@ -66,6 +68,9 @@ impl Home {
     pub fn unpack(archive: impl Read) -> Result<Self> {
         let mut archive = tar::Archive::new(BufReader::with_capacity(BUFFER, archive));
         let (mut home, mut folders, mut environments) = (Self::default(), Vec::new(), Vec::new());
+        let tick = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        home.began = Timestamp::new(tick.tv_sec, tick.tv_nsec);
+        let has_files = fs::read_dir(".")?.next().is_some();
         for entry in archive.entries()? {
             let mut entry = entry?;
             let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
@@ -77,7 +82,8 @@ impl Home {
                 home.windows_scripts.push(path.clone());
             }
             environments.extend(venv::marked_by(&path).map(Path::to_owned));
-            create(&path, &head, &mut entry)
+            (has_files.then(|| make_room(&path, kind)).transpose())
+                .and_then(|_| create(&path, &head, &mut entry))
                 .with_context(|| format!("can't unpack {}", path.display()))?;
             match kind {
                 EntryType::Directory => folders.push((path, entry.header().mode()?, mtime)),
@@ -99,6 +105,11 @@ impl Home {
         // It is no file of the user's, and goes as the command starts.
         home.unpacked.remove(Path::new(dago_wire::STDIN));
         Ok(home)
+    }
+
+    /// Whether a snapshot has brought it, and it is as it was.
+    pub fn is_from_image(&self, path: &Path, file: &Metadata) -> bool {
+        Stamp::of(file).ctime < self.began && !self.unpacked.contains_key(path)
     }
 
     fn finish(&mut self, path: PathBuf, mtime: Timestamp) -> io::Result<()> {
@@ -132,6 +143,18 @@ pub fn open_regular(path: impl AsRef<Path>, flags: OFlags) -> io::Result<File> {
     // A folder on the way may have just been replaced by a link.
     let (found, home) = (file.metadata()?, fs::metadata(dago_wire::HOME)?);
     if found.is_file() && found.dev() == home.dev() { Ok(file) } else { Err(irregular()) }
+}
+
+/// What is unpacked takes the place of what a snapshot has there, but two folders become one.
+fn make_room(path: &Path, kind: EntryType) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(old) if old.is_dir() && kind.is_dir() => {
+            fs::set_permissions(path, Permissions::from_mode(0o700))
+        }
+        Ok(old) if old.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
 }
 
 /// `head` is what has been read of `entry`.

@@ -127,8 +127,9 @@ impl Packer<'_> {
             self.unseen.remove(path);
         }
         let is_share = file.dev() != self.device;
-        let is_needless =
-            self.selection == Selection::Changed && stamp.is_some_and(|stamp| stamp.fits(&file));
+        let is_needless = self.selection == Selection::Changed
+            && (stamp.is_some_and(|stamp| stamp.fits(&file))
+                || self.home.is_from_image(path, &file));
         if is_share || is_needless && !file.is_dir() || file.is_symlink() && node::is_link(path) {
             return Ok(());
         }

@@ -9,11 +9,11 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
 use dago_sys::{Reaped, signals};
-use dago_wire::control::{Agent, Exec, Exit, SPARE_PROCESSES, StartFailure};
+use dago_wire::control::{self, Agent, Exec, Exit, StartFailure};
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Pid, Resource, Rlimit, getpgid, getrlimit, ioctl_tiocsctty, setpgid, setrlimit, setsid,
+    Pid, Resource, Rlimit, getpgid, ioctl_tiocsctty, setpgid, setrlimit, setsid,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ impl Program {
                 .and_then(|()| leave_init(&exec, &stderr, cgroup.as_ref(), &file))
                 .and_then(|()| lead_group(&exec));
             let Err(error) = match (ready, &exec.copy) {
-                (Ok(()), Some(order)) => return copy::run(order.clone()),
+                (Ok(()), Some(order)) => return copy::run(order.clone(), exec.max_holes),
                 (ready, _) => ready.and_then(|()| become_program(&exec, agent, &file, &mut start)),
             };
             let (status, failure) = match error.downcast::<CantRun>() {
@@ -113,7 +113,7 @@ impl Program {
     }
 
     /// Takes the end of [`Self::pid`], and returns how the program itself ended.
-    pub fn ended(&mut self, &Reaped { status, cpu, largest, .. }: &Reaped) -> Exit {
+    pub fn ended(&mut self, &Reaped { status, cpu, largest, touched, .. }: &Reaped) -> Exit {
         self.suspect = None;
         let exit = self.exit.get_or_insert_with(|| {
             let Start { name, is_brought, failure } = read(&self.file).unwrap_or_default();
@@ -125,7 +125,7 @@ impl Program {
             }
             let largest_process =
                 if self.exec.is_last { dago_sys::largest_child() } else { largest };
-            Exit { status, failure, largest_process, cpu }
+            Exit { status, failure, largest_process, touched, cpu }
         });
         exit.clone()
     }
@@ -173,16 +173,14 @@ fn write(file: &File, start: &Start) -> Result<()> {
 fn leave_init(exec: &Exec, stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
     rustix::stdio::dup2_stderr(stderr)?;
     cgroup.map(|mut procs| procs.write_all(b"0")).transpose()?;
-    for (resource, value) in
-        [Resource::Locks, Resource::Rss].into_iter().zip(exec.mark.into_iter().flatten())
-    {
-        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })
-            .context("a sandbox must be made where `ulimit -Hm` and `ulimit -Hx` are unlimited")?;
-    }
-    if exec.mark.is_some() {
-        let most =
-            getrlimit(Resource::Nproc).maximum.map(|most| most.saturating_sub(SPARE_PROCESSES));
-        setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
+    for &(limit, value) in &exec.limits {
+        let resource = match limit {
+            control::Rlimit::Processes => Resource::Nproc,
+            control::Rlimit::OpenFiles => Resource::Nofile,
+            control::Rlimit::Locks => Resource::Locks,
+            control::Rlimit::RealTime => Resource::Rttime,
+        };
+        setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) })?;
     }
     dago_sys::close_all_but(kept);
     signals::unblock_all();
@@ -199,6 +197,7 @@ fn lead_group(exec: &Exec) -> Result<()> {
 
 fn enter_directory(exec: &Exec) -> Result<()> {
     let Some(directory) = &exec.directory else { return Ok(()) };
+    exec.makes_directory.then(|| std::fs::create_dir_all(directory));
     rustix::process::chdir(directory.as_str()).map_err(|error| {
         let cause = dago_wire::tree::cause(error);
         anyhow::anyhow!(CantRun(126, format!("the working directory {directory} {cause}")))

@@ -30,8 +30,8 @@ fn each_error_names_its_cause(place: &Place) {
     for (words, cause) in [
         (":absent x", "w:absent is not there"),
         ("absent :x", "absent is not there"),
-        (":file absent/x", "absent/x is not there"),
-        ("file :absent/x", "w:absent/x is not there"),
+        (":file absent/x", "the folder for absent/x is not there"),
+        ("file :absent/x", "the folder for w:absent/x is not there"),
         (":file folder", "folder/file is a folder"),
         ("file :folder", "w:folder/file is a folder"),
         (":folder file", "file is not a folder"),
@@ -102,12 +102,18 @@ fn nothing_planted_makes_a_copy_write_elsewhere_or_wait() {
     w.cp(":out .").ok().says("left out 2 links").says("left out 1 special file (fifo)");
     lab.bash("cd out; stat -c '%a %n' *").ok().prints("755 s\n");
 
-    // Once the links are there, a later copy replaces them and does not follow them.
+    // Once the links are there, a later copy does not follow them.
     w.cp("--allow-links :out .").ok();
     lab.bash("test -L out/door; ln outside/file out/twin").ok();
     w.exec("--cwd out", "rm door up; mkdir door; echo evil | tee door/file up twin").ok();
+    w.cp(":out .").exits(125).says("out/door is not a folder");
+    lab.bash("cat outside/* out/{up,twin}").ok().prints("keptevil\nevil\n");
+
+    w.exec("", "truncate -s 1G sparse; chmod 777 out; rm -r out/*").ok();
+    w.cp(":sparse .").exits(125).says("sparse and larger");
+    lab.bash("chmod 700 out").ok();
     w.cp(":out .").ok();
-    lab.bash("cat outside/* out/{door/file,up,twin}").ok().prints("keptevil\nevil\nevil\n");
+    lab.bash("stat -c %a out; ls sparse").prints("700\n");
 }
 
 #[test]
@@ -157,4 +163,19 @@ fn progress_shows_on_a_terminal_only() {
         lab.command("/usr/bin/python3").args(["-c", &in_terminal]).run().ok().says("of 40.0MiB (");
     }
     assert_eq!(w.cp("large :").ok().stderr, "");
+}
+
+#[test]
+fn a_copy_that_fails_leaves_the_file_that_was_there() {
+    let lab = Lab::new();
+    let w = lab.sandbox("--storage 4M");
+    lab.bash("echo precious >keep; head -c 8M /dev/zero >large; mkdir shut; touch shut/in; chmod 555 shut").ok();
+    // It says that it has 4096 bytes.
+    w.cp(":/sys/devices/system/cpu/possible keep").exits(125).says("got shorter");
+    w.cp("keep :").ok();
+    w.cp("large :keep").exits(125).says("does not fit");
+    w.exec("", "cat keep; ls -A").ok().prints("precious\nkeep\n");
+    w.cp("shut :").ok();
+    w.cp("shut :").ok();
+    lab.bash("chmod 755 shut").ok();
 }

@@ -145,7 +145,15 @@ fn granted_commands_attach_mechanisms_and_the_audit_log_apply() {
     w.exec("", "welcome you; ls /records").prints("hello you\n");
     w.exec("", "/dago/bin/go a").fails().says("this is a sandbox");
     w.exec("", "echo >/dev/tcp/127.0.0.1/9").fails().says("127.0.0.1").says("that takes");
-    w.exec("", "attach records; cp /records/all copy").never_says("secret");
+    // A copy that has begun, and stands still at its first file.
+    w.exec("", "mkdir o; head -c 40M /dev/zero >o/a; touch o/z").ok();
+    let slow = "dago sandbox cp w:o - | { head -c 1 >/dev/null; echo begun; until [ -e go ]; do sleep 0.05; done; tr -d '\\0'; }";
+    let begun = lab.command("bash").args(["-c", slow]).start().hear("begun");
+    w.exec("", "attach records; cp /records/all copy; cp copy o/z").never_says("secret");
+    lab.write("go", "");
+    begun.wait().says("withheld").never_says("secret");
+    w.cp("-q go :absent/x").exits(125);
+    lab.dago(&["sandbox", "snapshot", "w", "loot"]).exits(125).says("watches `files`");
     w.exec("", "cat copy; cat copy >&2; exit 42").never_says("secret").says("withheld").exits(125);
     w.exec("-t", "cat copy").never_says("secret");
     w.cp(":copy .").exits(125).says("withheld");

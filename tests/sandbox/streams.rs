@@ -97,6 +97,7 @@ fn a_terminal_follows_resizes_and_ctrl_c(place: &Place) {
         .prints("yes\r\n");
     w.command("-it").args(["sh", "-c", "wc -c >count"]).feed("one\ntwo").ok();
     w.exec("", "cat count").ok().prints("7\n");
+    w.command("-it").arg("bash").feed("echo hi\n").ok();
     assert!(w.exec("-t", "seq 50000").ok().stdout.ends_with("\r\n49999\r\n50000\r\n"));
 }
 
@@ -110,4 +111,25 @@ fn a_signal_ends_a_caller_whose_output_nobody_reads() {
     rustix::process::kill_process(rustix::process::Pid::from_child(&caller), Signal::TERM).unwrap();
     until("it ended", || caller.try_wait().unwrap().is_some());
     assert_eq!(caller.wait().unwrap().code(), Some(143));
+}
+
+#[test]
+fn a_second_sigterm_ends_a_caller_whose_sandbox_is_silent() {
+    let lab = Lab::new();
+    let mut running = lab.sandbox("").start("", "echo ready; sleep 100");
+    lab.sandbox_supervisors()[0].signal(Signal::STOP);
+    let pid = rustix::process::Pid::from_child(&running.child);
+    until("it ended", || {
+        rustix::process::kill_process(pid, Signal::TERM).is_ok()
+            && running.child.try_wait().unwrap().is_some()
+    });
+    running.wait().exits(143);
+}
+
+#[test]
+fn a_commands_limit_on_open_files_does_not_bound_how_many_commands_run() {
+    let lab = Lab::new();
+    let w = lab.sandbox("--open-files 20");
+    let _waiting: Vec<_> = (0..20).map(|_| w.start("", "echo ready; exec sleep 100")).collect();
+    w.exec("", "ulimit -n").ok().prints("20\n");
 }

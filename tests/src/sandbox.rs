@@ -82,8 +82,10 @@ impl Sandbox<'_> {
     /// The sandbox must have 64 MiB of memory.
     pub fn assert_verdicts_hit_one_command(&self) {
         self.exec("", "echo kept >file").ok();
-        self.leave_sleeper(901);
-        let strays = "setsid -f sleep 902; (sleep 902 &); (ulimit -m 5 -x 5; setsid -f sleep 902)
+        self.exec("", "ulimit -m 2000000; sleep 901 &").ok();
+        until("the sleeper began", || self.count("sleep 901") == 1);
+        let strays =
+            "setsid -f sleep 902; (sleep 902 &); (ulimit -m 5 -x 5 -R 5; setsid -f sleep 902)
                       until [ $(pgrep -cxf 'sleep 902') = 3 ]; do sleep 0.05; done; echo strayed;";
         // On a slow machine the first timeout may come too early to tell anything.
         let mut tries = [1, 5, 30].into_iter().map(|seconds| {

@@ -144,9 +144,15 @@ fn a_run_whose_short_peak_passed_the_limit_has_hit_it() {
 fn a_mapped_file_is_no_memory_of_the_programs() {
     let lab = Lab::new();
     lab.bash("mkdir -m 755 data; head -c 100M /dev/zero >data/big; chmod a+r data/big").ok();
-    let read = "import mmap, time; file = open('/data/big'); all = mmap.mmap(file.fileno(), 0, prot=1); all.find(b'x'); time.sleep(1)";
-    let ran = lab.python(&["--memory", "64M", "--share", "data:/data"], read).ok();
-    assert!(ran.report["peak_memory_bytes"].as_u64() <= Some(64 << 20), "{}", ran.report);
+    // All but the first end before a look may have seen the file.
+    for seconds in [1, 0, 0, 0, 0] {
+        let read = format!(
+            "import mmap, time; file = open('/data/big'); mmap.mmap(file.fileno(), 0, prot=1)[::4096]; time.sleep({seconds})"
+        );
+        let ran = lab.python(&["--memory", "64M", "--share", "data:/data"], &read).ok();
+        assert!(ran.report["peak_memory_bytes"].as_u64() <= Some(64 << 20), "{}", ran.report);
+    }
+    lab.dago_run(&["--memory", "4M", "--", "perl", "-e", "1"]).ok();
 }
 
 #[test]

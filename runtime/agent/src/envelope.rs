@@ -88,6 +88,9 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    /// As `command`, it stands for the entry point and the command of the image.
+    pub const IMAGES_OWN_COMMAND: [&str; 1] = [""];
+
     pub fn new(owner: &str, name: &str) -> Self {
         Self {
             secret: random_hex(),

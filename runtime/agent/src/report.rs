@@ -17,6 +17,7 @@ pub enum Reason {
     CpuTime,
     WallTime,
     Output,
+    Disk,
     Killed,
     Policy,
     /// DAGO refused the agent, or failed.
@@ -34,6 +35,7 @@ pub enum Limit {
     Pids,
     Storage,
     MaxHops,
+    Disk,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

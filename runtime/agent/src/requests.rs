@@ -52,6 +52,13 @@ pub struct Requests {
     pub image: Option<ImageName>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seccomp: Option<Profile>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Size>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub root: bool,
+    /// Where a command starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
 }
 
 impl Requests {
@@ -78,6 +85,9 @@ impl Requests {
             keep_groups: self.keep_groups || over.keep_groups,
             image: over.image.clone().or_else(|| self.image.clone()),
             seccomp: over.seccomp.clone().or_else(|| self.seccomp.clone()),
+            disk: over.disk.or(self.disk),
+            root: self.root || over.root,
+            workdir: over.workdir.clone().or_else(|| self.workdir.clone()),
         }
     }
 }

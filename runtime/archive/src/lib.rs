@@ -10,6 +10,7 @@ pub mod out;
 pub mod returned;
 pub mod scan;
 pub mod scanner;
+pub mod skip;
 pub mod source;
 pub mod stored;
 #[cfg(test)]

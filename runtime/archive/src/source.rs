@@ -12,6 +12,7 @@ use dago_wire::archive::Timestamp;
 use dago_wire::data::{Data, Value};
 use dago_wire::{CODE, DATA, MANIFEST, STDIN};
 
+use crate::skip::Skip;
 use crate::stored::{self, Index};
 use crate::{Contents, Entry, Kind, Writer, scan, scanner};
 
@@ -34,6 +35,8 @@ pub struct Source<'a> {
     pub agent: Option<&'a Path>,
     /// Files and folders to put in the home, each under its own name.
     pub inputs: &'a [PathBuf],
+    /// What stays behind of those.
+    pub skip: Skip,
     /// Values for `agent.data`.
     pub set: &'a [(String, String)],
     /// The standard input of a command that runs elsewhere.
@@ -80,7 +83,8 @@ impl Source<'_> {
 
     fn add_extras(&self, mut writer: Writer) -> Result<Contents> {
         for input in self.inputs {
-            add_input(&mut writer, input).with_context(|| format!("--in {}", input.display()))?;
+            add_input(&mut writer, input, &self.skip)
+                .with_context(|| format!("--in {}", input.display()))?;
         }
         if let Some(stdin) = self.stdin {
             writer
@@ -116,7 +120,13 @@ fn pack_agent(path: &Path, output: &File, storage: Size) -> Result<Contents> {
     if found.is_dir() {
         let mut writer = Writer::new(output, storage)?;
         ensure!(path.join(CODE).exists(), "the folder has no agent.code, the agent's program");
-        add_contents(&mut writer, path, Path::new(""), Some(&output.metadata()?))?;
+        // The archive that is being written, and the files of git and macOS.
+        let archive = output.metadata()?;
+        add_contents(&mut writer, path, Path::new(""), &|_, inside, found| {
+            (archive.dev(), archive.ino()) == (found.dev(), found.ino())
+                || inside.ends_with(".git")
+                || scanner::is_from_macos(inside)
+        })?;
         return writer.finish();
     }
     pack_stream(file, path, Timestamp::of(&found), output, storage)
@@ -154,8 +164,11 @@ pub fn pack_stream(
 }
 
 /// `.` puts the folder's contents in the home; any other path keeps its last name.
-fn add_input(writer: &mut Writer, input: &Path) -> Result<()> {
-    let found = fs::metadata(input)?;
+fn add_input(writer: &mut Writer, input: &Path, skip: &Skip) -> Result<()> {
+    let (found, skipper) = (fs::metadata(input)?, skip.in_folder(input)?);
+    let stays = &|path: &Path, _: &Path, found: &Metadata| {
+        skipper.skips(path.strip_prefix(input).unwrap_or(path), found.is_dir())
+    };
     match input.file_name().filter(|_| !input.as_os_str().as_encoded_bytes().ends_with(b"/.")) {
         Some(name) => {
             ensure!(
@@ -163,20 +176,16 @@ fn add_input(writer: &mut Writer, input: &Path) -> Result<()> {
                 "the home already has a {}",
                 name.display()
             );
-            add(writer, input, Path::new(name), &found, None)
+            add(writer, input, Path::new(name), &found, stays)
         }
-        None => add_contents(writer, input, Path::new(""), None),
+        None => add_contents(writer, input, Path::new(""), stays),
     }
 }
 
-/// `agent` is given for an agent's own folder, and is the archive being written. That stays
-/// behind, and so do the files of git and macOS.
-fn add_contents(
-    writer: &mut Writer,
-    folder: &Path,
-    inside: &Path,
-    agent: Option<&Metadata>,
-) -> Result<()> {
+/// Whether something stays behind, by its path here, its path in the home, and what it is.
+type Stays<'a> = &'a dyn Fn(&Path, &Path, &Metadata) -> bool;
+
+fn add_contents(writer: &mut Writer, folder: &Path, inside: &Path, stays: Stays) -> Result<()> {
     let unreadable = || format!("can't read {}", folder.display());
     let mut items =
         fs::read_dir(folder).with_context(unreadable)?.collect::<io::Result<Vec<_>>>()?;
@@ -184,13 +193,8 @@ fn add_contents(
     for item in items {
         let (inside, found) =
             (inside.join(item.file_name()), item.metadata().with_context(unreadable)?);
-        let stays = agent.is_some_and(|archive| {
-            (archive.dev(), archive.ino()) == (found.dev(), found.ino())
-                || item.file_name() == ".git"
-                || scanner::is_from_macos(&inside)
-        });
-        if !stays {
-            add(writer, &item.path(), &inside, &found, agent)?;
+        if !stays(&item.path(), &inside, &found) {
+            add(writer, &item.path(), &inside, &found, stays)?;
         }
     }
     Ok(())
@@ -201,7 +205,7 @@ fn add(
     path: &Path,
     inside: &Path,
     found: &Metadata,
-    agent: Option<&Metadata>,
+    stays: Stays,
 ) -> Result<()> {
     let entry = |kind| Entry {
         path: inside.to_owned(),
@@ -211,7 +215,7 @@ fn add(
     };
     if found.is_dir() {
         writer.add(&entry(Kind::Folder), io::empty())?;
-        add_contents(writer, path, inside, agent)
+        add_contents(writer, path, inside, stays)
     } else if found.is_symlink() {
         writer.add(&entry(Kind::Symlink(fs::read_link(path)?)), io::empty())
     } else if found.is_file() {

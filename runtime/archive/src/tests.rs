@@ -212,8 +212,8 @@ fn the_writer_refuses_just_past_each_of_its_bounds() {
 
     let mut writer = Writer::to_stream(io::sink(), Size::ANY);
     let mut add = |number: u32| writer.add(&Entry::file(&number.to_string(), 0), io::empty());
-    (0..100_000).try_for_each(&mut add).unwrap();
-    refused(add(100_000), "over 100000 entries");
+    (0..250_000).try_for_each(&mut add).unwrap();
+    refused(add(250_000), "over 250000 entries");
 }
 
 #[test]
@@ -238,7 +238,7 @@ fn a_link_in_a_stored_archive_steers_no_file_out_of_the_folder() {
     let archive = file(&tar(&items));
     let run = Run { returned: &archive, original: None, is_command: true, has_moved: false };
     for mirror in [false, true] {
-        let options = out::Options { mirror, allow_hooks: true };
+        let options = out::Options { mirror, keep_caches: false, allow_hooks: true };
         let _ = out::write(&Returned::of(run).unwrap(), &inside, options, &mut Vec::new());
     }
     assert!(inside.exists() && fs::read_dir(outside).unwrap().next().is_none());

@@ -58,9 +58,10 @@ impl Destination {
     }
 }
 
-/// A directory's accounts are named like mail addresses.
+/// A directory's accounts are named like mail addresses, or `DOMAIN\name`, and a machine's end in `$`.
 pub fn is_user_name(text: &str) -> bool {
-    text.len() <= 253 && text.split(['@', '+']).all(is_plain_name)
+    let plain = text.strip_suffix('$').unwrap_or(text).replace(char::is_alphanumeric, "a");
+    text.len() <= 253 && plain.split(['@', '+', '\\']).all(is_plain_name)
 }
 
 /// It may name its interface, as in `fe80::1%eth0`.

@@ -77,7 +77,7 @@ impl Home {
     pub fn images(&self) -> Store {
         let home = self.clone();
         let guard = move |name: &_| crate::journey::dispatch::require_unwanted(&home, name);
-        Store(self.state.join("images"), Box::new(guard))
+        Store::new(self.state.join("images"), Box::new(guard))
     }
 
     pub fn keys(&self) -> PathBuf {

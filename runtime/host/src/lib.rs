@@ -14,12 +14,13 @@ pub mod journey;
 pub mod sandbox;
 pub mod services;
 pub mod setup;
+pub mod snapshots;
 pub mod spool;
 pub mod upkeep;
 pub mod visit;
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -91,6 +92,14 @@ impl Host {
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// Where jails keep their files on disk. Homes may share it.
+    pub fn scratch(&self) -> PathBuf {
+        self.config
+            .scratch
+            .as_ref()
+            .map_or_else(|| self.home.state.join("scratch"), |folder| self.home.config.join(folder))
     }
 
     /// Whom to ask about it.

@@ -98,6 +98,11 @@ pub struct Configuration {
 #[serde(default)]
 pub struct Process {
     pub env: Vec<String>,
+    /// These are read with [`words`], so that no form of them gets an image refused.
+    pub entrypoint: Value,
+    pub cmd: Value,
+    pub workingdir: Value,
+    pub user: Value,
 }
 
 #[derive(Deserialize)]
@@ -105,4 +110,10 @@ pub struct RootFs {
     /// The digests of the layers without their compression.
     #[serde(default)]
     pub diff_ids: Vec<String>,
+}
+
+/// Docker takes one string for a list of one.
+pub fn words(value: &Value) -> Vec<String> {
+    let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    all.iter().filter_map(Value::as_str).map(|word| word.replace('\0', "")).collect()
 }

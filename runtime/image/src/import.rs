@@ -18,7 +18,6 @@ use serde::Deserialize;
 use crate::digest::{self, Hashing};
 use crate::documents::{Descriptor, Document, parse};
 use crate::oci::{self, Blobs};
-use crate::tree::Tree;
 use crate::{Draft, Origin, layer, progress};
 
 const LAYOUT_MARK: &str = "oci-layout";
@@ -35,7 +34,7 @@ pub fn import(path: &Path, tag: Option<&str>, draft: &mut Draft) -> Result<Origi
     };
     let origin = match is_piped {
         true => from_tar(io::stdin().as_fd().try_clone_to_owned()?.into(), tag, draft),
-        false if path.is_dir() => Folder(path.into()).unpack(tag, &mut draft.tree),
+        false if path.is_dir() => Folder(path.into()).unpack(tag, draft),
         false => File::open(path).map_err(Into::into).and_then(|file| from_tar(file, tag, draft)),
     };
     let origin = origin.with_context(|| format!("can't import {source}"))?;
@@ -62,11 +61,12 @@ fn from_tar(file: File, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> 
         if !has_programs {
             say("it has no /bin or /usr; if a folder wraps it, make the tar with `tar -C FOLDER`");
         }
+        draft.seal(&oci::layer_id("", &unpacked.digest))?;
         return Ok(Origin { digest: Some(digest), ..Origin::default() });
     }
     let folder = Folder(draft.scratch().join("archive"));
     draft.tree.set_aside(&folder.0)?;
-    folder.unpack(tag, &mut draft.tree)
+    folder.unpack(tag, draft)
 }
 
 /// One image in the `manifest.json` of `docker save`.
@@ -110,13 +110,13 @@ impl Folder {
         Ok((!manifests.is_empty() || !self.has(DOCKER_LIST)).then_some(manifests))
     }
 
-    fn unpack(&self, tag: Option<&str>, tree: &mut Tree) -> Result<Origin> {
+    fn unpack(&self, tag: Option<&str>, draft: &mut Draft) -> Result<Origin> {
         if let Some(index) = self.index()? {
             let named = choose(index, tag, |one| {
                 let note = |key| one.annotations.get(key).cloned();
                 [ANNOTATION_FULL_NAME, ANNOTATION_REF_NAME].into_iter().filter_map(note).collect()
             })?;
-            return oci::unpack(self, oci::choose_manifest(self, &named)?, tree);
+            return oci::unpack(self, oci::choose_manifest(self, &named)?, draft);
         }
         ensure!(
             self.has(DOCKER_LIST),
@@ -127,7 +127,7 @@ impl Folder {
         // Under the same name, skopeo's `dir:` has a manifest or an index.
         if list.trim_ascii_start().starts_with(b"{") {
             ensure!(tag.is_none(), "it holds one image, which has no tag; leave out --tag");
-            return oci::unpack(self, list, tree);
+            return oci::unpack(self, list, draft);
         }
         let all: Vec<Saved> = parse(&list, DOCKER_LIST)?;
         let chosen = choose(all, tag, |one| one.repo_tags.clone())?;
@@ -144,8 +144,8 @@ impl Folder {
             digest::verify(&digest, stated.as_ref()).context("the configuration")?;
         }
         let open = |index: usize, _: &str| Ok((self.open(&saved.layers[index])?, None));
-        let env = oci::unpack_layers(&config, saved.layers.len(), tree, open)?;
-        Ok(Origin { digest: Some(digest), env, ..Origin::default() })
+        let origin = oci::unpack_layers(&config, saved.layers.len(), draft, open)?;
+        Ok(Origin { digest: Some(digest), ..origin })
     }
 }
 

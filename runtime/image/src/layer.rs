@@ -5,13 +5,14 @@ use std::ffi::OsStr;
 use std::io::{self, BufReader, Cursor, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_archive::formats::{Bounds, Decoder, Format, LISTED_FOLDER, Records, Sparse};
 use tar::{Entry, EntryType};
 
 use crate::digest::Hashing;
-use crate::tree::Tree;
+use crate::tree::{Access, Tree};
 
 const BLOCK: u64 = 512;
 /// Long names and PAX records are read whole, so what lies between two files is bounded.
@@ -114,10 +115,11 @@ fn add(
             tree.pass_over()
         }
         EntryType::XGlobalHeader => tree.pass_over(),
-        EntryType::Directory => tree.add_folder(path, mode(entry.header())),
+        EntryType::Directory => tree.add_folder(path, access(entry.header())),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
             let (header, sparse_size) = (entry.header(), records.sparse_size()?);
-            let (mode, time) = (mode(header), header.mtime().unwrap_or(0));
+            let (mode, time) = (access(header), header.mtime().unwrap_or(0).min(u32::MAX.into()));
+            let time = UNIX_EPOCH + Duration::from_secs(time);
             let size = sparse_size.unwrap_or(entry.size());
             let written = if sparse_size.is_some() {
                 let body =
@@ -136,11 +138,9 @@ fn add(
     }
 }
 
-/// Owners are not kept, so the agent stands in for every user of the image but root.
-fn mode(header: &tar::Header) -> u32 {
-    let mode = header.mode().unwrap_or(0o755);
-    let is_roots = header.uid().unwrap_or(0) == 0;
-    if is_roots { mode } else { mode | (mode >> 6 & 0o5) }
+fn access(header: &tar::Header) -> Access {
+    let [uid, gid] = [header.uid(), header.gid()].map(|id| id.unwrap_or(0) as u32);
+    Access::Opened { mode: header.mode().unwrap_or(0o755), uid, gid }
 }
 
 /// Fails once it has given as many bytes as `left` allows.

@@ -3,17 +3,26 @@
 //! All of it runs as the account, on archives that others wrote. It must not write outside the
 //! image's folder, must not run anything that an image holds, and knows nothing of agents.
 
+mod closed;
 pub mod digest;
 mod documents;
+mod draft;
+mod export;
 mod import;
 pub mod layer;
+mod layers;
 pub mod oci;
 pub mod progress;
 mod recipe;
+mod record;
+mod snapshot;
 mod store;
 mod tree;
 
+pub use draft::Draft;
+pub use export::export;
 pub use import::import;
 pub use recipe::Recipe;
-pub use store::{Draft, Image, Origin, Store};
-pub use tree::{Limits, Tree};
+pub use record::{Layer, Origin, Process, Record, Role};
+pub use store::{Image, Store};
+pub use tree::{Access, Limits, Tree};

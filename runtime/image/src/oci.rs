@@ -1,6 +1,5 @@
 //! From an index or a manifest to a root file system, with every digest checked on the way.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 
@@ -8,13 +7,15 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::Arch;
 
 use crate::digest::{self, Hashing};
-use crate::documents::{Configuration, Document, Platform, parse};
+use crate::documents::{Configuration, Document, Platform, parse, words};
 pub use crate::documents::{Descriptor, from_json};
 use crate::tree::Tree;
-use crate::{Origin, layer, progress};
+use crate::{Draft, Origin, Process, layer, progress};
 
 const MAX_DOCUMENT: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
+/// Those above are stored as one, so that snapshots still have room in a mount's options.
+const MAX_STORED: usize = 32;
 const MAX_NESTING: usize = 4;
 const NO_IMAGE: &str = "it is an artifact, such as a chart or a signature; name a container image";
 
@@ -53,13 +54,13 @@ pub fn check_schema(document: &[u8]) -> Result<()> {
 }
 
 /// Unpacks the image that `document`, an index or a manifest, leads to.
-pub fn unpack(blobs: &dyn Blobs, mut document: Vec<u8>, tree: &mut Tree) -> Result<Origin> {
+pub fn unpack(blobs: &dyn Blobs, mut document: Vec<u8>, draft: &mut Draft) -> Result<Origin> {
     for _ in 0..=MAX_NESTING {
         check_schema(&document)?;
         let Document { manifests, config, layers, .. } = parse(&document, "manifest")?;
         if let Some(config) = config {
-            let env = unpack_manifest(blobs, &config, &layers, tree)?;
-            return Ok(Origin { digest: Some(digest::of(&document)), env, ..Origin::default() });
+            let origin = unpack_manifest(blobs, &config, &layers, draft)?;
+            return Ok(Origin { digest: Some(digest::of(&document)), ..origin });
         }
         document = choose_manifest(blobs, &manifests)?;
     }
@@ -70,17 +71,17 @@ fn unpack_manifest(
     blobs: &dyn Blobs,
     config: &Descriptor,
     layers: &[Descriptor],
-    tree: &mut Tree,
-) -> Result<BTreeMap<String, String>> {
+    draft: &mut Draft,
+) -> Result<Origin> {
     let size = layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
-    let most = tree.limits.max_size;
+    let most = draft.tree.limits.max_size;
     ensure!(size <= most.0, "the image is larger than {most}; raise --max-size");
     let config = check_length(config.size)
         .and_then(|()| blobs.blob(config, "the configuration"))
         .and_then(read_document)
         .and_then(|bytes| verified(bytes, config))
         .context("the configuration")?;
-    unpack_layers(&config, layers.len(), tree, |index, label| {
+    unpack_layers(&config, layers.len(), draft, |index, label| {
         Ok((blobs.blob(&layers[index], label)?, Some(layers[index].digest.to_string())))
     })
 }
@@ -109,29 +110,61 @@ fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> anyhow::Er
     )
 }
 
-/// Unpacks `count` layers, and returns the environment. `open` gives a layer and its digest, if it
+/// Unpacks `count` layers, and returns what the configuration says. `open` gives a layer and its digest, if it
 /// has one beside that in the configuration.
 pub fn unpack_layers(
     config: &[u8],
     count: usize,
-    tree: &mut Tree,
+    draft: &mut Draft,
     open: impl Fn(usize, &str) -> Result<(File, Option<String>)>,
-) -> Result<BTreeMap<String, String>> {
+) -> Result<Origin> {
     let Configuration { platform, config, rootfs } = parse(config, "configuration")?;
     let contents = rootfs.context(NO_IMAGE)?.diff_ids;
     ensure!(platform.is_ours(), wrong_platform([&platform].into_iter()));
     ensure!(count <= MAX_LAYERS, "the image has over {MAX_LAYERS} layers; squash some into one");
     let listed = contents.len();
     ensure!(count == listed, "the image has {count} layers, and lists {listed}; make it anew");
-    for (index, content) in contents.iter().enumerate() {
-        let label = format!("layer {} of {count}", index + 1);
-        open(index, &label)
-            .and_then(|(file, stated)| unpack_layer(file, stated, content, &label, tree))
-            .context(label)?;
+    // What a layer does depends on those below it, so its name does too.
+    let ids = contents.iter().scan(String::new(), |below, content| {
+        *below = layer_id(below, content);
+        Some(below.clone())
+    });
+    let ids: Vec<String> = ids.collect();
+    let apart = if draft.can_hide { MAX_STORED - 1 } else { 0 };
+    let mut first = 0;
+    for last in (0..count).filter(|&index| index < apart || index + 1 == count) {
+        if !draft.reuse(&ids[last])? {
+            for (index, content) in contents.iter().enumerate().take(last + 1).skip(first) {
+                let label = format!("layer {} of {count}", index + 1);
+                open(index, &label)
+                    .and_then(|(file, stated)| {
+                        unpack_layer(file, stated, content, &label, &mut draft.tree)
+                    })
+                    .context(label)?;
+            }
+            draft.seal(&ids[last])?;
+        }
+        first = last + 1;
     }
     let variables = config.env.iter().filter(|text| !text.contains('\0') && !text.starts_with('='));
     let pairs = variables.filter_map(|text| text.split_once('='));
-    Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+    let text = |value| words(value).pop().filter(|text| !text.is_empty());
+    let process = Process {
+        entrypoint: Some(words(&config.entrypoint))
+            .filter(|words| words != &[""])
+            .unwrap_or_default(),
+        command: words(&config.cmd),
+        workdir: text(&config.workingdir)
+            .map(|folder| format!("/{}", folder.trim_start_matches('/'))),
+        user: text(&config.user),
+    };
+    Ok(Origin { env, process, ..Origin::default() })
+}
+
+/// `below` is the ID of the layer under it, or empty. `content` is its diff ID.
+pub(crate) fn layer_id(below: &str, content: &str) -> String {
+    dago_common::sha256::of(format!("{below} {content}"))
 }
 
 fn unpack_layer(

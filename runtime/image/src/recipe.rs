@@ -12,7 +12,7 @@ use glob::Pattern;
 use serde::Deserialize;
 
 use crate::tree::Tree;
-use crate::{Draft, Origin, progress};
+use crate::{Access, Draft, Origin, progress};
 
 const SHIPPED: [(&str, &str); 2] = [
     ("minimal", include_str!("../../../images/minimal.toml")),
@@ -82,7 +82,7 @@ impl Recipe {
         for binaries in std::mem::take(&mut collector.binaries).chunks(200) {
             libraries(binaries)?.iter().try_for_each(|library| collector.add(library))?;
         }
-        Ok(Origin { source: self.source, digest: None, env: self.env })
+        Ok(Origin { source: self.source, env: self.env, ..Origin::default() })
     }
 }
 
@@ -160,7 +160,7 @@ impl Collector<'_> {
         }
         let failed = || format!("can't copy {}", real.display());
         if found.is_dir() {
-            self.tree.add_folder(&real, found.mode()).with_context(failed)?;
+            self.tree.add_folder(&real, Access::Kept(found.mode())).with_context(failed)?;
             for entry in fs::read_dir(&real).with_context(failed)? {
                 let path = entry?.path();
                 // A link to a folder is kept as a link, or one could bring in the whole machine.
@@ -174,8 +174,10 @@ impl Collector<'_> {
             if head(&file)?.starts_with(b"\x7fELF") {
                 self.binaries.push(real.clone());
             }
-            let (time, body) = (found.mtime() as u64, self.bar.wrap_read(file));
-            self.tree.add_file(&real, found.mode(), time, body).with_context(failed)?;
+            let (time, body) = (found.modified()?, self.bar.wrap_read(file));
+            self.tree
+                .add_file(&real, Access::Kept(found.mode()), time, body)
+                .with_context(failed)?;
         }
         Ok(())
     }

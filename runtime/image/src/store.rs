@@ -1,72 +1,117 @@
-//! The images of one home. Each is a folder with `image.json` and `root/`.
+//! The images of one home. Each is a folder with `image.json`, which names its layers.
 //!
 //! An image comes and goes by one rename. A jail holds a shared lock on its folder, and whoever
 //! would take it away needs the exclusive one. Work in progress lies in hidden folders, each locked
 //! by its maker, so that one without a lock is known to be abandoned.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_common::disk::{Damaged, make_private_folder};
+use dago_common::disk::{self, Damaged, make_private_folder};
 use dago_common::grants::ImageName;
-use rustix::fs::{CWD, RenameFlags};
-use serde::{Deserialize, Serialize};
+use dago_common::sha256;
 use tempfile::TempDir;
 
-use crate::tree::{Limits, Tree};
+use crate::layers::Layers;
+use crate::{Draft, Layer, Limits, Record, Role, Tree};
 
-const FORMAT: u64 = 1;
-const RECORD: &str = "image.json";
+pub(crate) const RECORD: &str = "image.json";
+/// Holds the files of an image in format 1.
 const ROOT: &str = "root";
 const WORK: &str = ".work-";
-
-/// What its source says of an image.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Origin {
-    pub source: String,
-    /// That of its manifest, or else of its configuration or its archive. A recipe has none.
-    pub digest: Option<String>,
-    pub env: BTreeMap<String, String>,
-}
-
-/// `image.json`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Record {
-    pub format: u64,
-    pub added: String,
-    pub size_bytes: u64,
-    #[serde(flatten)]
-    pub origin: Origin,
-}
+const LAYERS: &str = ".layers";
+/// Holds a store of snapshots for each key.
+const KEYS: &str = ".keys";
 
 /// A stored image. It stays in the store as long as this value lives.
 #[derive(Debug)]
 pub struct Image {
     pub name: ImageName,
-    pub root: PathBuf,
     pub record: Record,
-    _lock: File,
+    folder: PathBuf,
+    store: Layers,
+    lock: File,
+}
+
+impl Image {
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        let Self { name, record, folder, store, lock } = self;
+        let (name, record, folder, store) =
+            (name.clone(), record.clone(), folder.clone(), store.clone());
+        Ok(Self { name, record, folder, store, lock: lock.try_clone()? })
+    }
+
+    /// The lowest first. The files of an image in format 1 count as one.
+    pub fn layers(&self) -> Vec<Layer> {
+        let Record { format, added, size_bytes, layers, .. } = &self.record;
+        if *format > 1 {
+            return layers.clone();
+        }
+        let inode = self.lock.metadata().map_or(0, |found| found.ino());
+        let id = sha256::of(format!("{} {added} {inode}", self.name));
+        vec![Layer {
+            id,
+            role: Role::Files,
+            size_bytes: *size_bytes,
+            entries: 0,
+            is_snapshot: false,
+        }]
+    }
+
+    pub fn path(&self, layer: &Layer) -> PathBuf {
+        if self.record.format > 1 { self.store.path(&layer.id) } else { self.folder.join(ROOT) }
+    }
 }
 
 /// Fails if an image has to stay although no jail has it now.
 pub type Guard = Box<dyn Fn(&ImageName) -> Result<()> + Send + Sync>;
 
-pub struct Store(pub PathBuf, pub Guard);
+pub struct Store {
+    /// That of the home's own images. It holds the layers of all.
+    top: PathBuf,
+    pub(crate) path: PathBuf,
+    guard: Guard,
+}
 
 impl Store {
-    fn folder(&self, name: &ImageName) -> PathBuf {
-        self.0.join(name.as_str())
+    pub fn new(path: PathBuf, guard: Guard) -> Self {
+        Self { top: path.clone(), path, guard }
+    }
+
+    /// The snapshots of one key, which `key` names as a folder.
+    pub fn of_key(&self, key: &str) -> Self {
+        Self {
+            top: self.top.clone(),
+            path: self.top.join(KEYS).join(key),
+            guard: Box::new(|_| Ok(())),
+        }
+    }
+
+    /// Each key that has had snapshots.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        Ok(disk::names(&self.top.join(KEYS))?)
+    }
+
+    pub(crate) fn layers(&self) -> Layers {
+        Layers(self.top.join(LAYERS))
+    }
+
+    pub(crate) fn folder(&self, name: &ImageName) -> PathBuf {
+        self.path.join(name.as_str())
+    }
+
+    pub fn has(&self, name: &ImageName) -> bool {
+        self.folder(name).exists()
     }
 
     pub fn names(&self) -> Result<Vec<ImageName>> {
-        let entries = match fs::read_dir(&self.0) {
+        let entries = match fs::read_dir(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            read => read.with_context(|| format!("can't read {}", self.0.display()))?,
+            read => read.with_context(|| format!("can't read {}", self.path.display()))?,
         };
         let mut names: Vec<ImageName> =
             entries.flatten().filter_map(|one| one.file_name().to_str()?.parse().ok()).collect();
@@ -82,12 +127,22 @@ impl Store {
         })?;
         let folder = self.folder(name);
         let record =
-            read_record(&folder.join(RECORD)).map_err(|error| match error.is::<Damaged>() {
+            Record::read(&folder.join(RECORD)).map_err(|error| match error.is::<Damaged>() {
                 true => error,
                 false => error
                     .context(format!("can't use the image \"{name}\"; remove it and add it again")),
             })?;
-        Ok(Image { name: name.clone(), root: folder.join(ROOT), record, _lock: lock })
+        let image = Image { name: name.clone(), record, folder, store: self.layers(), lock };
+        if let Some(path) =
+            image.layers().iter().map(|layer| image.path(layer)).find(|path| !path.is_dir())
+        {
+            bail!(Damaged {
+                path,
+                why: "it is missing".into(),
+                fix: "remove the image, and add it again"
+            });
+        }
+        Ok(image)
     }
 
     /// The image's folder, locked by `take`, if there is one.
@@ -107,7 +162,7 @@ impl Store {
         }
     }
 
-    fn lock_unused(&self, name: &ImageName) -> Result<Option<File>> {
+    pub(crate) fn lock_unused(&self, name: &ImageName) -> Result<Option<File>> {
         ensure!(
             !name.is_host(),
             "\"host\" is the host's own /usr, and can't be removed or replaced"
@@ -116,7 +171,7 @@ impl Store {
             Err(TryLockError::WouldBlock) => {
                 bail!("the image \"{name}\" is in use; try again when its agents have ended")
             }
-            locked => locked.map_err(Into::into).and_then(|()| self.1(name)),
+            locked => locked.map_err(Into::into).and_then(|()| (self.guard)(name)),
         })
     }
 
@@ -127,9 +182,36 @@ impl Store {
             .with_context(|| format!("there is no image \"{name}\" here; see `dago image list`"))?;
         fs::rename(self.folder(name), work.folder.path().join("old"))?;
         // The name must be gone from the disk before any of its files is.
-        File::open(&self.0)?.sync_all()?;
+        File::open(&self.path)?.sync_all()?;
         drop(lock);
+        self.collect_into(&work);
         work.folder.close().with_context(|| format!("can't delete all files of \"{name}\""))
+    }
+
+    /// Deletes the layers that no image has. Returns how many bytes their files had.
+    pub fn prune(&self) -> Result<u64> {
+        let work = self.start_work()?;
+        ensure!(
+            self.layers().collect(|| self.used_layers(), work.folder.path())?,
+            "an image is being made; try again when that is over"
+        );
+        let size = crate::tree::measure(work.folder.path())?.0;
+        work.folder.close().context("can't delete all unused layers").map(|()| size)
+    }
+
+    /// Those of every image of the home. It fails if one can't be read.
+    fn used_layers(&self) -> Result<BTreeSet<String>> {
+        let own = Self::new(self.top.clone(), Box::new(|_| Ok(())));
+        let mut used = BTreeSet::new();
+        for store in self.keys()?.iter().map(|key| self.of_key(key)).chain([own]) {
+            for name in store.names()? {
+                let folder = store.folder(&name);
+                let (record, lock) = (Record::read(&folder.join(RECORD))?, File::open(&folder)?);
+                let image = Image { name, record, folder, store: self.layers(), lock };
+                used.extend(image.layers().into_iter().map(|layer| layer.id));
+            }
+        }
+        Ok(used)
     }
 
     /// Starts an empty image that will be called `name`.
@@ -137,85 +219,38 @@ impl Store {
         // Better to hear of it now than after a long download.
         self.lock_unused(name)?;
         let work = self.start_work()?;
-        fs::create_dir(work.image())?;
-        let tree = Tree::create(work.image().join(ROOT), limits)?;
-        Ok(Draft { store: self, name: name.clone(), tree, work })
+        let tree = Tree::create(work.folder.path().join("tree"), limits)?;
+        Draft::new(self, name.clone(), tree, work)
     }
 
     /// Also deletes what killed commands have left.
-    fn start_work(&self) -> Result<Work> {
-        let made = make_private_folder(&self.0);
-        made.with_context(|| format!("can't make {}", self.0.display()))?;
+    pub(crate) fn start_work(&self) -> Result<Work> {
+        let made = make_private_folder(&self.path);
+        made.with_context(|| format!("can't make {}", self.path.display()))?;
         // Held so that no other command meets our folder before it is locked.
-        let store = File::open(&self.0)?;
+        let store = File::open(&self.top)?;
         store.lock()?;
-        for entry in fs::read_dir(&self.0)?.flatten() {
+        for entry in fs::read_dir(&self.top)?.flatten() {
             if entry.file_name().as_encoded_bytes().starts_with(WORK.as_bytes())
                 && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
             {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        let folder = TempDir::with_prefix_in(WORK, &self.0)?;
+        let folder = TempDir::with_prefix_in(WORK, &self.top)
+            .with_context(|| format!("can't write in {}", self.top.display()))?;
         let lock = File::open(folder.path())?;
         lock.lock()?;
         Ok(Work { folder, lock })
     }
-}
 
-fn read_record(path: &Path) -> Result<Record> {
-    let fix = "remove the image, and add it again";
-    let damaged = |why: serde_json::Error| Damaged { path: path.into(), why: why.to_string(), fix };
-    let bytes = fs::read(path).map_err(|error| dago_common::disk::unreadable(path, error))?;
-    let record: serde_json::Value = serde_json::from_slice(&bytes).map_err(damaged)?;
-    let format = &record["format"];
-    ensure!(format == FORMAT, "it is stored in format {format}, and this DAGO reads {FORMAT}");
-    Ok(serde_json::from_value(record)?)
-}
-
-struct Work {
-    folder: TempDir,
-    lock: File,
-}
-
-impl Work {
-    fn image(&self) -> PathBuf {
-        self.folder.path().join("image")
+    /// Lets unused layers go with `work`. Whatever stands in the way is for [`Self::prune`] to name.
+    pub(crate) fn collect_into(&self, work: &Work) {
+        let _ = self.layers().collect(|| self.used_layers(), work.folder.path());
     }
 }
 
-/// An image in the making. Dropping it leaves the store as it was.
-pub struct Draft<'a> {
-    store: &'a Store,
-    name: ImageName,
-    pub tree: Tree,
-    work: Work,
-}
-
-impl Draft<'_> {
-    /// A folder for files that are not to be part of the image.
-    pub fn scratch(&self) -> &Path {
-        self.work.folder.path()
-    }
-
-    /// Puts it in the store, in place of any image of its name.
-    pub fn publish(self, origin: Origin) -> Result<Record> {
-        self.tree.mention_left_out();
-        let record = Record {
-            format: FORMAT,
-            added: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            size_bytes: self.tree.size()?,
-            origin,
-        };
-        fs::write(self.work.image().join(RECORD), serde_json::to_vec_pretty(&record)?)?;
-        rustix::fs::syncfs(&self.work.lock).context("can't write the image to the disk")?;
-        dago_common::wait::until_interrupted()?;
-
-        let old = self.store.lock_unused(&self.name)?;
-        let how = if old.is_some() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
-        rustix::fs::renameat_with(CWD, self.work.image(), CWD, self.store.folder(&self.name), how)
-            .with_context(|| format!("can't store \"{}\"; remove the old one first", self.name))?;
-        File::open(&self.store.0)?.sync_all()?;
-        Ok(record)
-    }
+pub(crate) struct Work {
+    pub folder: TempDir,
+    pub lock: File,
 }

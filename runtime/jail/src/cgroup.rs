@@ -14,6 +14,7 @@ use cgroups_rs::fs::pid::PidController;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+use crate::commands::SPARE_PROCESSES;
 use crate::{Spec, delegation};
 
 /// Holds the PID 1 of a sandbox.
@@ -65,7 +66,8 @@ impl Cgroup {
         cpu.set_shares(CPU_WEIGHT)?;
         self.confirm("cpu.weight", CPU_WEIGHT)?;
 
-        let with_init = i64::from(spec.pids) + 1 + spec.spare_processes() as i64;
+        let with_init =
+            i64::from(spec.pids) + 1 + i64::from(spec.is_sandbox) * SPARE_PROCESSES as i64;
         PidController::new(path(), root(), true).set_pid_max(MaxValue::Value(with_init))?;
         self.confirm("pids.max", with_init)
     }

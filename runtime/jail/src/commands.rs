@@ -2,7 +2,7 @@
 //! their groups, sessions and parents.
 //!
 //! With cgroups, each command has one. Without, a command is marked by two hard resource limits that
-//! Linux does not enforce: one rises with the command's number and the other falls. A process
+//! hold nothing back in a jail: one rises with the command's number and the other falls. A process
 //! inherits them and can only lower them. Whatever it does, its command's number lies between the two
 //! numbers that they then stand for.
 
@@ -12,26 +12,47 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyhow::Result;
-use dago_wire::control::Order;
+use anyhow::{Result, ensure};
+use dago_wire::control::{Order, Rlimit};
 use dago_wire::sandbox::Size;
-use rustix::process::Signal;
+use rustix::process::{Resource, Signal, getrlimit};
 
 use crate::cgroup::Cgroup;
 use crate::{Exec, ExecId, Exit, Jail, Terminal, Usage};
 
-/// So high that a program which reads the limits finds them no obstacle.
-const BASE: u64 = 1 << 60;
+/// How many commands can start in a sandbox that is at its process limit, such as one that ends the
+/// others. They can't fork.
+pub(super) const SPARE_PROCESSES: u64 = 8;
+/// PID 1 keeps up to three descriptors for each command.
+pub(super) const OPEN_FILES_OF_INIT: u64 = 4096;
 /// After this many sweeps that each found new processes, the sandbox stands still for the next.
 const SWEEPS_WHILE_RUNNING: u32 = 5;
 
-fn mark(ExecId(number): ExecId) -> [u64; 2] {
-    [BASE + number, BASE - number]
-}
+/// The values from which the two limits of a mark rise and fall.
+#[derive(Clone, Copy)]
+struct Marks([u64; 2]);
 
-/// The commands that a process with this mark may descend from.
-fn origins([rising, falling]: [u64; 2]) -> RangeInclusive<u64> {
-    rising.saturating_sub(BASE)..=BASE.saturating_sub(falling)
+impl Marks {
+    /// Below the hard limits that the jail inherits from us.
+    fn new() -> Self {
+        let most = |resource| getrlimit(resource).maximum.unwrap_or(u64::MAX).min(1 << 60);
+        Self([most(Resource::Locks) / 2, most(Resource::Rttime)])
+    }
+
+    fn of(self, ExecId(number): ExecId) -> Result<[u64; 2]> {
+        let [rising, falling] = self.0;
+        ensure!(
+            number < rising.min(falling),
+            "it has had all the commands that can be told apart; make it where `ulimit -Hx` and \
+             `ulimit -HR` are higher"
+        );
+        Ok([rising + number, falling - number])
+    }
+
+    /// The commands that a process with this mark may descend from.
+    fn origins(self, [rising, falling]: [u64; 2]) -> RangeInclusive<u64> {
+        rising.saturating_sub(self.0[0])..=self.0[1].saturating_sub(falling)
+    }
 }
 
 /// The children of the cgroup `agent`. Each is used again once it is empty, since the kernel keeps a
@@ -107,7 +128,11 @@ impl Jail {
         let (outer, inner) = terminal.unzip();
         let group = self.cgroup.as_ref().map(|cgroup| self.groups.take(cgroup)).transpose()?;
         let id = self.next_id();
-        let exec = Exec { mark: Some(mark(id)), has_terminal: outer.is_some(), ..exec };
+        let mut limits = self.command_limits.to_vec();
+        if group.is_none() {
+            limits.extend([Rlimit::Locks, Rlimit::RealTime].into_iter().zip(Marks::new().of(id)?));
+        }
+        let exec = Exec { limits, has_terminal: outer.is_some(), ..exec };
         let procs = group.iter().map(|group| group.procs.as_fd());
         let sent = self.order_spawn(
             id,
@@ -128,8 +153,7 @@ impl Jail {
         let is_over = match self.cgroup.as_ref().zip(self.groups.used.get(&id)) {
             Some((cgroup, group)) => {
                 cgroup.kill_child(group.number);
-                // Linux before 5.14 has no `cgroup.kill`.
-                group.is_empty(cgroup) || self.kill_marked(id, sweep).map(|_| false)?
+                group.is_empty(cgroup)
             }
             None => self.kill_marked(id, sweep)?,
         };
@@ -140,10 +164,10 @@ impl Jail {
     }
 
     fn kill_marked(&self, id: ExecId, sweep: &mut Sweep) -> Result<bool> {
-        let (mut killed, mut has_news) = (BTreeSet::new(), false);
+        let (mut killed, mut has_news, marks) = (BTreeSet::new(), false, Marks::new());
         for pid in self.processes.pids()?.into_iter().filter(|&pid| pid != 1) {
             match self.processes.mark(pid) {
-                Some(mark) if !origins(mark).contains(&id.0) => continue,
+                Some(mark) if !marks.origins(mark).contains(&id.0) => continue,
                 Some(_) => self.processes.signal_one(pid, Signal::KILL),
                 // It may have been one of them, and have forked since the list was read.
                 None => {}
@@ -164,7 +188,9 @@ impl Jail {
     pub fn largest_command(&self) -> Result<Option<(ExecId, u64)>> {
         let mut sizes = BTreeMap::<u64, u64>::new();
         for pid in self.processes.pids()?.into_iter().filter(|&pid| pid != 1) {
-            if let Some(origin) = self.processes.mark(pid).and_then(|mark| origins(mark).next()) {
+            if let Some(origin) = self.processes.mark(pid).map(|mark| Marks::new().origins(mark)) {
+                // If it has lowered one of the two, the other still tells.
+                let origin = *if *origin.start() > 0 { origin.start() } else { origin.end() };
                 let (private, shared) = self.processes.proportional_memory(&[pid]);
                 *sizes.entry(origin).or_default() += private + shared;
             }
@@ -175,9 +201,9 @@ impl Jail {
     /// What a command that has ended has used.
     pub fn close_command(&mut self, id: ExecId, exit: &Exit) -> Result<Usage> {
         let mut usage =
-            Usage { cpu: exit.cpu, peak_memory: exit.largest_process, ..Usage::default() };
+            Usage { cpu: exit.cpu, peak_memory: self.meter.peak_of(exit), ..Usage::default() };
         let Some((cgroup, group)) = self.cgroup.as_ref().zip(self.groups.used.remove(&id)) else {
-            usage.out_of_memory = self.meter.is_too_much(exit.largest_process);
+            usage.out_of_memory = usage.peak_memory > self.meter.memory_limit;
             return Ok(usage);
         };
         let (now, before) = (group.counts(cgroup), group.before);
@@ -197,12 +223,16 @@ mod tests {
     fn a_mark_names_one_command_and_no_lowering_of_it_hides_that_one() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
-            let number = random.u64(1..1 << 40);
-            assert_eq!(origins(mark(ExecId(number))), number..=number);
-            let lowered = mark(ExecId(number))
-                .map(|limit| limit.saturating_sub(random.u64(..) >> random.u32(..64)));
-            assert!(origins(lowered).contains(&number), "{number} as {lowered:?}");
+            let marks =
+                Marks([(); 2].map(|()| random.u64(1000..1 << 60) >> random.u32(..40) | 512));
+            let number = random.u64(1..512);
+            let mark = marks.of(ExecId(number)).unwrap();
+            assert_eq!(marks.origins(mark), number..=number);
+            let lowered =
+                mark.map(|limit| limit.saturating_sub(random.u64(..) >> random.u32(..64)));
+            assert!(marks.origins(lowered).contains(&number), "{number} as {lowered:?}");
         }
-        assert!(!origins([u64::MAX; 2]).contains(&1));
+        assert!(!Marks::new().origins([u64::MAX; 2]).contains(&1));
+        assert!(Marks([9, 5]).of(ExecId(5)).is_err());
     }
 }

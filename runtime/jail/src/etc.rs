@@ -8,17 +8,31 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::{INSIDE_ID, Spec, net};
+use crate::{AGENT_ID, Spec, net};
 
 const MAX_TABLE: u64 = 1 << 20;
 
-/// `image` is the root of the image, whose users and groups keep their entries.
+/// `image` is the root of the image, whose users and groups keep their entries. Root gets the image's
+/// tables as they are.
 pub(super) fn write(spec: &Spec, image: Option<&Path>) -> Result<()> {
-    let (id, home) = (INSIDE_ID, dago_wire::HOME);
+    let (id, home) = (AGENT_ID, dago_wire::HOME);
     let table = |file: &str, agent: String, others: [&str; 2]| {
-        let theirs = image.and_then(|root| read(root, file)).unwrap_or_default();
+        let theirs = image.and_then(|root| read(root, file));
+        if spec.is_root && theirs.is_some() {
+            return Ok(());
+        }
+        let theirs = theirs.unwrap_or_default();
         fs::write(file, merge([&*agent].into_iter().chain(theirs.lines()).chain(others)))
     };
+    if spec.is_root
+        && image.is_some_and(|root| {
+            root.join("etc/apt").symlink_metadata().is_ok_and(|apt| apt.is_dir())
+        })
+    {
+        // It would check that it has become another user before it downloads.
+        fs::create_dir_all("etc/apt/apt.conf.d")?;
+        fs::write("etc/apt/apt.conf.d/00dago", "APT::Sandbox::User \"root\";\n")?;
+    }
     let users = ["root:x:0:0::/:/bin/false", "nobody:x:65534:65534::/:/bin/false"];
     table("etc/passwd", format!("agent:x:{id}:{id}::{home}:/bin/sh"), users)?;
     table("etc/group", format!("agent:x:{id}:"), ["root:x:0:", "nogroup:x:65534:"])?;

@@ -9,7 +9,6 @@ use dago_common::lookup::{self, account};
 use nix::unistd::{getegid, geteuid};
 use rustix::process::Pid;
 
-use crate::INSIDE_ID;
 use crate::diagnosis::{self, Diagnosis};
 use crate::lease::Lease;
 use crate::subordinate::{Pool, UidRange};
@@ -74,42 +73,41 @@ impl Mapping {
 }
 
 impl Ids {
-    pub fn lease(&self) -> Result<Lease> {
+    /// The first of `preferred` that is free, or else any.
+    pub fn lease(&self, preferred: Vec<u32>) -> Result<Lease> {
         match self {
             Self::Own => Ok(Lease::unlocked(geteuid().as_raw(), getegid().as_raw())),
-            Self::Leased { pool, .. } => Lease::take(pool),
+            Self::Leased { pool, .. } => Lease::take(pool, &preferred),
         }
     }
 
-    /// Maps the lease's one UID and GID into the user namespace of `pid`.
-    pub fn start_mapping(&self, pid: Pid, lease: &Lease) -> Result<Mapping> {
-        let (gid, helpers) = match self {
-            Self::Own => {
-                fs::write(format!("/proc/{pid}/setgroups"), "deny")?;
-                (lease.gid, &None)
-            }
-            Self::Leased { helpers, .. } => (lease.gid, helpers),
+    /// Maps one UID and GID into the user namespace of `pid`, where both are `inside`.
+    pub fn start_mapping(&self, pid: Pid, inside: u32, (uid, gid): (u32, u32)) -> Result<Mapping> {
+        let helpers = match self {
+            Self::Leased { helpers, .. } if uid != geteuid().as_raw() => helpers,
+            _ => fs::write(format!("/proc/{pid}/setgroups"), "deny").map(|()| &None)?,
         };
         let Some(helpers) = helpers else {
-            for (map, id) in [("uid_map", lease.uid), ("gid_map", gid)] {
-                fs::write(format!("/proc/{pid}/{map}"), format!("{INSIDE_ID} {id} 1"))
-                    .with_context(|| {
+            for (map, id) in [("uid_map", uid), ("gid_map", gid)] {
+                fs::write(format!("/proc/{pid}/{map}"), format!("{inside} {id} 1")).with_context(
+                    || {
                         format!(
                             "can't map ID {id}; in a container, set `uids` to a range that it has"
                         )
-                    })?;
+                    },
+                )?;
             }
             return Ok(Mapping(Vec::new()));
         };
         let start = |(helper, id): (&PathBuf, u32)| {
             Command::new(helper)
-                .args([pid.as_raw_pid() as u32, INSIDE_ID, id, 1].map(|number| number.to_string()))
+                .args([pid.as_raw_pid() as u32, inside, id, 1].map(|number| number.to_string()))
                 .env_clear()
                 .stdin(Stdio::null())
                 .stderr(Stdio::piped())
                 .spawn()
                 .with_context(|| format!("can't run {}", helper.display()))
         };
-        helpers.iter().zip([lease.uid, gid]).map(start).collect::<Result<_>>().map(Mapping)
+        helpers.iter().zip([uid, gid]).map(start).collect::<Result<_>>().map(Mapping)
     }
 }

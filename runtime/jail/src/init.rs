@@ -16,6 +16,8 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use rustix::event::PollFlags;
 
+use crate::host_image::HostImage;
+use crate::scratch::Places;
 use crate::{Machine, Spec, landlock, mounts, net, privileges, rlimits, seccomp, shares};
 
 /// Those that it makes itself. It starts in new user and PID namespaces.
@@ -25,12 +27,17 @@ pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
     .union(CloneFlags::CLONE_NEWCGROUP)
     .union(CloneFlags::CLONE_NEWNET);
 
-pub(super) fn run(spec: &Spec, machine: &Machine, channel: &Channel) {
-    let Err(error) = become_shim(spec, machine, channel);
+pub(super) fn run(spec: &Spec, machine: &Machine, places: &Places, channel: &Channel) {
+    let Err(error) = become_shim(spec, machine, places, channel);
     let _ = channel.send(&Notice::Failed(format!("{error:#}")), &[]);
 }
 
-fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infallible> {
+fn become_shim(
+    spec: &Spec,
+    machine: &Machine,
+    places: &Places,
+    channel: &Channel,
+) -> Result<Infallible> {
     // These need no ID map, so they overlap with its writing.
     nix::sched::unshare(NAMESPACES).context("can't make namespaces")?;
     nix::unistd::setsid()?;
@@ -42,9 +49,16 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
     // image does.
     let sources = shares::Sources::open(&spec.shares)?;
     let attachable = spec.attachable.chunks(1).map(shares::Sources::open).collect::<Result<_>>()?;
-    let image = mounts::Image::open(spec)?;
+    let host_image = spec
+        .layers
+        .is_empty()
+        .then(HostImage::find)
+        .transpose()
+        .context("can't read the host's /etc")?;
     let shim = machine.shim.as_deref().and_then(super::shim::open);
     let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
+    // The copies are made by now.
+    let folders = places.open()?;
 
     privileges::take_identity(spec, &machine.ids)?;
     // Only now, since a change of UID clears it. The socket shows if the signal came too late.
@@ -54,10 +68,15 @@ fn become_shim(spec: &Spec, machine: &Machine, channel: &Channel) -> Result<Infa
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(spec, machine, shim, image, sources, attachable)?;
+    let root =
+        mounts::build_and_enter(spec, machine, shim, (host_image, folders), sources, attachable)?;
     replace_standard_streams()?;
     rlimits::apply(spec, machine.cgroup.is_some())?;
-    privileges::drop_all()?;
+    if spec.is_root {
+        // Some limits of the IPC namespace are open to its UID 0, with no capability.
+        mounts::bind_read_only("/proc/sys", "/proc/sys")?;
+    }
+    privileges::drop_all(spec)?;
     landlock::restrict(&root).context("can't apply Landlock")?;
     let calls = seccomp::load(spec).context("can't load the seccomp filter")?;
 

@@ -41,9 +41,10 @@ impl Lease {
     }
 
     /// Searches from a random place, which is quick until nearly all are taken.
-    pub fn take(pool: &Pool) -> Result<Self> {
+    pub fn take(pool: &Pool, preferred: &[u32]) -> Result<Self> {
         let folder = folder().context("can't make the folder for UID leases")?;
-        for (uid, gid) in pool.candidates(|count| fastrand::u32(..count)) {
+        let preferred = preferred.iter().filter_map(|&uid| Some((uid, pool.gid_if_ours(uid)?)));
+        for (uid, gid) in preferred.chain(pool.candidates(|count| fastrand::u32(..count))) {
             let path = folder.join(uid.to_string());
             if let Some(file) =
                 lock(&path).with_context(|| format!("can't lock {}", path.display()))?

@@ -25,10 +25,12 @@ mod obstacles;
 mod privileges;
 mod processes;
 mod rlimits;
+pub mod scratch;
 mod seccomp;
 mod shares;
 mod shim;
 mod sizes;
+mod storage;
 mod subordinate;
 mod terminal;
 
@@ -43,7 +45,7 @@ use dago_common::disk::in_memory;
 use dago_common::grants::{Port, Profile};
 use dago_common::units::{Cores, Size};
 use dago_sys::TaskClock;
-use dago_wire::control::{Channel, Notice, Order};
+use dago_wire::control::{Channel, Notice, Order, Rlimit};
 use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Signal;
@@ -54,6 +56,7 @@ use self::lease::Lease;
 use self::meter::Meter;
 use self::net::Relay;
 use self::processes::Processes;
+use self::scratch::{Changes, Scratch};
 
 pub use attach::{Attachments, MAX_ATTACHABLE};
 pub use cgroup::remove_cgroup_of;
@@ -70,8 +73,8 @@ pub use shares::OpenShare;
 pub use subordinate::UidRange;
 pub use terminal::Terminal;
 
-/// The UID and GID that the program sees.
-const INSIDE_ID: u32 = 1000;
+/// The UID and GID that a program sees, unless it is root.
+const AGENT_ID: u32 = 1000;
 
 /// The jail's PID 1 got a SIGKILL, which its program can't send.
 #[derive(Debug)]
@@ -101,8 +104,16 @@ pub struct Spec {
     /// Shares that are absent until [`Attachments::attach`].
     pub attachable: Vec<OpenShare>,
     pub keep_groups: bool,
-    /// The folder of an image. `None` shows the host's own programs.
-    pub root: Option<PathBuf>,
+    /// Those of an image, the lowest first. With none, the host's own programs show.
+    pub layers: Vec<Layer>,
+    /// What the home starts with, the lowest first.
+    pub home_layers: Vec<Layer>,
+    /// Whether the program is UID 0, and may write over the image.
+    pub is_root: bool,
+    /// With it, the home, the temporary folders and a root's changes are on disk.
+    pub disk: Option<Size>,
+    /// The folder for those, and for copies of layers.
+    pub scratch: PathBuf,
     /// The profile of the last of `filters`.
     pub seccomp: Profile,
     /// Loaded in this order. A call must pass them all.
@@ -113,9 +124,23 @@ pub struct Spec {
     pub is_sandbox: bool,
 }
 
+/// A folder as overlayfs takes it, which never changes.
+#[derive(Debug, Clone)]
+pub struct Layer {
+    /// In hexadecimal digits.
+    pub id: String,
+    pub path: PathBuf,
+}
+
 impl Spec {
-    fn spare_processes(&self) -> u64 {
-        if self.is_sandbox { dago_wire::control::SPARE_PROCESSES } else { 0 }
+    /// The UID and GID that the program sees.
+    fn inside_id(&self) -> u32 {
+        if self.is_root { 0 } else { AGENT_ID }
+    }
+
+    /// Those of which the jail needs a copy that its UID owns, since it writes over them.
+    fn owned_layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().filter(|_| self.is_root).chain(&self.home_layers)
     }
 
     /// The number of CPUs that programs should size themselves for.
@@ -148,7 +173,8 @@ impl Pipes {
     }
 }
 
-/// A standing jail. Dropping it ends every process inside, then frees its cgroup, then its UID.
+/// A standing jail. Dropping it ends every process inside, then frees its cgroup, its
+/// files on disk and its UID.
 pub struct Jail {
     init: dago_sys::Child,
     /// To PID 1. Sending never blocks; receive only when it is readable.
@@ -162,8 +188,10 @@ pub struct Jail {
     /// The jail's own /dev/pts.
     terminals: OwnedFd,
     groups: Groups,
+    command_limits: [(Rlimit, u64); 2],
     spawned: u64,
     cgroup: Option<Cgroup>,
+    scratch: Scratch,
     lease: Lease,
 }
 
@@ -178,7 +206,8 @@ impl Jail {
         rlimits::check(spec)?;
         dago_sys::signals::keep_children();
 
-        let lease = machine.ids.lease()?;
+        let lease = machine.ids.lease(scratch::sweep(spec, &machine.ids))?;
+        let mut scratch = Scratch::reserve(spec, &lease)?;
         let cgroup =
             machine.cgroup.as_deref().map(|parent| Cgroup::create(parent, spec)).transpose()?;
         let (channel, inner) = Channel::pair()?;
@@ -186,7 +215,7 @@ impl Jail {
         let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID;
         let folder = cgroup.as_ref().map(Cgroup::as_fd);
         let init = dago_sys::clone(namespaces.bits(), folder, channel.as_fd(), || {
-            init::run(spec, machine, &inner);
+            init::run(spec, machine, &scratch.places, &inner);
         })
         .context("can't make namespaces")?;
         drop(inner);
@@ -194,9 +223,13 @@ impl Jail {
         // The lease names PID 1 before PID 1 can have the UID.
         lease.record(init.pid())?;
         let explain = |error: anyhow::Error| if init.was_killed() { Killed.into() } else { error };
-        let mapping = machine.ids.start_mapping(init.pid(), &lease).map_err(explain)?;
+        let mapping = machine
+            .ids
+            .start_mapping(init.pid(), spec.inside_id(), (lease.uid, lease.gid))
+            .map_err(explain)?;
         let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
         mapping.wait().map_err(explain)?;
+        scratch.prepare(spec, init.pid()).map_err(explain)?;
         // If PID 1 has failed already, its notice says why.
         let _ = channel.send(&Order::Build, &[]);
 
@@ -211,7 +244,9 @@ impl Jail {
             _ => bail!("the jail's first process died"),
         };
         let mut next = || files.next().context("the jail sent too few descriptors");
-        let (processes, meter) = (Processes::new(next()?), Meter::new(spec, clock, next()?));
+        let (proc, storage) = (next()?, next()?);
+        scratch.connect(&proc, &storage)?;
+        let (processes, meter) = (Processes::new(proc), Meter::new(spec, clock, storage));
         let terminals = next()?;
         if let Some(cgroup) = cgroup.as_ref().filter(|_| spec.is_sandbox) {
             cgroup.divide(init.pid(), spec).context("can't give each command a cgroup")?;
@@ -230,8 +265,10 @@ impl Jail {
             meter,
             terminals,
             groups: Groups::default(),
+            command_limits: rlimits::of_programs(spec, cgroup.is_some()),
             spawned: 0,
             cgroup,
+            scratch,
             lease,
         })
     }
@@ -268,18 +305,38 @@ impl Jail {
 
     /// The memory and the storage that are free, as of the last [`Self::measure`].
     pub fn room(&self) -> Result<(u64, u64)> {
-        self.meter.room(self.cgroup.as_ref())
+        let (memory, storage) = self.meter.room(self.cgroup.as_ref())?;
+        Ok((memory, self.scratch.disk.as_ref().map_or(storage, |disk| disk.room())))
     }
 
     /// What the jail has used so far.
     pub fn measure(&mut self) -> Result<&Usage> {
-        self.meter.measure(self.cgroup.as_ref(), &self.processes)
+        self.meter.measure(self.cgroup.as_ref(), &self.processes)?;
+        let awake = self.meter.awake;
+        self.meter.usage.disk =
+            self.scratch.disk.as_mut().map_or(Ok(None), |disk| disk.measure(awake))?;
+        Ok(&self.meter.usage)
+    }
+
+    /// A program has ended. Has the files on disk counted anew, if they may have passed the limit.
+    pub fn settle_disk(&mut self) -> Result<()> {
+        self.scratch.disk.iter_mut().try_for_each(|disk| disk.settle())
+    }
+
+    /// Whether [`Self::measure`] has taken in that count.
+    pub fn is_disk_settled(&self) -> bool {
+        self.scratch.disk.as_ref().is_none_or(|disk| disk.is_settled())
+    }
+
+    /// What reads the jail's changes for a snapshot. Only a sandbox has it, once.
+    pub fn take_changes(&mut self) -> Option<Changes> {
+        self.scratch.changes.take()
     }
 
     /// Counts a peak that [`Self::measure`] may have missed, where there is no cgroup.
     pub fn note_exit(&mut self, exit: &Exit) {
         if self.cgroup.is_none() {
-            self.meter.note_resident(exit.largest_process);
+            self.meter.note_exit(exit);
         }
     }
 
@@ -291,7 +348,11 @@ impl Jail {
 
     /// How long the next [`Self::measure`] can wait.
     pub fn next_measure(&self) -> Duration {
-        self.meter.interval(self.cgroup.is_some())
+        let interval = self.meter.interval(self.cgroup.is_some());
+        self.scratch
+            .disk
+            .as_ref()
+            .map_or(interval, |disk| interval.min(disk.interval(self.meter.awake)))
     }
 
     /// Whether [`Self::freeze`] is sure to succeed in the end, and to hold. Without a cgroup it only

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use dago_sys::TaskClock;
 
-use crate::Spec;
 use crate::cgroup::Cgroup;
 use crate::processes::Processes;
+use crate::{Exit, Spec};
 
 /// About as fast as a few cores can fill memory, in bytes a second.
 const FASTEST_GROWTH: f64 = 4e9;
@@ -27,10 +27,12 @@ pub struct Usage {
     pub out_of_memory: bool,
     pub out_of_pids: bool,
     pub out_of_storage: bool,
+    /// Why it has to end for what it has written to disk.
+    pub disk: Option<crate::scratch::Excess>,
 }
 
 pub(super) struct Meter {
-    memory_limit: u64,
+    pub memory_limit: u64,
     pids_limit: u64,
     is_sandbox: bool,
     /// How often the cgroup has refused a process: in all, and as of [`Self::forget_limits`].
@@ -39,7 +41,7 @@ pub(super) struct Meter {
     task_clock: Option<TaskClock>,
     /// The tmpfs behind the home, /tmp and /dev/shm.
     storage: OwnedFd,
-    usage: Usage,
+    pub usage: Usage,
     memory: u64,
     /// The most that one process has been seen to have resident of files, which is no memory of its own.
     mapped: u64,
@@ -49,7 +51,7 @@ pub(super) struct Meter {
     /// The kernel's count of CPU time at that moment. Zero if there is none.
     clock: Duration,
     /// When the jail was last seen to have run.
-    awake: Instant,
+    pub awake: Instant,
 }
 
 impl Meter {
@@ -138,15 +140,17 @@ impl Meter {
         Ok(())
     }
 
-    /// Takes the peak of one process as the kernel kept it, which has its mapped files too.
-    pub fn note_resident(&mut self, bytes: u64) {
-        self.usage.peak_memory = self.usage.peak_memory.max(bytes.saturating_sub(self.mapped));
+    pub fn note_exit(&mut self, exit: &Exit) {
+        self.usage.peak_memory = self.usage.peak_memory.max(self.peak_of(exit));
         self.usage.out_of_memory |= self.usage.peak_memory > self.memory_limit;
     }
 
-    /// Whether one process that had this much resident was over the limit by itself.
-    pub fn is_too_much(&self, resident: u64) -> bool {
-        resident.saturating_sub(self.mapped) > self.memory_limit
+    /// The kernel's peak for one process has its mapped files too, and no sample may have seen those.
+    /// So one above the limit stands only as far as the program's faults bear it out: a fault brings one
+    /// page of its own, and many of a file.
+    pub fn peak_of(&self, exit: &Exit) -> u64 {
+        let peak = exit.largest_process.saturating_sub(self.mapped);
+        if peak > self.memory_limit { peak.min(exit.touched) } else { peak }
     }
 
     pub fn forget_limits(&mut self) {

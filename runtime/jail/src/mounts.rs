@@ -1,8 +1,8 @@
 //! The jail's file tree, built in the working directory and then made the root.
 
-use std::fs::{self, File, Permissions};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,44 +12,18 @@ use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use crate::host_image::HostImage;
+use crate::scratch::Folders;
 use crate::shares::{self, by_descriptor};
+use crate::storage::{self, STAGE, Storage};
 use crate::{Machine, Spec, attach, etc, shim, sizes};
 
-const INERT: MountAttrFlags =
+pub(super) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Files of /proc that tell the host's secrets, not the jail's.
 const MASKED: [&str; 2] = ["proc/keys", "proc/cmdline"];
-/// Where the storage sits while its parts are bound. It leaves with the host's root.
-const STAGE: &str = "/dev";
-
-/// The parts of the storage: each one's name there, its place in the jail, and its mode.
-const WRITABLE: [(&str, &str, u32); 5] = [
-    ("home", dago_wire::HOME, 0o755),
-    ("tmp", "/tmp", 0o1777),
-    ("var-tmp", "/var/tmp", 0o1777),
-    ("shm", "/dev/shm", 0o1777),
-    ("run", dago_wire::RUN, 0o700),
-];
-
-/// [`Spec::root`], ready to be shown.
-pub(super) enum Image {
-    Host(HostImage),
-    Stored(OwnedFd),
-}
-
-impl Image {
-    pub fn open(spec: &Spec) -> Result<Self> {
-        let Some(root) = &spec.root else {
-            return HostImage::find().map(Self::Host).context("can't read the host's /etc");
-        };
-        let root = File::open(root).context("can't open the image; remove it and add it again")?;
-        Ok(Self::Stored(root.into()))
-    }
-}
-
 pub(super) struct Root {
     /// The supervisor measures the jail through these two.
     pub proc: OwnedFd,
@@ -72,7 +46,7 @@ pub(super) fn build_and_enter(
     spec: &Spec,
     machine: &Machine,
     shim: Option<OwnedFd>,
-    image: Image,
+    (host_image, folders): (Option<HostImage>, Folders),
     sources: shares::Sources,
     attachable: Vec<shares::Sources>,
 ) -> Result<Root> {
@@ -82,14 +56,22 @@ pub(super) fn build_and_enter(
 
     // Our own files come first, and all mount points: an image's overlay can't be written to.
     lay_out().context("can't make the jail's folders")?;
-    let stored = if let Image::Stored(root) = &image { Some(by_descriptor(root)) } else { None };
-    etc::write(spec, stored.as_deref()).context("can't write /etc")?;
+    let image = (!folders.image.is_empty())
+        .then(|| view(&folders.image))
+        .transpose()
+        .context("can't mount the image")?;
+    etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
+    drop(image);
+    let mut storage = Storage::new(spec, &folders)?;
     shim::write(shim.as_ref()).context("can't write the shim")?;
     sizes::write(spec).context("can't write /sys")?;
-    let root = match image {
-        Image::Stored(image) => add_image(&own, &image, attachable.iter().chain([&sources]))
-            .context("can't mount the image")?,
-        Image::Host(image) => image.show().map(|()| own).context("can't show the host's /usr")?,
+    let root = match host_image {
+        Some(image) => image.show().map(|()| own).context("can't show the host's /usr")?,
+        None => {
+            let (shares, upper) =
+                (attachable.iter().chain([&sources]), spec.is_root.then_some(&mut storage));
+            add_image(&own, &folders.image, shares, upper).context("can't mount the image")?
+        }
     };
 
     shim::mount(shim.as_ref()).context("can't bind the shim")?;
@@ -97,7 +79,7 @@ pub(super) fn build_and_enter(
     let proc =
         add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
     sizes::mount(spec, machine.cgroup.is_some()).context("can't make /sys")?;
-    let (storage, writable) = add_storage(spec).context("can't make the home")?;
+    let (storage, mut writable) = storage.add().context("can't make the home")?;
     let empty = Path::new(STAGE).join("empty");
     let shares = sources.mount(&empty)?;
     let attachable = attachable.into_iter().map(|one| one.mount(&empty)).collect::<Result<_>>()?;
@@ -110,7 +92,10 @@ pub(super) fn build_and_enter(
             .with_context(|| format!("can't put a share at {}", place.display()))?;
     }
     let attachments = attach::set_aside(attachable).context("can't prepare a share of `attach`")?;
-    dago_sys::restrict_mount(&root, READ_ONLY)?;
+    match spec.is_root {
+        true => writable.push(File::open("/")?),
+        false => dago_sys::restrict_mount(&root, READ_ONLY)?,
+    }
     std::env::set_current_dir(dago_wire::HOME)?;
     Ok(Root { proc, storage, terminals, writable, attachments })
 }
@@ -122,7 +107,7 @@ fn start_root(root: &OwnedFd) -> Result<()> {
 }
 
 fn lay_out() -> Result<()> {
-    let places = WRITABLE.iter().map(|(_, place, _)| &place[1..]);
+    let places = storage::PARTS.iter().map(|part| &part.place[1..]);
     places.chain(["etc", "proc", "dev/pts"]).try_for_each(fs::create_dir_all)?;
     for device in DEVICES {
         File::create_new(format!("dev/{device}"))?;
@@ -140,25 +125,59 @@ fn lay_out() -> Result<()> {
     Ok(())
 }
 
+/// A new overlay of `layers`, of which the first is on top. `upper` is the folder for its changes,
+/// and an empty one beside that.
+pub(super) fn overlay(layers: &[&OwnedFd], upper: Option<[&Path; 2]>) -> Result<OwnedFd> {
+    // An option may have 255 bytes, so each layer is named by a bare number.
+    let (here, numbers) =
+        (File::open(".")?, layers.iter().map(|layer| layer.as_raw_fd().to_string()));
+    let (lower, upper) =
+        (Vec::from_iter(numbers).join(":"), upper.map(|both| both.map(Path::to_string_lossy)));
+    let mut options = vec![("lowerdir", &*lower), ("userxattr", "")];
+    if let Some([upper, work]) = &upper {
+        // With `xino`, all its files are on one device even where its layers are not.
+        options.extend([
+            ("upperdir", &**upper),
+            ("workdir", work),
+            ("volatile", ""),
+            ("xino", "on"),
+        ]);
+    }
+    std::env::set_current_dir("/proc/self/fd")?;
+    let mounted = new_mount("overlay", &options);
+    rustix::process::fchdir(here)?;
+    mounted
+}
+
+/// The files of an image, to read them.
+fn view(layers: &[OwnedFd]) -> Result<OwnedFd> {
+    match layers {
+        [one] => Ok(one.try_clone()?),
+        _ => overlay(&Vec::from_iter(layers), None),
+    }
+}
+
 /// Lays our `own` files over the image's, so that none of its links is on the way to one of ours.
+/// With `upper`, the whole can be written to.
 fn add_image<'a>(
     own: &OwnedFd,
-    image: &OwnedFd,
+    image: &[OwnedFd],
     shares: impl Iterator<Item = &'a shares::Sources<'a>>,
+    upper: Option<&mut Storage>,
 ) -> Result<OwnedFd> {
-    let layers = format!("{}:{}", by_descriptor(own).display(), by_descriptor(image).display());
-    let overlay = || new_mount("overlay", &[("lowerdir", &layers), ("userxattr", "")]);
+    let layers = Vec::from_iter([own].into_iter().chain(image));
     // A share's place may lie behind links of either layer, so a trial overlay finds it.
     for (place, is_folder) in
         shares.map(shares::Sources::places).collect::<Result<Vec<_>>>()?.concat()
     {
-        let trial = overlay()?;
+        let trial = overlay(&layers, None)?;
         let place = dago_common::paths::resolve(&by_descriptor(&trial), place)?;
         drop(trial);
         // A failure shows when the share is put in place.
         let _ = make_mount_point(&place, is_folder);
     }
-    let root = overlay()?;
+    let root =
+        upper.map_or_else(|| overlay(&layers, None), |storage| storage.writable_root(&layers))?;
     // Left in place, our layer would be let go of later instead of the host's root.
     umount2(".", MntFlags::MNT_DETACH)?;
     start_root(&root).map(|()| root)
@@ -205,7 +224,7 @@ fn make_mount_point(place: &Path, is_folder: bool) -> Result<()> {
     Ok(())
 }
 
-fn bind(source: &Path, place: &str) -> Result<()> {
+pub(super) fn bind(source: &Path, place: &str) -> Result<()> {
     mount(Some(source), place, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
         .with_context(|| format!("can't bind {}", source.display()))
 }
@@ -234,7 +253,7 @@ fn add_dev(spec: &Spec) -> Result<OwnedFd> {
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     // A terminal that the supervisor opens would otherwise be the account's.
-    let (id, most) = (crate::INSIDE_ID, if spec.is_sandbox { 64 } else { 16 });
+    let (id, most) = (spec.inside_id(), if spec.is_sandbox { 64 } else { 16 });
     let options = format!("ptmxmode=666,uid={id},gid={id},max={most}");
     mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some(options.as_str()))?;
     Ok(File::open("dev/pts")?.into())
@@ -244,21 +263,4 @@ fn add_proc() -> Result<OwnedFd> {
     attach(&new_mount("proc", &[])?, Path::new("proc"))?;
     MASKED.into_iter().try_for_each(mask)?;
     Ok(File::open("proc")?.into())
-}
-
-/// One tmpfs serves all that is writable, so one limit covers it.
-fn add_storage(spec: &Spec) -> Result<(OwnedFd, Vec<File>)> {
-    let (size, inodes) = (spec.storage.0.to_string(), (spec.storage.0 / 4096 + 16).to_string());
-    let storage = new_mount("tmpfs", &[("size", &size), ("nr_inodes", &inodes)])?;
-    attach(&storage, Path::new(STAGE))?;
-    fs::create_dir(Path::new(STAGE).join("empty"))?;
-    let mut parts = Vec::new();
-    for (part, place, mode) in WRITABLE {
-        let part = Path::new(STAGE).join(part);
-        fs::create_dir(&part)?;
-        fs::set_permissions(&part, Permissions::from_mode(mode))?;
-        bind(&part, &place[1..])?;
-        parts.push(File::open(part)?);
-    }
-    Ok((storage, parts))
 }

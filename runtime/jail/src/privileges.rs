@@ -4,9 +4,10 @@ use anyhow::{Context, Result, ensure};
 use caps::CapSet;
 use nix::sys::prctl;
 use nix::unistd::{Gid, Uid, getgroups, getresgid, getresuid, setgroups, setresgid, setresuid};
+use rustix::thread::CapabilitySet;
 
+use crate::Spec;
 use crate::ids::Ids;
-use crate::{INSIDE_ID, Spec};
 
 /// Takes the leased UID and GID. Capabilities stay until [`drop_all`].
 pub(super) fn take_identity(spec: &Spec, ids: &Ids) -> Result<()> {
@@ -14,7 +15,7 @@ pub(super) fn take_identity(spec: &Spec, ids: &Ids) -> Result<()> {
         setgroups(&[]).context("can't drop the supplementary groups")?;
         ensure!(getgroups()?.is_empty(), "supplementary groups remain");
     }
-    let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
+    let (uid, gid) = (Uid::from_raw(spec.inside_id()), Gid::from_raw(spec.inside_id()));
     setresgid(gid, gid, gid).context("can't take the agent's GID")?;
     setresuid(uid, uid, uid).context("can't take the agent's UID")?;
     let (uids, gids) = (getresuid()?, getresgid()?);
@@ -31,25 +32,32 @@ pub(super) fn take_identity(spec: &Spec, ids: &Ids) -> Result<()> {
     }
 }
 
-/// Gives up every capability, and every way to gain one.
-pub(super) fn drop_all() -> Result<()> {
+/// Gives up every capability, and every way to gain one. Root keeps the one by which it writes a file
+/// whatever the mode, which reaches only the files of its own UID.
+pub(super) fn drop_all(spec: &Spec) -> Result<()> {
+    let kept = if spec.is_root { CapabilitySet::DAC_OVERRIDE } else { CapabilitySet::empty() };
     // By number, since the kernel may know capabilities that the crate does not.
-    let every = || (0..64).map(|bit| rustix::thread::CapabilitySet::from_bits_retain(1 << bit));
+    let every =
+        || (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)).filter(|one| *one != kept);
     for capability in every() {
         if rustix::thread::remove_capability_from_bounding_set(capability).is_err() {
             break;
         }
     }
-    for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Effective, CapSet::Permitted] {
-        caps::clear(None, set)?;
-    }
+    [CapSet::Ambient, CapSet::Inheritable]
+        .into_iter()
+        .try_for_each(|set| caps::clear(None, set))?;
+    let named = spec.is_root.then_some(caps::Capability::CAP_DAC_OVERRIDE).into_iter().collect();
+    [CapSet::Effective, CapSet::Permitted]
+        .into_iter()
+        .try_for_each(|set| caps::set(None, set, &named))?;
     prctl::set_no_new_privs()?;
 
     let held = rustix::thread::capabilities(None)?;
     let mut bounding =
         every().map_while(|one| rustix::thread::capability_is_in_bounding_set(one).ok());
     ensure!(
-        (held.permitted | held.inheritable).is_empty() && !bounding.any(|has| has),
+        held.permitted == kept && held.inheritable.is_empty() && !bounding.any(|has| has),
         "capabilities remain"
     );
     Ok(())

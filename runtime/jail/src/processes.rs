@@ -61,7 +61,7 @@ impl Processes {
         self.open(pid.to_string()).map(|process| pidfd_send_signal(process, signal));
     }
 
-    /// Its hard limits on file locks and on resident memory. `None` if it has gone.
+    /// Its hard limits on file locks and on real-time CPU time. `None` if it has gone.
     pub fn mark(&self, pid: u32) -> Option<[u64; 2]> {
         let limits = self.read(pid, "limits");
         let hard = |name| {
@@ -69,7 +69,7 @@ impl Processes {
                 limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace();
             Some(values.nth(1)?.parse().unwrap_or(u64::MAX))
         };
-        Some([hard("Max file locks")?, hard("Max resident set")?])
+        Some([hard("Max file locks")?, hard("Max realtime timeout")?])
     }
 
     /// Sends SIGSTOP to all but PID 1, and returns whether they stand still.

@@ -5,11 +5,13 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use dago_common::units::Size;
+use dago_wire::control::Rlimit;
 use nix::sys::resource::Resource::{self, *};
 use nix::sys::resource::{RLIM_INFINITY, getrlimit, setrlimit};
 use rustix::process::{getpriority_process, setpriority_process};
 
 use crate::Spec;
+use crate::commands::{OPEN_FILES_OF_INIT, SPARE_PROCESSES};
 
 const USUAL_STACK: u64 = 8 << 20;
 /// These would only get in the way of the jail's own limits. Each has its option of `ulimit`.
@@ -67,6 +69,18 @@ pub fn inherited_limits(spec: &Spec) -> Vec<String> {
     lower.map(line).collect()
 }
 
+/// The two limits of which the PID 1 of a sandbox has more than its commands.
+pub(super) fn of_programs(spec: &Spec, has_cgroup: bool) -> [(Rlimit, u64); 2] {
+    let within =
+        |resource, wanted: u64| getrlimit(resource).map_or(wanted, |(_, hard)| wanted.min(hard));
+    // One for PID 1. With a cgroup, one more, so that the cgroup is what refuses, and counts it.
+    let processes = u64::from(spec.pids) + 1 + u64::from(has_cgroup);
+    [
+        (Rlimit::Processes, within(RLIMIT_NPROC, processes)),
+        (Rlimit::OpenFiles, within(RLIMIT_NOFILE, spec.open_files.into())),
+    ]
+}
+
 /// Runs in the jail.
 pub(super) fn apply(spec: &Spec, has_cgroup: bool) -> Result<()> {
     for (budget, most) in SHARED_BUDGETS {
@@ -80,13 +94,21 @@ pub(super) fn apply(spec: &Spec, has_cgroup: bool) -> Result<()> {
         let hard = hard.min(getrlimit(resource)?.1);
         setrlimit(resource, soft.min(hard), hard).with_context(|| format!("can't set {resource:?}"))
     };
-    // One for PID 1. With a cgroup, one more, so that the cgroup is what refuses, and counts it.
-    let processes = u64::from(spec.pids) + 1 + u64::from(has_cgroup) + spec.spare_processes();
+    let [(_, processes), (_, open_files)] = of_programs(spec, has_cgroup);
+    let (processes, open_files) = match spec.is_sandbox {
+        true => (processes + SPARE_PROCESSES, open_files.max(OPEN_FILES_OF_INIT)),
+        false => (processes, open_files),
+    };
+    if let Some(disk) = spec.disk {
+        // One `fallocate` could otherwise take the host's whole disk between two looks.
+        let most = disk.0.max(spec.storage.0).saturating_add(1 << 20);
+        set(RLIMIT_FSIZE, most, most)?;
+    }
     // A limit of 0 doesn't stop the kernel from piping a core to the host's handler; 1 does.
     let piped = fs::read("/proc/sys/kernel/core_pattern").is_ok_and(|to| to.starts_with(b"|"));
     for (resource, most) in [
         (RLIMIT_NPROC, processes),
-        (RLIMIT_NOFILE, spec.open_files.into()),
+        (RLIMIT_NOFILE, open_files),
         (RLIMIT_CORE, piped.into()),
         (RLIMIT_SIGPENDING, 1024),
         (RLIMIT_MSGQUEUE, 100 << 10),

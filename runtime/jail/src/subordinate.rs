@@ -149,6 +149,12 @@ impl Pool {
     }
 
     /// The same number if the account has it, or else the same place in its range of GIDs.
+    /// The GID that goes with `uid`, if that is among the [`Self::candidates`].
+    pub fn gid_if_ours(&self, uid: u32) -> Option<u32> {
+        let is_ours = self.uids.iter().any(|range| (range.first..=range.last).contains(&uid));
+        self.gid_for(uid).filter(|_| is_ours && !self.taken[0].contains(&uid))
+    }
+
     fn gid_for(&self, uid: u32) -> Option<u32> {
         let [uids, gids] = &self.own;
         let index = uids.iter().position(|range| range.has(uid))?;

@@ -38,7 +38,7 @@ pub fn pull(reference: &Reference, plain_http: bool, draft: &mut Draft) -> Resul
         if let Some(pinned) = reference.digest() {
             digest::verify(&digest::of(&document), pinned).context("the manifest")?;
         }
-        oci::unpack(&registry, document, &mut draft.tree)
+        oci::unpack(&registry, document, draft)
     };
     let origin = fill().with_context(|| format!("can't pull {reference}"))?;
     Ok(Origin { source: reference.whole(), ..origin })

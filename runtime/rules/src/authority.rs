@@ -33,13 +33,15 @@ pub struct Authority {
     pub tier: Option<String>,
     #[serde(default)]
     pub peer: bool,
-    /// As in [`Party`](crate::trust::Party).
-    trusted: Option<bool>,
+    /// As in [`Party`](crate::trust::Party), but `peer` does not imply it: the first release trusted no
+    /// authority's hosts, and a `host.toml` from then must not come to mean more.
+    #[serde(default)]
+    trusted: bool,
 }
 
 impl Authority {
     pub(super) fn is_trusted(&self) -> bool {
-        self.trusted.unwrap_or(self.peer)
+        self.trusted
     }
 
     fn signed(&self, certificate: &Certificate) -> bool {

@@ -31,6 +31,8 @@ pub struct Config {
     owner: Option<String>,
     greet: Option<String>,
     pub uids: Option<UidRange>,
+    /// Where jails keep their files on disk.
+    pub scratch: Option<PathBuf>,
     pub max_agents: u32,
     pub waive: Vec<Protection>,
     pub sendmail: PathBuf,
@@ -88,6 +90,7 @@ impl Default for Config {
             stated_name: None,
             owner: None,
             uids: None,
+            scratch: None,
             max_agents: 64,
             waive: Vec::new(),
             sendmail: "/usr/sbin/sendmail".into(),

@@ -50,6 +50,10 @@ pub struct Terms {
     pub services: BTreeMap<String, Service>,
     pub shares: Vec<Share>,
     pub image: ImageName,
+    /// Like `root`, it is only for those who ask.
+    pub disk: Option<Size>,
+    pub root: bool,
+    pub workdir: Option<String>,
     /// A call must pass them all. The last is the one that messages name.
     pub seccomp: Vec<Profile>,
     pub rules: Arc<Rules>,
@@ -76,6 +80,16 @@ impl Terms {
             !tier.is_reviewed() || output == Storage::Spool,
             "the tier has release = \"review\", and a local run can't be held; use `dago send`, or \
              another --tier"
+        );
+        ensure!(
+            tier.root || !asked.root,
+            "root is not granted here; that takes {}",
+            grantor.remedy("--root", "`root = true`")
+        );
+        ensure!(
+            tier.disk.is_some() || asked.disk.is_none(),
+            "disk is not granted here; that takes {}",
+            grantor.remedy("--disk SIZE", "`disk`")
         );
         let patterns = |granted: &Vec<String>, asked: &Vec<String>| {
             [granted]
@@ -116,6 +130,9 @@ impl Terms {
             services: services.collect::<Result<_>>()?,
             shares: shares(&tier.shares, &asked.shares, grantor)?,
             image: image(tier, asked, grantor)?,
+            disk: asked.disk.map_or(Ok(None), |_| optional_limit("disk", tier.disk, asked.disk))?,
+            root: asked.root,
+            workdir: asked.workdir.clone(),
             seccomp: seccomp(tier, asked, grantor)?,
             rules: config.rules(tier)?.into(),
             tier: tier.clone(),
@@ -128,6 +145,7 @@ impl Terms {
     fn check(&self) -> Result<()> {
         at_least("memory", self.memory, Size::mebibytes(4))?;
         at_least("storage", self.storage, Size(64 << 10))?;
+        self.disk.iter().try_for_each(|&disk| at_least("disk", disk, Size::mebibytes(1)))?;
         at_least("pids", self.pids, 1)?;
         at_least("open_files", self.open_files, 16)?;
         self.stack.iter().try_for_each(|&stack| at_least("stack", stack, Size(256 << 10)))?;
@@ -168,6 +186,11 @@ impl Terms {
             release: self.tier.release.filter(|_| self.is_reviewed()),
             ..self.tier.clone()
         }
+    }
+
+    /// What the home may hold.
+    pub fn room(&self) -> Size {
+        self.disk.unwrap_or(self.storage)
     }
 
     /// Whether nothing leaves the host before the steward has released it.

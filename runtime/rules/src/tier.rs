@@ -56,6 +56,10 @@ pub struct Tier {
     pub images: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seccomp: Option<Profile>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Size>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub root: bool,
     /// Shares that appear only when the agent asks for them by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub attach: BTreeMap<String, Share>,
@@ -101,6 +105,8 @@ impl Tier {
             keep_groups: self.keep_groups || flags.keep_groups,
             image: flags.image.clone().or_else(|| self.image.clone()),
             seccomp: flags.seccomp.clone().or_else(|| self.seccomp.clone()),
+            disk: flags.disk.or(self.disk),
+            root: self.root || flags.root,
             ..self.clone()
         }
     }
@@ -109,7 +115,11 @@ impl Tier {
         self.memory.unwrap_or(Size::mebibytes(512))
     }
 
-    /// Also the most that an archive may unpack to, before its requests are known.
+    /// The most that an archive may unpack to, before its requests are known.
+    pub fn room(&self) -> Size {
+        Size(self.storage().0.max(self.disk.map_or(0, |disk| disk.0)))
+    }
+
     pub fn storage(&self) -> Size {
         self.storage.unwrap_or(Size::mebibytes(256))
     }
@@ -130,7 +140,6 @@ impl Tier {
         self.release == Some(Release::Review)
     }
 
-    /// For the mail about a failure, which may be that the agent was not admitted.
     /// How many sandboxes a key of the tier `name` may have. It fails if that is none.
     pub fn sandboxes(&self, name: &str, host: &str) -> anyhow::Result<u32> {
         anyhow::ensure!(
@@ -146,6 +155,7 @@ impl Tier {
         })
     }
 
+    /// For the mail about a failure, which may be that the agent was not admitted.
     pub fn allows_mail(&self, address: &Address) -> bool {
         !self.is_reviewed() && all_match(std::slice::from_ref(&self.mail), address.as_str())
     }

@@ -31,6 +31,10 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     storage: Option<Size>,
 
+    /// Put the home, /tmp and root's changes on disk, where they may take this much and are not memory
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    disk: Option<Size>,
+
     /// Output on one host [default: 64MiB where output is stored, otherwise no limit]
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     max_output: Option<Size>,
@@ -103,6 +107,14 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", help_heading = "Grants")]
     image: Option<ImageName>,
 
+    /// Be UID 0 inside, with a stored image that can be written to; the changes end with the jail
+    #[arg(long, help_heading = "Grants")]
+    root: bool,
+
+    /// Where a command starts [default: the home; with --root, the image's working folder]
+    #[arg(long, value_name = "DIR", help_heading = "Grants")]
+    workdir: Option<String>,
+
     /// The system calls to allow: default, strict, or the path of an OCI profile [default: default]
     #[arg(long, value_name = "PROFILE", help_heading = "Grants")]
     seccomp: Option<Profile>,
@@ -132,6 +144,9 @@ impl Flags {
             keep_groups,
             image,
             seccomp,
+            disk,
+            root,
+            workdir,
         } = self.clone();
         let env = Variables(env.into_iter().collect());
         Requests {
@@ -155,6 +170,9 @@ impl Flags {
             keep_groups,
             image,
             seccomp,
+            disk,
+            root,
+            workdir,
         }
     }
 }

@@ -23,6 +23,7 @@ use dago_common::confined;
 use dago_common::text::say;
 use dago_host::journey::worker;
 use dago_host::sandbox;
+use dago_jail::scratch::helper;
 use dago_sys::signals;
 use dago_transport::bootstrap;
 
@@ -52,6 +53,7 @@ pub fn main<A: clap::Parser>(
         [_, flag, rest @ ..] if flag == sandbox::life::FLAG => {
             sandbox::life::main(rest).map(|()| 0)
         }
+        [_, flag] if flag == helper::FLAG => helper::main().map(|()| 0),
         [_, flag] if flag == confined::FLAG => {
             confined::serve::<Scanner, ManifestReader>().map(|()| 0)
         }

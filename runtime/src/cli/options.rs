@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use dago_agent::{Envelope, Report};
 use dago_archive::out;
 use dago_archive::returned::{Returned, Run};
+use dago_archive::skip::Skip;
 use dago_archive::source::Source;
 use dago_client::temporary_file;
 use dago_common::text::say;
@@ -29,6 +30,13 @@ pub struct Work {
     /// Copy a file or a folder into the home
     #[arg(long = "in", value_name = "PATH")]
     pub inputs: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub skipping: Skipping,
+
+    /// Run this program in place of the image's own, with COMMAND as its arguments
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "agent")]
+    entrypoint: Option<String>,
 
     /// Set a variable of agent.data
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment, conflicts_with = "command")]
@@ -51,18 +59,35 @@ pub fn assignment(text: &str) -> Result<(String, String)> {
 }
 
 impl Work {
+    /// Works out the command from the options that stand for one. Call it first.
+    pub fn complete(&mut self) {
+        self.command.splice(..0, self.entrypoint.take().filter(|program| !program.is_empty()));
+        if self.is_empty() && self.flags.requests().image.is_some() {
+            self.command = Envelope::IMAGES_OWN_COMMAND.map(String::from).into();
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.agent.is_none() && self.command.is_empty()
     }
 
     pub fn source(&self) -> Source<'_> {
-        Source { agent: self.agent.as_deref(), inputs: &self.inputs, set: &self.set, stdin: None }
+        Source {
+            agent: self.agent.as_deref(),
+            inputs: &self.inputs,
+            skip: self.skipping.skip(),
+            set: &self.set,
+            stdin: None,
+        }
     }
 
     /// For a new journey.
     pub fn envelope(&self, owner: &str) -> Envelope {
-        let name =
-            if self.command.is_empty() { self.source().name() } else { self.command.join(" ") };
+        let name = match self.flags.requests().image {
+            _ if self.command.is_empty() => self.source().name(),
+            Some(image) if self.command == Envelope::IMAGES_OWN_COMMAND => image.to_string(),
+            _ => self.command.join(" "),
+        };
         let mut envelope = Envelope::new(owner, &name);
         envelope.command = self.command.clone();
         envelope
@@ -96,6 +121,27 @@ pub struct Copying {
     /// With --out: also write a repository's hooks and configuration, which then run outside the jail
     #[arg(long, requires = "out")]
     allow_hooks: bool,
+
+    /// With --out: also write the caches that programs have made, such as .cache and __pycache__
+    #[arg(long, requires = "out")]
+    keep_caches: bool,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct Skipping {
+    /// Of what is copied in, leave out the names or paths that match, as in '*.o' or 'build/'
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+
+    /// Of what is copied in, leave out what git ignores
+    #[arg(long)]
+    gitignore: bool,
+}
+
+impl Skipping {
+    pub fn skip(&self) -> Skip {
+        Skip { patterns: self.exclude.clone(), gitignore: self.gitignore }
+    }
 }
 
 impl Results {
@@ -136,8 +182,9 @@ impl Results {
         if !self.wants_files() {
             return Ok(());
         }
-        let (home, Copying { mirror, allow_hooks }) = (Returned::of(run)?, self.copying);
-        let options = out::Options { mirror, allow_hooks };
+        let (home, Copying { mirror, allow_hooks, keep_caches }) =
+            (Returned::of(run)?, self.copying);
+        let options = out::Options { mirror, allow_hooks, keep_caches };
         let copied = self.out.iter().try_for_each(|to| out::write(&home, to, options, warnings));
         let saved = self.save.iter().try_for_each(|to| save(&final_archive(&home, warnings)?, to));
         copied.and(saved)

@@ -27,7 +27,9 @@ With no AGENT, as sshd's ForceCommand, it serves the SSH request.";
 /// Run an agent, or any command, in a jail that needs no root
 #[derive(clap::Parser)]
 #[command(name = "dago-run", version, after_help = EXIT_STATUS, args_override_self = true)]
-#[command(override_usage = "dago-run [OPTIONS] AGENT\n       dago-run [OPTIONS] -- COMMAND...")]
+#[command(
+    override_usage = "dago-run [OPTIONS] AGENT\n       dago-run [OPTIONS] -- COMMAND...\n       dago-run [OPTIONS] --image NAME"
+)]
 pub struct Arguments {
     /// The folder with host.toml, ssh_config and the state [default: the XDG folders]
     #[arg(long, env = "DAGO_HOME", value_name = "DIR")]
@@ -45,7 +47,8 @@ pub struct Arguments {
     work: Work,
 }
 
-pub fn main(Arguments { home, tier, sandbox_protocol, work }: Arguments) -> Result<u8> {
+pub fn main(Arguments { home, tier, sandbox_protocol, mut work }: Arguments) -> Result<u8> {
+    work.complete();
     if sandbox_protocol {
         ensure!(
             work.is_empty() && work.flags.requests() == Requests::default() && tier == DEFAULT_TIER,

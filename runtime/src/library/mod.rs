@@ -78,6 +78,22 @@ impl Jail {
         self.option("storage", bytes.to_string())
     }
 
+    /// Puts the home and the temporary folders on disk, where they may take this many bytes.
+    pub fn disk(&mut self, bytes: u64) -> &mut Self {
+        self.option("disk", bytes.to_string())
+    }
+
+    /// Makes the command UID 0 inside, with an [`image`](Self::image) that it can write to.
+    pub fn root(&mut self) -> &mut Self {
+        self.options.push("--root".into());
+        self
+    }
+
+    /// Where a command starts. A relative path starts at the home.
+    pub fn workdir(&mut self, folder: &str) -> &mut Self {
+        self.option("workdir", folder)
+    }
+
     /// Bytes of standard output and standard error together; 64 MiB unless it is set here.
     pub fn max_output(&mut self, bytes: u64) -> &mut Self {
         self.option("max-output", bytes.to_string())

@@ -66,6 +66,8 @@ pub enum Reason {
     Output,
     /// Something else ended it, such as a mechanism of `host.toml`. The message says what.
     Other,
+    /// Its files on disk passed their limit, or the machine's disk was nearly full.
+    Disk,
 }
 
 /// DAGO refused to run a command, or failed. Its text names the cause and the fix.
@@ -126,6 +128,7 @@ impl Report {
             "cpu_time" => Reason::CpuTime,
             "wall_time" => Reason::WallTime,
             "output" => Reason::Output,
+            "disk" => Reason::Disk,
             _ => Reason::Other,
         };
         Ok(Self {

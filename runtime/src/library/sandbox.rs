@@ -206,6 +206,18 @@ impl Sandbox {
         Ok(copier.warnings)
     }
 
+    /// Stores its files as an image on its machine, for [`Jail::image`]. It keeps running.
+    ///
+    /// # Errors
+    ///
+    /// If there is no room, or a jail has an image of that name.
+    pub fn snapshot(&self, image: &str) -> Result<(), Error> {
+        self.sandboxes()
+            .and_then(|all| all.snapshot(&self.name, image))
+            .map(drop)
+            .map_err(Error::new)
+    }
+
     /// Ends it, with all its processes and files.
     ///
     /// # Errors

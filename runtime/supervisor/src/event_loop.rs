@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago_agent::Limit;
 use dago_common::wait;
-use dago_jail::{Exec, ExecId, HeldCall, Jail, Pipes};
+use dago_jail::{Exec, ExecId, HeldCall, Jail, Pipes, Usage};
 use dago_sys::signals;
 use dago_wire::control::{Agent, Notice, Order, Selection, StartFailure};
 use rustix::event::{PollFd, PollFlags};
@@ -84,6 +84,8 @@ pub struct Loop {
     init_lost: Option<&'static str>,
     /// Watched calls that came while the jail was to stand still.
     deferred: Vec<HeldCall>,
+    /// Ends of programs, which wait until what those have written to disk is counted.
+    unsettled: Vec<Notice>,
     interrupted: Option<Instant>,
     wants_suspend: bool,
     pub is_relay_held: bool,
@@ -132,7 +134,7 @@ impl Loop {
             started: now,
             last_look: now,
             limits,
-            storage: plan.jail.storage.0,
+            storage: plan.jail.disk.unwrap_or(plan.jail.storage).0,
             kill_mark,
             outcome,
             exec,
@@ -143,6 +145,7 @@ impl Loop {
             patience: Patience::new(0),
             init_lost: None,
             deferred: Vec::new(),
+            unsettled: Vec::new(),
             interrupted: None,
             wants_suspend: false,
             is_relay_held: false,
@@ -262,6 +265,18 @@ impl Loop {
             self.lose_init(INIT_KILLED);
             bail!(INIT_KILLED);
         };
+        if matches!(notice, Notice::Exited(..)) && self.outcome.ending.is_none() {
+            self.jail.settle_disk()?;
+            if !self.jail.is_disk_settled() {
+                self.next_check = self.next_check.min(Instant::now() + self.jail.next_measure());
+                self.unsettled.push(notice);
+                return Ok(());
+            }
+        }
+        self.take(notice, files)
+    }
+
+    fn take(&mut self, notice: Notice, files: Vec<OwnedFd>) -> Result<()> {
         if self.sandbox.is_some() {
             return self.receive_for_sandbox(notice, files);
         }
@@ -347,6 +362,11 @@ impl Loop {
         }
         if is_due {
             self.measure()?;
+            if self.jail.is_disk_settled() {
+                std::mem::take(&mut self.unsettled)
+                    .into_iter()
+                    .try_for_each(|one| self.take(one, Vec::new()))?;
+            }
             if self.kill_mark.as_ref().is_some_and(|mark| mark.exists()) {
                 self.end(Ending::Killed);
             }
@@ -605,7 +625,7 @@ impl Loop {
     /// Ends the jail, and adds to the outcome what shows only then.
     pub fn close(self) -> (Outcome, Streams) {
         let mut outcome = self.outcome();
-        outcome.usage = self.jail.end();
+        outcome.usage = Usage { disk: outcome.usage.disk, ..self.jail.end() };
         // What PID 1 spends on packing must not make the report contradict itself.
         if !outcome.limits_hit.contains(&Limit::CpuTime) {
             outcome.usage.cpu = outcome.usage.cpu.min(self.limits.cpu_time);

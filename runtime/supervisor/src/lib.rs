@@ -44,6 +44,8 @@ pub struct Plan {
     pub max_output: Option<Size>,
     /// Whether each piece of output waits for a verdict.
     pub judges_output: bool,
+    /// The same for each piece of a copy out of a sandbox, which comes as [`Kind::Data`].
+    pub judges_files: bool,
 }
 
 /// What is to run.
@@ -83,6 +85,8 @@ pub enum Event {
     Over(Number, Box<Outcome>),
     /// DAGO's own words in a sandbox, which has no output of its own to put them in.
     Note(String),
+    /// From [`Supervisor::waker`].
+    Woken,
     /// [`Supervisor::freeze`] or [`Supervisor::pack`] is over.
     Done(Result<()>),
     /// The programs are being killed, and no request will be answered.
@@ -207,6 +211,12 @@ impl Supervisor {
         self.tell(move |state| {
             state.sandbox.iter_mut().for_each(|sandbox| sandbox.conclude(number, &messages));
         });
+    }
+
+    /// For work in another thread of the caller's, to say that it is done.
+    pub fn waker(&self) -> impl FnOnce() + Send + use<> {
+        let events = self.events.clone();
+        move || events.push(Event::Woken)
     }
 
     /// The clients of a sandbox, after [`Event::Stopped`].

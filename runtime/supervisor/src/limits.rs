@@ -27,6 +27,7 @@ impl Limits {
     pub fn met(&self, usage: &Usage, elapsed: Duration) -> impl Iterator<Item = Limit> + use<> {
         let all = [
             (usage.out_of_memory, Limit::Memory),
+            (usage.disk.is_some(), Limit::Disk),
             (usage.cpu >= self.cpu_time, Limit::CpuTime),
             (elapsed >= self.wall_time, Limit::WallTime),
             (usage.out_of_pids, Limit::Pids),

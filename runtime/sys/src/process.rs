@@ -232,22 +232,37 @@ pub struct Reaped {
     pub cpu: std::time::Duration,
     /// The most bytes that any one of them had resident.
     pub largest: u64,
+    /// The most that it can have had of its own itself: a page for each of its faults.
+    pub touched: u64,
 }
 
 /// Reaps any child that has ended, and does not wait for one.
 pub fn reap() -> Option<Reaped> {
+    // SAFETY: siginfo is plain data, which stays zero if no child has ended.
+    let pid = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        Pid::from_raw(info.si_pid())?
+    };
+    // `wait4` would add its children's faults.
+    let facts = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let facts =
+        String::from_utf8_lossy(facts.rsplit(|byte| *byte == b')').next().unwrap_or_default());
+    let faults: u64 =
+        facts.split_whitespace().nth(7).and_then(|count| count.parse().ok()).unwrap_or(0);
     let mut status = 0;
     // SAFETY: rusage is plain integers, and wait4 writes only within it and `status`.
-    let (pid, usage) = unsafe {
+    let usage = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
+        libc::wait4(pid.as_raw_pid(), &mut status, 0, &mut usage);
+        usage
     };
     let time = |time: libc::timeval| {
         std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)
     };
     let (cpu, largest) =
         (time(usage.ru_utime) + time(usage.ru_stime), usage.ru_maxrss as u64 * 1024);
-    Some(Reaped { pid: Pid::from_raw(pid.max(0))?, status, cpu, largest })
+    Some(Reaped { pid, status, cpu, largest, touched: faults * rustix::param::page_size() as u64 })
 }
 
 /// The most bytes that any child that has been reaped, or any that those reaped, had resident.

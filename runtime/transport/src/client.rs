@@ -121,8 +121,11 @@ impl Client {
     /// Empty if ssh fails. It says why when it is to connect.
     fn settings_with(&self, to: &Destination, options: &[&str]) -> Settings {
         let mut ssh = self.ssh(to);
-        let printed =
-            ssh.args(options).args(["-G", "--", &to.login()]).stdin(Stdio::null()).output();
+        let printed = ssh
+            .args(options)
+            .args(["-G", "-oRemoteCommand=none", "--", &to.login(), "true"])
+            .stdin(Stdio::null())
+            .output();
         Settings(String::from_utf8_lossy(&printed.map(|ran| ran.stdout).unwrap_or_default()).into())
     }
 
@@ -166,7 +169,18 @@ impl Client {
 
     fn start(&self, to: &Destination, command: &str) -> anyhow::Result<Link> {
         let mut options = self.timeouts(to);
-        options.extend(["ClearAllForwardings=yes".into(), "RemoteCommand=none".into()]);
+        options.extend(
+            ["ClearAllForwardings=yes", "RemoteCommand=none", "PermitLocalCommand=no"]
+                .map(Into::into),
+        );
+        // An ssh before 8.7 does not know these two, and so does not list them.
+        let is_on = |name: &&str| self.settings(to).get(&name.to_lowercase()) == Some("yes");
+        options.extend(
+            ["StdinNull", "ForkAfterAuthentication"]
+                .into_iter()
+                .filter(is_on)
+                .map(|name| format!("{name}=no")),
+        );
         if self.is_probe {
             options.extend(["LogLevel=DEBUG1".into(), "PreferredAuthentications=none".into()]);
         } else {

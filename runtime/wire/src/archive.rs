@@ -11,7 +11,7 @@ use rustix::fs::{Timespec, Timestamps, UTIME_OMIT};
 use tar::{Builder, EntryType, Header};
 
 /// Files, folders and links, with the folders that names only imply.
-pub const MAX_ENTRIES: usize = 100_000;
+pub const MAX_ENTRIES: usize = 250_000;
 /// Of a path, and of a link's target.
 pub const MAX_PATH: usize = 1024;
 pub const MAX_DEPTH: usize = 64;

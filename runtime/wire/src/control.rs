@@ -14,9 +14,6 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The descriptor on which the shim finds its end.
 pub const DESCRIPTOR: RawFd = 3;
-/// How many commands can start in a sandbox that is at its process limit, such as one that ends the
-/// others. They can't fork.
-pub const SPARE_PROCESSES: u64 = 8;
 const MAX_MESSAGE: usize = 16 << 10;
 const MAX_DESCRIPTORS: usize = 250;
 
@@ -36,8 +33,20 @@ pub struct Exec {
     pub copy: Option<crate::sandbox::Copy>,
     /// Whether [`Order::Spawn`] brings a terminal for it.
     pub has_terminal: bool,
-    /// The hard limits on file locks and resident memory, by which its descendants are known.
-    pub mark: Option<[u64; 2]>,
+    /// Hard limits that are lower than PID 1's own.
+    pub limits: Vec<(Rlimit, u64)>,
+    /// Whether `directory` is to be made if it is not there.
+    pub makes_directory: bool,
+    /// How many bytes of holes in sparse files a copy may fill in.
+    pub max_holes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Rlimit {
+    Processes,
+    OpenFiles,
+    Locks,
+    RealTime,
 }
 
 /// Tells the programs of one jail apart.
@@ -125,6 +134,8 @@ pub struct Exit {
     /// The most that any one process that has ended so far had resident, in bytes. In a sandbox,
     /// only the program and the descendants that it has waited for count.
     pub largest_process: u64,
+    /// The most that the program itself can have had of its own: a page for each of its faults.
+    pub touched: u64,
     /// The CPU time of the program and of those descendants.
     pub cpu: std::time::Duration,
 }

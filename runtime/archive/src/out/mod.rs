@@ -29,6 +29,8 @@ pub struct Options {
     pub mirror: bool,
     /// Whether to write what the tools of a repository that is there would run.
     pub allow_hooks: bool,
+    /// Whether to write the caches that programs have made. A mirror always does.
+    pub keep_caches: bool,
 }
 
 /// `warnings` gets a line for each kind of thing that is left out, even if this fails.
@@ -82,6 +84,8 @@ fn explain(home: &Returned, plan: &Plan, options: Options) -> impl Iterator<Item
     let lines = [
         joined(for_mirror).map(|what| format!("--out left out {what}; --mirror brings those too")),
         joined(never).map(|what| format!("--out left out {what}")),
+        listed("cache", "", &plan.caches)
+            .map(|what| format!("--out left out {what}; --keep-caches brings those too")),
         doubt.map(|why| format!("--out has only regular files, and {why}")),
         listed("path", "", &plan.kept).map(|what| {
             format!("--mirror kept {what} that the run removed: what is here is not what went in")

@@ -1,6 +1,6 @@
 //! Decides what is to be written and removed, before anything is.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::Metadata;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
@@ -29,6 +29,8 @@ pub struct Plan<'a> {
     pub held: Vec<&'a Path>,
     /// Hooks and settings of new repositories.
     pub live: Vec<&'a Path>,
+    /// The folders that are left out as caches.
+    pub caches: BTreeSet<&'a Path>,
 }
 
 struct Planner<'a, 'b> {
@@ -42,7 +44,14 @@ struct Planner<'a, 'b> {
 
 pub fn plan<'a>(home: &'a Returned, folder: &Folder, options: Options) -> Plan<'a> {
     let mut planner = Planner { home, folder, options, repositories: None, plan: Plan::default() };
-    let due: Vec<&Item> = home.tree.values().filter(|item| planner.is_due(item)).collect();
+    let mut due: Vec<&Item> = home.tree.values().filter(|item| planner.is_due(item)).collect();
+    due.retain(|item| {
+        let cache = cache_around(&item.entry.path).filter(|cache| {
+            !options.keep_caches && !options.mirror && home.original(cache).is_none()
+        });
+        planner.plan.caches.extend(cache);
+        cache.is_none()
+    });
     let coming = due.iter().map(|item| folder.path.join(&item.entry.path));
     planner.repositories = (!options.allow_hooks).then(|| Repositories::new(coming));
     due.into_iter().for_each(|item| planner.add(item));
@@ -51,6 +60,27 @@ pub fn plan<'a>(home: &'a Returned, folder: &Folder, options: Options) -> Plan<'
         home.gone.iter().for_each(|(path, &time)| planner.add_removal(path, time));
     }
     planner.plan
+}
+
+/// The folder above `path` that programs fill by themselves, if any.
+fn cache_around(path: &Path) -> Option<&Path> {
+    const IN_HOME: [&str; 9] = [
+        ".cache",
+        ".npm",
+        ".cargo/registry",
+        ".cargo/git",
+        ".m2/repository",
+        ".gradle/caches",
+        ".ccache",
+        "go/pkg/mod",
+        ".nv",
+    ];
+    const ANYWHERE: [&str; 4] = ["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"];
+    let is_cache = |folder: &&Path| {
+        IN_HOME.iter().any(|cache| folder.as_os_str() == *cache)
+            || ANYWHERE.iter().any(|name| folder.ends_with(name))
+    };
+    path.ancestors().filter(is_cache).last()
 }
 
 impl<'a> Planner<'a, '_> {

@@ -74,19 +74,26 @@ impl Staged {
         self.extractor.add(entry, input)
     }
 
+    /// For a file that turns out not to have been read whole.
+    pub fn discard(&mut self, path: &Path) {
+        self.extractor.discard(path);
+    }
+
     /// `warnings` gets a line for each kind of thing that is left out.
     pub fn move_in(self, options: Options, warnings: &mut Vec<String>) -> Result<Vec<Problem>> {
         let from = self.folder.path().join(COPY);
         let to = self.place.path();
+        if from.symlink_metadata().is_err() {
+            return Ok(Vec::new());
+        }
         // What is on disk counts, since a stream may name a path twice.
         let items = list(&from).with_context(|| format!("can't read {}", from.display()))?;
-        let [held, live, outward] = judge(&items, &to, options);
+        let [mut held, live, outward] = judge(&items, &to, options);
         // Such as `.git`: what it holds is judged by itself.
         let is_folder = |top: &Path, path: &Path| {
             below(top, path).symlink_metadata().is_ok_and(|one| one.is_dir())
         };
-        let (untouched, mut held): (Vec<_>, Vec<_>) =
-            held.into_iter().partition(|path| is_folder(&from, path) && is_folder(&to, path));
+        held.retain(|path| !is_folder(&from, path) || !is_folder(&to, path));
         let left_out: HashSet<&Path> = held.iter().chain(&outward).copied().collect();
         held.retain(|path| !is_same(&below(&from, path), &below(&to, path)));
         let is_kept = |path: &Path| {
@@ -110,6 +117,11 @@ impl Staged {
                  --allow-links writes those too"
             )
         }));
+        // One that is there keeps its mode.
+        let folders =
+            items.iter().filter(|item| item.change == Change::Folder).map(|item| &*item.path);
+        let folders: HashSet<&Path> =
+            folders.filter(|path| is_kept(path) && !is_folder(&to, path)).collect();
         let mut problems = Vec::new();
         let mut pending = Vec::from_iter(Some(PathBuf::new()).filter(|top| is_kept(top)));
         while let Some(path) = pending.pop() {
@@ -118,10 +130,6 @@ impl Staged {
                 Err(error) => problems.push(Problem::new(&path, errno(error))),
             }
         }
-        let folders =
-            items.iter().filter(|item| item.change == Change::Folder).map(|item| &*item.path);
-        let folders: HashSet<&Path> = folders.filter(|path| is_kept(path)).collect();
-        let folders = &folders - &HashSet::from_iter(untouched);
         // Removing it changes the time of the folder that it lies in.
         drop(self.folder);
         let extractor = self.extractor.moved(self.place, |path| folders.contains(path))?;
@@ -206,7 +214,7 @@ fn merge(from: &Path, to: &Path) -> io::Result<Vec<std::ffi::OsString>> {
             return from.read_dir()?.map(|entry| Ok(entry?.file_name())).collect();
         }
         Ok(old) if old.is_dir() => return Err(Errno::ISDIR.into()),
-        Ok(_) if is_folder => fs::remove_file(to)?,
+        Ok(_) if is_folder => return Err(Errno::NOTDIR.into()),
         _ => {}
     }
     fs::rename(from, to).map(|()| Vec::new())

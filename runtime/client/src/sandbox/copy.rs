@@ -7,8 +7,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago_agent::Report;
 use dago_archive::out::staged::{Options, Staged};
 use dago_archive::returned::listed;
+use dago_archive::skip::Skip;
 use dago_wire::sandbox::{Copy, MAX_DATA, Start, Stream};
 use dago_wire::tree::{self, Kind, Place, Problem, Record};
+use rustix::io::Errno;
 
 use super::{Connection, Piece, Running, tar};
 
@@ -20,6 +22,8 @@ const MAX_PROBLEMS: usize = 10_000;
 #[derive(Default)]
 pub struct Copier<'a> {
     pub options: Options,
+    /// What stays behind of a copy in.
+    pub skip: Skip,
     /// Hears how many bytes have been copied, and of how many.
     pub progress: Option<&'a mut (dyn FnMut(u64, u64) + Send)>,
     pub warnings: Vec<String>,
@@ -43,6 +47,8 @@ impl Copier<'_> {
             Local::Path(path) => (path, None),
             Local::Tar(input) => (Path::new("."), Some(tar::check(input)?)),
         };
+        let skipper = self.skip.in_folder(source)?;
+        let skips = &|path: &Path, is_folder| skipper.skips(path, is_folder);
         let copy = Copy::In {
             path: or_home(to).as_os_str().into(),
             name: tree::name_of(source).map(Into::into),
@@ -53,7 +59,7 @@ impl Copier<'_> {
         let total = match (&self.progress, &archive) {
             (None, _) => 0,
             (_, Some(archive)) => archive.metadata()?.len(),
-            (_, None) => tree::total(source),
+            (_, None) => tree::total(source, skips),
         };
         let progress = &mut self.progress;
         let (answer, sent) = std::thread::scope(|scope| {
@@ -62,7 +68,9 @@ impl Copier<'_> {
                 let mut output = BufWriter::with_capacity(MAX_DATA / 2, counted);
                 let sent = match &archive {
                     Some(archive) => tar::to_records(archive, &mut output),
-                    None => Ok(tree::send(source, &mut output, |one| unread.push(one.clone()))?),
+                    None => Ok(tree::send(source, (u64::MAX, skips), &mut output, |one| {
+                        unread.push(one.clone())
+                    })?),
                 };
                 let sent = sent.and_then(|()| Ok(output.flush()?));
                 control.close(Stream::Stdin);
@@ -72,6 +80,11 @@ impl Copier<'_> {
         });
         let (unwritten, ending, notes) = answer?;
         self.warnings.extend(notes);
+        if let [Problem { path, error: Some(error) }] = &unwritten[..]
+            && path.as_os_str().is_empty()
+        {
+            return Err(unwritable(&to_shown, *error));
+        }
         self.settle(&to_shown, unwritten)?;
         // It has stopped reading only if it has failed, and then its own words are the better.
         let is_ours = |error: &anyhow::Error| {
@@ -138,6 +151,13 @@ fn failure(top: &Path, Problem { path, error }: &Problem, more: usize) -> anyhow
     anyhow!("{} {}{more}", whole.display(), error.map(tree::cause).unwrap_or_default())
 }
 
+fn unwritable(destination: &Path, error: Errno) -> anyhow::Error {
+    match error {
+        Errno::NOENT => anyhow!("the folder for {} is not there", destination.display()),
+        error => failure(destination, &Problem::new(Path::new(""), error), 0),
+    }
+}
+
 /// A path as the user has typed it.
 fn inside(connection: &Connection, path: &Path) -> PathBuf {
     format!("{}:{}", connection.name, or_home(path).display()).into()
@@ -154,7 +174,7 @@ fn stage(
     name: Option<&std::ffi::OsStr>,
 ) -> Result<Option<(Staged, PathBuf)>> {
     let Some(top) = records.entry()? else { return Ok(None) };
-    let at_top = |error| failure(to, &Problem::new(Path::new(""), error), 0);
+    let at_top = |error| unwritable(to, error);
     let place = Place::of(to, name, top.kind == Kind::Folder).map_err(at_top)?;
     let path = place.path();
     let mut staged = Staged::new(place).map_err(at_top)?;
@@ -163,7 +183,11 @@ fn stage(
         if let Some(problem) = staged.add(&entry, records)? {
             return Err(failure(&path, &problem, 0));
         }
+        let known = records.unread.len();
         next = records.entry()?;
+        if records.unread[known..].iter().any(|problem| problem.path == entry.path) {
+            staged.discard(&entry.path);
+        }
     }
     Ok(Some((staged, path)))
 }

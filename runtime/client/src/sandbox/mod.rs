@@ -20,7 +20,7 @@ use dago_host::sandbox::{self as local, Answer, Owner, Refusal, check_name};
 use dago_transport::bootstrap::Program;
 use dago_transport::{Client, Destination, Fault, Link};
 use dago_wire::sandbox::{
-    self as protocol, Ask, Cause, Creation, Listed, Opening, Purpose, SANDBOX, Tell, VERSION,
+    self as protocol, Ask, Cause, Creation, Listed, Opening, Purpose, SANDBOX, Start, Tell, VERSION,
 };
 
 pub use self::connection::{Connection, Control, Ended, Piece, Running};
@@ -259,6 +259,32 @@ impl Sandboxes {
                 Ok(Some(format!("forgotten here, and it will end when it is idle: {error:#}")))
             }
             Err(error) => Err(error),
+        }
+    }
+
+    /// Stores a sandbox's files as an image, on its own machine. Returns what to tell the user.
+    pub fn snapshot(&self, name: &str, image: &str) -> Result<String> {
+        self.with(name, |connection| {
+            let mut running =
+                connection.start(Start { snapshot: Some(image.into()), ..Start::default() })?;
+            loop {
+                match running.piece()? {
+                    Piece::Note(text) => (self.on_note)(&text),
+                    Piece::Finished(report) if report.exit_status == 0 => {
+                        return Ok(report.message.unwrap_or_default());
+                    }
+                    Piece::Finished(report) => bail!(report.message.unwrap_or_default()),
+                    Piece::Output(..) | Piece::Other => {}
+                }
+            }
+        })
+    }
+
+    /// Those at the given machine, after removing some.
+    pub fn snapshots(&self, remove: Vec<String>) -> Result<Vec<serde_json::Value>> {
+        match checked("", self.open(self.given.as_ref(), "", Purpose::Snapshots { remove })?.0)? {
+            Tell::Images { images } => Ok(images),
+            _ => bail!("the host has answered out of turn"),
         }
     }
 

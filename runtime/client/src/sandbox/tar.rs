@@ -62,6 +62,7 @@ pub(super) fn from_records(
         let (kind, size) = match kind {
             tree::Kind::File(size) => (Kind::File { size }, size),
             tree::Kind::Folder => (Kind::Folder, 0),
+            tree::Kind::Whiteout => anyhow::bail!("the copy holds a record of an unknown kind"),
             tree::Kind::Link(target) => (Kind::Symlink(target), 0),
             tree::Kind::HardLink(first) => (Kind::HardLink(named(&first)), 0),
         };

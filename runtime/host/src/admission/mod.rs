@@ -1,6 +1,7 @@
 //! The one admission, for agents that come over SSH and for local runs: whose it is, which terms it
 //! gets, and the plan for its jail. `dago_rules` decides; this looks at the disk for it.
 
+mod image;
 mod shares;
 
 use std::fs::File;
@@ -39,6 +40,8 @@ pub struct Admission {
     pub attachable: Vec<String>,
     /// It stays in the store as long as this is kept.
     pub image: Option<Image>,
+    /// The envelope's, or the image's own. Empty for an agent and a sandbox.
+    pub command: Vec<String>,
 }
 
 /// An agent whose archive has been checked.
@@ -72,8 +75,9 @@ impl Submitter<'_> {
         let requests = metadata.manifest.requests.overlaid(&envelope.requests);
         let output = if matches!(self, Self::Key(_)) { Storage::Spool } else { Storage::None };
         let doubt = demotion(host, envelope, &trust);
-        let mut admission = Terms::decide(&host.config, &tier, &requests, output)
-            .and_then(|terms| Admission::prepare(host, trust, terms))
+        let mut admission = self
+            .decide(host, (trust, &tier), requests, output)
+            .and_then(|admission| admission.with_command(envelope))
             .map_err(|error| doubt.into_iter().fold(error, anyhow::Error::context))?;
         if envelope.command.is_empty() {
             admission.plan.jail.storage.0 = admission.terms.storage.0.saturating_add(2 * OWN_ROOM);
@@ -97,13 +101,38 @@ impl Submitter<'_> {
         // Where nobody has set them, `--idle` is what ends it.
         tier.wall_time.get_or_insert(SANDBOX_TIME);
         tier.cpu_time.get_or_insert(SANDBOX_TIME);
-        let mut terms = Terms::decide(&host.config, &tier, &envelope.requests, output)?;
+        let mut admission = self.decide(host, (trust, &tier), envelope.requests.clone(), output)?;
         // Files count as memory. With all of it taken, no command could start to remove them.
-        let reserve = (terms.memory.0 / 4).min(SANDBOX_RESERVE);
-        terms.storage.0 = terms.storage.0.min(terms.memory.0 - reserve);
-        let mut admission = Admission::prepare(host, trust, terms)?;
+        let terms = &mut admission.terms;
+        terms.storage.0 =
+            terms.storage.0.min(terms.memory.0 - (terms.memory.0 / 4).min(SANDBOX_RESERVE));
+        admission.plan.jail.storage = terms.storage;
         admission.plan.jail.is_sandbox = true;
         Ok((admission, most))
+    }
+
+    fn decide(
+        self,
+        host: &Host,
+        (trust, tier): (Trust, &Tier),
+        mut asked: Requests,
+        output: Storage,
+    ) -> Result<Admission> {
+        let snapshot = match self {
+            Self::Key(key) => image::snapshot_of(host, key, &mut asked)?,
+            Self::Account { flags, .. } => {
+                // A grant alone does not give these.
+                let Requests { disk, root, workdir, .. } = flags.clone();
+                asked = Requests { disk, root, workdir, ..Requests::default() }.overlaid(&asked);
+                None
+            }
+        };
+        Admission::prepare(
+            host,
+            trust,
+            Terms::decide(&host.config, tier, &asked, output)?,
+            snapshot,
+        )
     }
 
     /// Checks an `archive` that has passed the scanner, and admits its agent. A packed agent has its
@@ -152,10 +181,17 @@ const SANDBOX_RESERVE: u64 = 32 << 20;
 /// What is accepted has to fit when it is unpacked.
 fn check_room(terms: &Terms, contents: &Contents, is_agent: bool) -> Result<()> {
     let (Terms { storage, memory, .. }, files) = (terms, Size(contents.storage));
+    if let Some(disk) = terms.disk {
+        ensure!(
+            files <= disk,
+            "the files don't fit in the {disk} of disk asked for; bring less, or raise `disk`"
+        );
+        return Ok(());
+    }
     let copy = if is_agent { contents.data.saturating_sub(OWN_ROOM) } else { 0 };
     ensure!(
         files.0.saturating_add(copy) <= storage.0,
-        "the files don't fit in the {storage} of storage asked for{}; bring less, or raise `storage`",
+        "the files don't fit in the {storage} of storage asked for{}; bring less, or raise `storage`, or ask for `disk`",
         if copy > 0 { ", where agent.data counts twice" } else { "" }
     );
     ensure!(
@@ -170,11 +206,16 @@ impl Admission {
     /// What an agent that asks for nothing would get in `tier`, and that its jail can be planned.
     pub fn of_tier(host: &Host, tier: &Tier) -> Result<Self> {
         let terms = Terms::decide(&host.config, tier, &Requests::default(), Storage::Spool)?;
-        Self::prepare(host, Trust::default(), terms)
+        Self::prepare(host, Trust::default(), terms, None)
     }
 
     /// Opens what the terms name.
-    fn prepare(host: &Host, trust: Trust, terms: Terms) -> Result<Self> {
+    fn prepare(
+        host: &Host,
+        trust: Trust,
+        mut terms: Terms,
+        snapshot: Option<Image>,
+    ) -> Result<Self> {
         let shown = shares::open_all(&host.home, &terms.shares)?;
         ensure!(
             terms.ports.is_empty() || !shown.iter().any(|one| one.share.place() == "/etc"),
@@ -182,8 +223,8 @@ impl Admission {
         );
         let (attachable, hidden) =
             shares::open_attachable(&host.home, &terms.tier, &shown)?.into_iter().unzip();
-        let image =
-            (!terms.image.is_host()).then(|| host.home.images().open(&terms.image)).transpose()?;
+        let image = image::open(host, &mut terms, snapshot)?;
+        let (layers, home_layers) = image::layers(image.as_ref(), &terms)?;
         let jail = Spec {
             hostname: terms.host.clone(),
             memory: terms.memory,
@@ -196,7 +237,11 @@ impl Admission {
             shares: shown,
             attachable: hidden,
             keep_groups: terms.tier.keep_groups,
-            root: image.as_ref().map(|image| image.root.clone()),
+            layers,
+            home_layers,
+            is_root: terms.root,
+            disk: terms.disk,
+            scratch: host.scratch(),
             seccomp: terms.seccomp.last().cloned().unwrap_or(Profile::Default),
             filters: terms.seccomp.iter().map(dago_jail::filter_of).collect::<Result<_>>()?,
             watched: terms.watched_calls(),
@@ -209,8 +254,9 @@ impl Admission {
             wall_time,
             max_output,
             judges_output: terms.rules.watches(names::OUTPUT),
+            judges_files: terms.rules.watches(names::FILES),
         };
-        Ok(Self { trust, terms, plan, attachable, image })
+        Ok(Self { trust, terms, plan, attachable, image, command: Vec::new() })
     }
 
     /// The limits and grants in force, as a tier would state them.

@@ -143,7 +143,7 @@ impl<'a> Arrival<'a> {
     pub fn store_archive(&mut self, input: impl Read, as_agent: bool) -> Result<()> {
         let (file, host, submitter) =
             (self.create(Part::Arrival)?, self.host, Submitter::Key(self.sender));
-        let most = submitter.tier(host, &self.envelope)?.1.storage();
+        let most = submitter.tier(host, &self.envelope)?.1.room();
         let contents = scan::scan_with(input, &file, most, as_agent, &mut |bytes| {
             if bytes <= self.bytes { Ok(()) } else { self.keep_room(bytes + bytes / 16 + 16_384) }
         });
@@ -286,7 +286,7 @@ pub(super) fn reserve(host: &Host, envelope: &Envelope, bytes: u64) -> Result<Ti
     host.spool.issue(&lock, &tickets, envelope, bytes)
 }
 
-pub(super) fn check_size(
+pub(crate) fn check_size(
     host: &Host,
     lock: &Lock,
     tickets: &[Label],

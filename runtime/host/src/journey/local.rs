@@ -6,7 +6,7 @@ use std::io::{self, Seek};
 use anyhow::{Context, Result, ensure};
 use dago_agent::{Address, Envelope, Id, Report, Requests};
 use dago_archive::Contents;
-use dago_common::disk::in_memory;
+use dago_common::disk::{in_memory, make_private_folder};
 use dago_common::text;
 use dago_common::units::Size;
 use dago_sys::signals;
@@ -77,8 +77,8 @@ impl LocalRun<'_> {
         let (host, submitter) =
             (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
         dago_jail::lift_own_limits()?;
-        let (machine, original) = (host.local_machine(), in_memory()?);
-        let contents = pack(&original, submitter.tier(host, &envelope)?.1.storage())?;
+        let (machine, original) = (host.local_machine(), self.new_archive()?);
+        let contents = pack(&original, submitter.tier(host, &envelope)?.1.room())?;
         let Received { admission, metadata, .. } =
             submitter.receive(host, &mut envelope, &original, &contents)?;
         let machine = machine?;
@@ -91,6 +91,21 @@ impl LocalRun<'_> {
         let visit = Visit::start(host, &admission, &machine, job)?;
         let end = self.conduct(visit, record, &original)?;
         Ok(Ran { id, original, is_signed: admission.trust.signer.is_some(), end })
+    }
+
+    /// What goes to a disk may not fit in memory.
+    fn new_archive(&self) -> Result<File> {
+        if self.flags.disk.is_none() {
+            return Ok(in_memory()?);
+        }
+        let scratch = self.host.scratch();
+        let file = make_private_folder(&scratch).and_then(|()| tempfile::tempfile_in(&scratch));
+        file.with_context(|| {
+            format!(
+                "can't write in {}; name another folder as `scratch` in host.toml",
+                scratch.display()
+            )
+        })
     }
 
     fn conduct(
@@ -128,7 +143,7 @@ impl LocalRun<'_> {
             (true, false) => Some(Selection::Result),
             (false, files) => files.then_some(Selection::Changed),
         };
-        let archive = in_memory()?;
+        let archive = self.new_archive()?;
         let report = conclusion::conclude(visit, selection, original, &archive, &mut record)?;
         if let Some(to) = conclusion::recipient(tier, &record, asked, &report) {
             self.mail(entry, record, to, &report, &archive)?;

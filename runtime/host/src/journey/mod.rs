@@ -71,7 +71,7 @@ impl Caller {
 impl Host {
     /// The most that an archive from `key` may unpack to, on its first visit.
     pub fn storage_limit(&self, key: Key) -> Result<Size> {
-        Ok(self.config.tier(self.config.tier_of(key))?.storage())
+        Ok(self.config.tier(self.config.tier_of(key))?.room())
     }
 
     /// For an agent whose signatures have been checked.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_common::units::Time;
-use dago_rules::DEFAULT_TIER;
+use dago_rules::{DEFAULT_TIER, Terms};
 use dago_supervisor::Entrance;
 use dago_wire::sandbox::{self as protocol, Cause, Creation, Purpose, SANDBOX, Tell};
 use serde_json::json;
@@ -52,6 +52,7 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
     let Creation { name, idle_ms, requests, tier } = creation;
     let requests: Requests =
         serde_json::from_value(requests.into()).context("the limits and grants are not valid")?;
+    let asked_storage = requests.storage;
     let mut envelope =
         Envelope::new(&key.map_or(local::OWNER.into(), |key| key.to_string()), &name);
     let submitter = match key {
@@ -95,7 +96,11 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
             let detail = json!({"name": record.name, "sandbox": true});
             Audit::new(host, subject).require(Kind::Arrival, detail)?;
         }
-        if let Some(text) = host.warning_about(&machine) {
+        let Terms { storage, memory, .. } = &admission.terms;
+        let cut = asked_storage.filter(|asked| asked > storage).map(|_| {
+            format!("it has only {storage} of storage, since files count toward its {memory} of memory; raise --memory, or add --disk")
+        });
+        for text in host.warning_about(&machine).into_iter().chain(cut) {
             (&*maker).write_all(&protocol::encode(SANDBOX, &Tell::Note { text })?)?;
         }
         dago_sys::signals::catch_interrupts();

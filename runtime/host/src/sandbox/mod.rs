@@ -85,6 +85,11 @@ pub fn open(home: &Home, owner: Owner, opening: &Opening) -> Answer {
             Found::Ended(end) => Answer::Told(Tell::Ended(end)),
         }),
         Purpose::Remove { name } => remove(&folder, name).map(Answer::Told),
+        Purpose::Snapshots { remove } => {
+            let key = if let Owner::Key(key) = owner { Some(key) } else { None };
+            crate::snapshots::remove_and_list(home, key, remove)
+                .map(|images| Answer::Told(Tell::Images { images }))
+        }
         Purpose::List => folder.records().map(|records| {
             Answer::Told(Tell::Listing { sandboxes: records.iter().map(Record::listed).collect() })
         }),

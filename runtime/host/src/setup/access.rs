@@ -57,6 +57,9 @@ pub(super) fn allow_within(edit: &mut Edit, grant: &Grant) -> Result<Allowed> {
     }
     if grant.peer {
         entry.insert("peer", value(true));
+        if principals.is_some() && !entry.contains_key("trusted") {
+            entry.insert("trusted", value(true));
+        }
     }
     let tier = entry.get("tier").and_then(|tier| tier.as_str()).unwrap_or(DEFAULT_TIER).to_owned();
     let was_revoked = keys.iter().any(|key| edit.config.revoked.contains(key));

@@ -87,6 +87,9 @@ impl Spool {
                 usage.add(&Sender(payer.to_owned()), SPENT_BYTES);
             }
         }
+        for sender in names(&self.root.join("snapshots"))?.into_iter().map(Sender) {
+            usage.add(&sender, self.snapshots(&sender) as i64);
+        }
         self.save_usage(&usage);
         Ok(usage)
     }
@@ -96,6 +99,18 @@ impl Spool {
         usage.add(sender, change);
         self.save_usage(&usage);
         Ok(())
+    }
+
+    /// The room that a sender's snapshots take. It is kept as the length of a file with no content.
+    pub fn snapshots(&self, sender: &Sender) -> u64 {
+        self.root.join("snapshots").join(&sender.0).metadata().map_or(0, |file| file.len())
+    }
+
+    pub fn set_snapshots(&self, lock: &Lock, sender: &Sender, bytes: u64) -> Result<()> {
+        self.charge(lock, sender, bytes as i64 - self.snapshots(sender) as i64)?;
+        let folder = self.root.join("snapshots");
+        std::fs::create_dir_all(&folder)?;
+        Ok(std::fs::File::create(folder.join(&sender.0))?.set_len(bytes)?)
     }
 
     /// Removes a journey that has no ticket.

@@ -1,12 +1,17 @@
 //! The commands of a sandbox: each is judged and put on record before it runs, and gets a report.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
-use dago_agent::{Reason, Report};
+use anyhow::{Context, Result, bail, ensure};
+use dago_agent::{Key, Reason, Report};
+use dago_common::grants::ImageName;
 use dago_common::units::Time;
+use dago_image::Image;
 use dago_jail::Exec;
+use dago_jail::scratch::Changes;
 use dago_rules::mechanisms::{Event, names};
 use dago_supervisor::{Clients, Ending, Number, Outcome};
 use dago_wire::sandbox::{Copy, End, Start, Tell};
@@ -14,6 +19,7 @@ use serde_json::json;
 
 use super::{Denied, Visit, report};
 use crate::audit::Kind;
+use crate::snapshots::Snapshot;
 
 /// How many of DAGO's own lines wait for the next command that ends.
 const MAX_NOTES: usize = 100;
@@ -36,11 +42,22 @@ pub(super) struct Commands {
     notes: Vec<String>,
     check: Check,
     checked: Instant,
+    changes: Option<Arc<Changes>>,
+    /// Whose sandbox it is, if not the account's.
+    key: Option<Key>,
+    /// The one that is being made, in a thread of its own so that commands go on meanwhile.
+    snapshot: Option<(Number, JoinHandle<Result<String>>)>,
 }
 
 impl Commands {
-    pub fn new(environment: Vec<(String, String)>, check: Check) -> Self {
-        Self { environment, notes: Vec::new(), check, checked: Instant::now() }
+    pub fn new(
+        environment: Vec<(String, String)>,
+        check: Check,
+        changes: Option<Changes>,
+        key: Option<Key>,
+    ) -> Self {
+        let (changes, checked) = (changes.map(Arc::new), Instant::now());
+        Self { environment, notes: Vec::new(), check, checked, changes, key, snapshot: None }
     }
 }
 
@@ -75,28 +92,80 @@ impl Visit<'_> {
     }
 
     pub(super) fn judge_command(&mut self, number: Number, start: Start) {
-        match self.prepare_command(start) {
-            Ok(exec) => self.supervisor.start_command(number, exec),
-            Err(why) => {
-                let report = Report { message: Some(format!("{why:#}")), ..self.blank_report() };
-                let reason = if why.is::<Denied>() { Reason::Policy } else { report.reason };
-                self.conclude_command(number, &Report { reason, ..report });
+        let started = self.record_command(&start).and_then(|()| match &start.snapshot {
+            Some(name) => self.start_snapshot(number, name),
+            None => {
+                self.prepare_command(start).map(|exec| self.supervisor.start_command(number, exec))
             }
+        });
+        started.unwrap_or_else(|why| self.refuse_command(number, &why));
+    }
+
+    fn refuse_command(&mut self, number: Number, why: &anyhow::Error) {
+        let report = Report { message: Some(format!("{why:#}")), ..self.blank_report() };
+        let reason = if why.is::<Denied>() { Reason::Policy } else { report.reason };
+        self.conclude_command(number, &Report { reason, ..report });
+    }
+
+    fn start_snapshot(&mut self, number: Number, name: &str) -> Result<()> {
+        let name: ImageName = name.parse()?;
+        // A later sandbox would have the files, and nothing of the mechanisms' state. What they forbid
+        // may change while the files are read.
+        ensure!(
+            !self.admission.terms.rules.watches(names::FILES),
+            "a mechanism of this tier watches `files`, and a snapshot would take them past it"
+        );
+        let (terms, wake) = (&self.admission.terms, self.supervisor.waker());
+        let commands = self.commands.as_mut().context("this is no sandbox")?;
+        ensure!(commands.snapshot.is_none(), "a snapshot is being made of it; wait for that one");
+        let changes = commands.changes.clone().context("its files can't be read")?;
+        let image = self.admission.image.as_ref().map(Image::try_clone).transpose()?;
+        let (host, key) = (self.host.clone(), commands.key);
+        let snapshot = Snapshot { host, key, name, image, is_root: terms.root, room: terms.room() };
+        let thread = std::thread::Builder::new().spawn(move || {
+            let (made, name) = (snapshot.make(&changes), &snapshot.name);
+            wake();
+            made.map(|size| {
+                format!("stored {name} ({} of changes); use it with --image {name}", size.rounded())
+            })
+        })?;
+        commands.snapshot = Some((number, thread));
+        Ok(())
+    }
+
+    pub(super) fn conclude_snapshot(&mut self) {
+        let Some((number, thread)) = self.commands.as_mut().and_then(|one| one.snapshot.take())
+        else {
+            return;
+        };
+        match thread.join().expect("a panic ends the process") {
+            Ok(words) => {
+                let (reason, message, blank) = (Reason::Exit, Some(words), self.blank_report());
+                self.conclude_command(
+                    number,
+                    &Report { reason, exit_status: 0, never_started: false, message, ..blank },
+                );
+            }
+            Err(why) => self.refuse_command(number, &why.context("no snapshot was made")),
         }
     }
 
-    fn prepare_command(&mut self, start: Start) -> Result<Exec> {
-        let Start { command, copy, env, cwd, one_output, .. } = start;
+    fn record_command(&mut self, Start { command, copy, snapshot, .. }: &Start) -> Result<()> {
         let text = |path: &dago_wire::sandbox::Bytes| {
             vec![std::ffi::OsString::from(path.clone()).to_string_lossy().into_owned()]
         };
-        let (name, arguments) = match &copy {
+        let (name, arguments) = match copy {
+            _ if snapshot.is_some() => ("snapshot", Vec::from_iter(snapshot.clone())),
             None => ("exec", command.clone()),
             Some(Copy::In { path, .. }) => ("copy_in", text(path)),
             Some(Copy::Out { path, .. }) => ("copy_out", text(path)),
         };
-        self.audit.sample(Kind::Request, name, || json!({"request": name, "arguments": arguments}));
-        self.check_standing()?;
+        self.audit.require(Kind::Request, json!({"request": name, "arguments": arguments}))?;
+        self.check_standing()
+    }
+
+    fn prepare_command(&mut self, start: Start) -> Result<Exec> {
+        let Start { command, copy, env, cwd, one_output, .. } = start;
         ensure!(command.is_empty() == copy.is_some(), "give either a command or a copy");
         for (name, value) in &env {
             ensure!(
@@ -114,7 +183,9 @@ impl Visit<'_> {
             command,
             copy,
             environment: environment.into_iter().collect(),
-            directory: cwd,
+            makes_directory: cwd.is_none(),
+            directory: cwd.or_else(|| self.admission.directory(false)),
+            max_holes: self.admission.terms.room().0,
             one_output: one_output && !self.admission.plan.judges_output,
             ..Exec::default()
         })
@@ -147,6 +218,8 @@ impl Visit<'_> {
     /// Takes a sandbox down. Its clients have yet to be told.
     pub fn finish_sandbox(mut self) -> (End, Option<Clients>) {
         self.stop();
+        // Its files are about to be deleted, and it must have all of them or none.
+        self.conclude_snapshot();
         let (ending, report) = (self.supervisor.outcome().ending, self.report());
         let (reason, message) = match ending {
             Some(Ending::Finished) => ("removed".into(), "it was removed".into()),

@@ -9,10 +9,11 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 
 pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String, String)> {
     let Admission { terms, plan, image, .. } = admission;
+    let user = if terms.root { "root" } else { "agent" };
     let defaults = [
         ("HOME", dago_wire::HOME),
-        ("USER", "agent"),
-        ("LOGNAME", "agent"),
+        ("USER", user),
+        ("LOGNAME", user),
         ("LANG", "C.UTF-8"),
         ("PATH", PATH),
     ];
@@ -20,6 +21,15 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
         defaults.map(|(name, value)| (name, value.into())).into();
     // OpenMP and the BLAS libraries would start a thread for each of the machine's CPUs.
     variables.insert("OMP_NUM_THREADS", plan.jail.cpu_count().to_string());
+    if terms.root {
+        // The system is the jail's own, and nobody is there to answer a package's questions.
+        let quiet = [
+            ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+            ("PIP_ROOT_USER_ACTION", "ignore"),
+            ("DEBIAN_FRONTEND", "noninteractive"),
+        ];
+        variables.extend(quiet.map(|(name, value)| (name, value.into())));
+    }
     // An image's own user is not the agent.
     let of_image = image.iter().flat_map(|image| &image.record.origin.env);
     let of_image = of_image.filter(|(name, _)| {

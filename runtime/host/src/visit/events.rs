@@ -63,6 +63,7 @@ impl Visit<'_> {
                 Reported::Asked(number, start) => self.judge_command(number, *start),
                 Reported::Over(number, outcome) => self.report_command(number, &outcome),
                 Reported::Note(words) => self.keep_note(words),
+                Reported::Woken => self.conclude_snapshot(),
                 Reported::Done(outcome) => self.done = Some(outcome),
                 Reported::Ended => self.has_ended = true,
                 Reported::Stopped => self.is_stopped = true,
@@ -140,12 +141,12 @@ impl Visit<'_> {
     }
 
     fn judge_output(&mut self, stream: Stream) {
-        let stream = match stream {
-            Stream::Stdout => "stdout",
-            Stream::Stderr => "stderr",
-            _ => "note",
-        };
-        let verdict = self.permit(&Event::new(names::OUTPUT, [stream]));
+        let verdict = self.permit(&match stream {
+            Stream::Stdout => Event::new(names::OUTPUT, ["stdout"]),
+            Stream::Stderr => Event::new(names::OUTPUT, ["stderr"]),
+            Stream::Data => Event::bare(names::FILES),
+            _ => Event::new(names::OUTPUT, ["note"]),
+        });
         self.supervisor.pass_output(verdict.map_err(|why| why.to_string()));
     }
 

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dago_agent::{Id, Limit, Report};
+use dago_agent::{Envelope, Id, Limit, Report};
 use dago_archive::{Contents, Writer, scan};
 use dago_common::disk::in_memory;
 use dago_common::grants::Protection;
@@ -136,7 +136,11 @@ impl<'a> Visit<'a> {
         let (work, output, commands) = match work {
             Work::Archive(archive, output) => {
                 let exec = Box::new(Exec {
-                    command: envelope.command.clone(),
+                    command: admission.command.clone(),
+                    directory: admission
+                        .directory(envelope.command == Envelope::IMAGES_OWN_COMMAND)
+                        .filter(|_| !envelope.command.is_empty()),
+                    makes_directory: true,
                     environment,
                     one_output: output.is_one_file() && !plan.judges_output,
                     is_last: true,
@@ -149,7 +153,8 @@ impl<'a> Visit<'a> {
                 )
             }
             Work::Sandbox(entrance, check) => {
-                let commands = Some(Commands::new(environment, check));
+                let commands =
+                    Some(Commands::new(environment, check, jail.take_changes(), record.sender));
                 (dago_supervisor::Work::Sandbox(entrance), Output::Direct { quiet: true }, commands)
             }
         };
@@ -252,7 +257,7 @@ impl<'a> Visit<'a> {
     /// Has PID 1 pack the home, and writes it to `archive` through the scanner.
     pub fn pack(&mut self, selection: Selection, archive: &File) -> Result<Contents> {
         // The tmpfs bounds its pages and its inodes apart, and the scanner counts both.
-        let (storage, was_over) = (Size(2 * self.admission.terms.storage.0), self.has_ended);
+        let (storage, was_over) = (Size(2 * self.admission.terms.room().0), self.has_ended);
         let is_last = was_over && selection != Selection::Result;
         let pipe = self.supervisor.pack(selection)?;
         let watch =

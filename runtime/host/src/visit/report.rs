@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use dago_agent::{Limit, Reason, Report};
 use dago_common::units::Span;
+use dago_jail::scratch::Excess;
 use dago_rules::Terms;
 use dago_supervisor::{Ending, Outcome};
 use dago_wire::control::StartFailure;
@@ -49,11 +50,17 @@ pub(super) fn of(outcome: &Outcome, blank: Report, terms: &Terms) -> Report {
         Some(Ending::Interrupted(signal)) => {
             by_signal(Reason::Killed, signal, format!("ended by {}", name(signal)))
         }
+        Some(Ending::Limit(Limit::Disk)) if outcome.usage.disk == Some(Excess::Host) => {
+            let words =
+                "stopped since the host's disk is nearly full; make room, or move `scratch`";
+            by_signal(Reason::Disk, libc::SIGKILL, words.into())
+        }
         Some(Ending::Limit(limit)) => {
             let words = format!("stopped at {}", explain(limit, terms));
             match limit {
                 Limit::CpuTime => (Reason::CpuTime, TIMED_OUT, Some(libc::SIGKILL), Some(words)),
                 Limit::WallTime => (Reason::WallTime, TIMED_OUT, Some(libc::SIGKILL), Some(words)),
+                Limit::Disk => by_signal(Reason::Disk, libc::SIGKILL, words),
                 Limit::Output => by_signal(Reason::Output, libc::SIGKILL, words),
                 _ => by_signal(Reason::Memory, libc::SIGKILL, words),
             }
@@ -95,6 +102,7 @@ fn explain(limit: Limit, terms: &Terms) -> String {
         }
         Limit::Pids => ("process", terms.pids.to_string(), "pids"),
         Limit::Storage => ("storage", terms.storage.to_string(), "storage"),
+        Limit::Disk => ("disk", terms.room().to_string(), "disk"),
         Limit::MaxHops => ("hop", terms.max_hops.to_string(), "max_hops"),
     };
     format!("the {what} limit of {value} (--{}, or `{key}` in the tier)", key.replace('_', "-"))

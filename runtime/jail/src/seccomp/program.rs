@@ -9,7 +9,7 @@ use libc::{
 };
 
 use super::Filter;
-use crate::INSIDE_ID;
+use crate::AGENT_ID;
 
 const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
 const AND: u32 = BPF_ALU | BPF_AND;
@@ -39,7 +39,7 @@ fn errno(action: u32) -> Option<i32> {
 
 /// One filter that lets through what all of `filters` do. It notifies where they deny, and at the
 /// `watched` calls. ENOSYS only makes a program take another way, so it stays as it is.
-pub(super) fn notifying(filters: &[Filter], watched: &[u32]) -> Vec<u8> {
+pub(super) fn notifying(filters: &[Filter], watched: &[u32], is_root: bool) -> Vec<u8> {
     let mut program: Vec<Instruction> = Vec::new();
     for filter in filters {
         let end = program.len() + filter.len() / SIZE;
@@ -69,13 +69,15 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32]) -> Vec<u8> {
     for &number in watched {
         program.extend([(IF_EQUAL, 0, 1, number), (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)]);
     }
-    program.extend(own_ids_only());
+    program.extend(for_ids(is_root));
     dago_sys::encode_filter(program)
 }
 
 /// The jail maps one UID and GID, and the kernel calls any other invalid. Programs expect EPERM, as
 /// for any user without privileges, and `fakeroot` for one passes over nothing else.
-pub(super) fn own_ids_only() -> Vec<Instruction> {
+///
+/// Root expects to succeed, so it is told that it has. Nothing changes.
+pub(super) fn for_ids(is_root: bool) -> Vec<Instruction> {
     let calls: &[(libc::c_long, Range<usize>)] = &[
         #[cfg(target_arch = "x86_64")]
         (libc::SYS_chown, 1..3),
@@ -92,12 +94,18 @@ pub(super) fn own_ids_only() -> Vec<Instruction> {
     ];
     let (allow, unchanged) = ((BPF_RET, 0, 0, SECCOMP_RET_ALLOW), u32::MAX);
     let mut program = vec![(LOAD, 0, 0, 0)];
-    for (number, ids) in calls {
+    if is_root {
+        let more = [libc::SYS_setgroups, libc::SYS_capset];
+        for number in calls.iter().map(|call| call.0).chain(more) {
+            program.extend([(IF_EQUAL, 0, 1, number as u32), (BPF_RET, 0, 0, SECCOMP_RET_ERRNO)]);
+        }
+    }
+    for (number, ids) in calls.iter().filter(|_| !is_root) {
         program.push((IF_EQUAL, 0, 4 * ids.len() as u8 + 1, *number as u32));
         for index in ids.clone() {
             program.extend([
                 (LOAD, 0, 0, lower_half(index)),
-                (IF_EQUAL, 2, 0, INSIDE_ID),
+                (IF_EQUAL, 2, 0, AGENT_ID),
                 (IF_EQUAL, 1, 0, unchanged),
                 (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | libc::EPERM as u32),
             ]);

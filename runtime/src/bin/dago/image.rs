@@ -2,17 +2,22 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dago::cli::table::{row, table};
 use dago::cli::{json, print};
+use dago_client::Sender;
 use dago_common::grants::ImageName;
 use dago_common::text::say;
 use dago_common::units::Size;
-use dago_host::Home;
+use dago_host::{Host, snapshots};
 use dago_image::{Draft, Limits, Origin, Recipe, Store};
+use dago_jail::scratch;
 use dago_registry::Reference;
 use dago_sys::signals;
-use serde_json::json;
+use dago_transport::Destination;
+use serde_json::{Value, json};
+
+use crate::sandbox::Machine;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -22,6 +27,9 @@ pub enum Verb {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// List your snapshots on this host
+        #[arg(long)]
+        host: Option<Destination>,
     },
     /// Collect programs of this machine, with their libraries, into an image
     Build {
@@ -55,7 +63,18 @@ pub enum Verb {
     Remove {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<ImageName>,
+        /// Delete your snapshots on this host
+        #[arg(long)]
+        host: Option<Destination>,
     },
+    /// Write an image as an OCI layout, which skopeo and podman read
+    Export {
+        name: ImageName,
+        /// A new folder
+        folder: PathBuf,
+    },
+    /// Delete the layers that no image has, and the copies of layers that no jail has now
+    Prune,
 }
 
 #[derive(clap::Args)]
@@ -71,10 +90,33 @@ pub struct New {
     max_entries: u64,
 }
 
-pub fn main(verb: Verb, home: &Home) -> Result<u8> {
-    let store = home.images();
+pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
+    let (home, store) = (sender.home.clone(), sender.home.images());
+    let snapshots = |host, remove| Machine::host(host).sandboxes(sender)?.snapshots(remove);
+    let prune_copies = |all| {
+        let host = Host::load(home.clone())?;
+        scratch::prune(&host.scratch(), host.config.uids, all)
+    };
     match verb {
-        Verb::List { json } => list(&store, json),
+        Verb::List { json, host: Some(host) } => {
+            show(snapshots(host, Vec::new())?, json).map(|()| 0)
+        }
+        Verb::List { json, host: None } => list(&store, json),
+        Verb::Remove { names, host: Some(host) } => {
+            snapshots(host, names.iter().map(ToString::to_string).collect()).map(|_| 0)
+        }
+        Verb::Export { name, folder } => {
+            ensure!(!name.is_host(), "\"host\" is this machine's own /usr; export a stored image");
+            signals::catch_interrupts();
+            dago_image::export(&store.open(&name)?, &folder).map(|()| 0)
+        }
+        Verb::Prune => {
+            let (layers, copies) = (Size(store.prune()?).rounded(), prune_copies(true)?);
+            say(format_args!(
+                "deleted {layers} of unused layers, and {copies} idle copies of layers"
+            ));
+            Ok(0)
+        }
         Verb::Build { recipe, new } => {
             let (name, recipe) = (bare_name(Path::new(&recipe)), Recipe::load(&recipe)?);
             new.add(&store, &name, |draft| recipe.build(draft))
@@ -91,7 +133,12 @@ pub fn main(verb: Verb, home: &Home) -> Result<u8> {
             }
             new.add(&store, &name, |draft| dago_registry::pull(&reference, plain_http, draft))
         }
-        Verb::Remove { names } => names.iter().try_for_each(|name| store.remove(name)).map(|()| 0),
+        Verb::Remove { names, host: None } => {
+            names.iter().try_for_each(|name| store.remove(name))?;
+            // If this fails, the next jail to start deletes them.
+            let _ = prune_copies(false);
+            Ok(0)
+        }
     }
 }
 
@@ -134,26 +181,30 @@ impl New {
 
 /// An image that can't be read is named on standard error, and makes the status 1.
 fn list(store: &Store, as_json: bool) -> Result<u8> {
-    const HOST: &str = "this machine's /usr";
-    let mut rows = vec![row([&"NAME", &"SIZE", &"ADDED", &"SOURCE"])];
-    rows.push(row([&ImageName::host(), &"-", &"-", &HOST]));
-    let mut objects = vec![json!({"name": ImageName::host(), "source": HOST})];
+    let mut images = vec![json!({"name": ImageName::host(), "source": "this machine's /usr"})];
     let mut status = 0;
-    for name in store.names()? {
-        match store.open(&name).map(|image| image.record) {
-            Ok(record) => {
-                let size = Size(record.size_bytes).rounded();
-                rows.push(row([&name, &size, &record.added, &record.origin.source]));
-                let mut object = json!(record);
-                object["name"] = json!(name);
-                objects.push(object);
-            }
-            Err(error) => {
-                say(error);
-                status = 1;
-            }
-        }
+    for image in snapshots::describe(store)? {
+        images.extend(image.inspect_err(|_| status = 1).map_err(say));
     }
-    print(if as_json { json(&objects)? } else { table(rows) })?;
-    Ok(status)
+    show(images, as_json).map(|()| status)
+}
+
+/// `OWN` is what it shares with no other image.
+fn show(images: Vec<Value>, as_json: bool) -> Result<()> {
+    let line = |image: &Value| {
+        let text = |key| image[key].as_str().unwrap_or("-");
+        let size =
+            |key| image[key].as_u64().map_or("-".into(), |bytes| Size(bytes).rounded().to_string());
+        row([
+            &text("name"),
+            &size("size_bytes"),
+            &size("own_bytes"),
+            &text("added"),
+            &text("source"),
+        ])
+    };
+    let rows = [row([&"NAME", &"SIZE", &"OWN", &"ADDED", &"SOURCE"])]
+        .into_iter()
+        .chain(images.iter().map(line));
+    Ok(print(if as_json { json(&images)? } else { table(rows) })?)
 }

@@ -284,7 +284,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
     match verb {
         Verb::New { name } => author::new(&name),
         Verb::Pack { agent, output, inputs, set, sign, signing } => author::pack(
-            &Source { agent: Some(&agent), inputs: &inputs, set: &set, stdin: None },
+            &Source { agent: Some(&agent), inputs: &inputs, set: &set, ..Source::default() },
             output,
             sign.then_some((signing.signing(), &sender)),
         ),
@@ -357,7 +357,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Reject(what) => review::reject(what, &Host::open(sender.home)?),
         Verb::Log(which) => log::log(which, &sender.home),
         Verb::Usage(which) => log::usage(which, &sender.home),
-        Verb::Image(verb) => image::main(verb, &sender.home),
+        Verb::Image(verb) => image::main(verb, sender),
         Verb::Host(verb) => hosting::main(verb, sender.home),
         Verb::WriteManual { folder } => manual::write(&folder).map(|()| 0),
         Verb::Upkeep(verb) => upkeep::main(verb, sender.home),

@@ -90,6 +90,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
         // With no host to name, the one word that is given is the agent.
         ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
         arguments.work.agent = arguments.host.take().map(PathBuf::from);
+        arguments.work.complete();
         let hosts = match file.as_os_str() == "-" {
             true => read_hosts(io::stdin(), "standard input")?,
             false => {
@@ -102,6 +103,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     }
     let host: Destination =
         arguments.host.as_ref().context("name a host, or give --each HOSTS_FILE")?.parse()?;
+    arguments.work.complete();
     let packed = pack(&arguments, &sender)?;
     let work = &arguments.work;
     let is_labelled = work.command.is_empty() && !work.quiet;

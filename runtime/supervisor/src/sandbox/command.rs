@@ -39,7 +39,8 @@ pub struct Command {
     pub outputs: [Output; 2],
     /// How much output the client has room for.
     pub window: u64,
-    pub is_copy: bool,
+    is_copy: bool,
+    pub is_copy_out: bool,
     /// Whether its output waits for verdicts.
     pub is_judged: bool,
     pub has_unjudged: bool,
@@ -86,7 +87,12 @@ impl Output {
 }
 
 impl Command {
-    pub fn new(client: Number, channel: u32, start: &Start, judges_output: bool) -> Self {
+    pub fn new(
+        client: Number,
+        channel: u32,
+        start: &Start,
+        [judges_output, judges_files]: [bool; 2],
+    ) -> Self {
         let is_copy_out = matches!(start.copy, Some(dago_wire::sandbox::Copy::Out { .. }));
         Self {
             client,
@@ -97,8 +103,8 @@ impl Command {
             outputs: Default::default(),
             window: start.window.into(),
             is_copy: start.copy.is_some(),
-            // Files that leave are judged as a whole, before they are read.
-            is_judged: judges_output && !is_copy_out,
+            is_judged: if is_copy_out { judges_files } else { judges_output },
+            is_copy_out,
             has_unjudged: false,
             has_withheld: false,
             size: start.terminal,

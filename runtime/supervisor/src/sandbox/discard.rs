@@ -8,20 +8,23 @@ use std::time::{Duration, Instant};
 
 /// The reading is not charged to the sandbox, so it is slow: one pipe's worth in this time.
 const PAUSE: Duration = Duration::from_millis(10);
-/// Beyond this many, the oldest is closed.
-const MAX_PIPES: usize = 256;
 
-#[derive(Default)]
 pub struct Discard {
+    /// Two for each process that the sandbox may have. Beyond that, the oldest is closed.
+    most: usize,
     pipes: VecDeque<File>,
     last_read: Option<Instant>,
 }
 
 impl Discard {
+    pub fn new(processes: u32) -> Self {
+        Self { most: 2 * processes as usize, pipes: VecDeque::new(), last_read: None }
+    }
+
     pub fn add(&mut self, mut pipe: File) {
         if is_open(&mut pipe, &mut [0]) {
             self.pipes.push_front(pipe);
-            self.pipes.truncate(MAX_PIPES);
+            self.pipes.truncate(self.most);
         }
     }
 
@@ -31,7 +34,7 @@ impl Discard {
     }
 
     pub fn pipes(&self) -> impl Iterator<Item = &File> {
-        self.pipes.iter().take(if self.pause().is_some() { 0 } else { MAX_PIPES })
+        self.pipes.iter().take(if self.pause().is_some() { 0 } else { self.most })
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) {

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{ErrorKind, IoSlice, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use dago_wire::sandbox::FIRST_WINDOW;
@@ -14,6 +15,8 @@ const WIDE_WINDOW: usize = 2 << 20;
 pub const WIDE_WINDOWS: usize = 8;
 /// Typed twice, it ends the input of a terminal even in the middle of a line.
 const END_OF_FILE: u8 = 4;
+/// It is lost if a program changes the terminal's mode before it reads, so it is typed again and again.
+const RETYPE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Input {
@@ -28,6 +31,7 @@ pub struct Input {
     pub is_wide: bool,
     is_inside_line: bool,
     has_ended: bool,
+    typed_end: Option<Instant>,
 }
 
 impl Input {
@@ -67,8 +71,20 @@ impl Input {
 
     fn type_end(&mut self) {
         if self.is_terminal {
+            self.typed_end = Some(Instant::now());
             self.waiting
                 .extend(std::iter::repeat_n(END_OF_FILE, 1 + usize::from(self.is_inside_line)));
+        }
+    }
+
+    pub fn retypes_in(&self) -> Option<Duration> {
+        let typed = self.typed_end.filter(|_| self.file.is_some() && self.waiting.is_empty())?;
+        Some(RETYPE.saturating_sub(typed.elapsed()))
+    }
+
+    pub fn retype_end(&mut self) {
+        if self.retypes_in().is_some_and(|time| time.is_zero()) {
+            self.type_end();
         }
     }
 
@@ -84,7 +100,7 @@ impl Input {
             let written = self.count(written);
             self.waiting.drain(..written);
         }
-        if self.has_ended && self.waiting.is_empty() {
+        if self.has_ended && self.waiting.is_empty() && !self.is_terminal {
             self.file = None;
         }
     }

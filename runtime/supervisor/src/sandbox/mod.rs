@@ -59,7 +59,8 @@ pub struct Sandbox {
     discard: Discard,
     /// Output that waits for verdicts, the oldest first.
     unjudged: VecDeque<(Number, Stream, Vec<u8>)>,
-    judges_output: bool,
+    /// Whether output waits for verdicts, and whether files do.
+    judges: [bool; 2],
     events: Arc<Queue<Event>>,
     /// For reading output. It is given back while no command runs.
     buffer: Vec<u8>,
@@ -84,9 +85,9 @@ impl Sandbox {
             maker: Some(Number(0)),
             commands: BTreeMap::new(),
             killings: BTreeMap::new(),
-            discard: Discard::default(),
+            discard: Discard::new(plan.jail.pids),
             unjudged: VecDeque::new(),
-            judges_output: plan.judges_output,
+            judges: [plan.judges_output, plan.judges_files],
             events,
             buffer: Vec::new(),
             numbered: 0,
@@ -167,7 +168,7 @@ impl Sandbox {
             (Ask::Remove, _) => self.demand = Some(Ending::Finished),
             (Ask::Start(start), command) => {
                 ensure!(channel != SANDBOX && command.is_none(), "channel {channel} is in use");
-                let mut command = Command::new(from, channel, &start, self.judges_output);
+                let mut command = Command::new(from, channel, &start, self.judges);
                 let number = self.next_number();
                 if self.commands.len() < MAX_COMMANDS {
                     self.events.push(Event::Asked(number, Box::new(start)));
@@ -327,7 +328,8 @@ impl Sandbox {
         let sweeps = sweeps.map(|one| (one.since.elapsed() / 2).clamp(FIRST_SWEEP, RAREST_SWEEP));
         let has_frames = |client: &Client| client.decoder.has_frame() && client.may_be_heard();
         let at_once = self.has_rest() || self.listens() && self.clients.values().any(has_frames);
-        let others = [idle, self.discard.pause(), at_once.then_some(Duration::ZERO)];
+        let retypes = self.commands.values().filter_map(|one| one.input.retypes_in()).min();
+        let others = [idle, retypes, self.discard.pause(), at_once.then_some(Duration::ZERO)];
         deadlines.chain(sweeps).chain(others.into_iter().flatten()).min()
     }
 

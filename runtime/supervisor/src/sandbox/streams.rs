@@ -128,7 +128,11 @@ impl Sandbox {
             Some(_) if command.is_judged => {
                 command.has_unjudged = true;
                 self.unjudged.push_back((number, stream, bytes.to_vec()));
-                self.events.push(Event::Output(kind));
+                self.events.push(Event::Output(if command.is_copy_out {
+                    Kind::Data
+                } else {
+                    kind
+                }));
             }
             Some(client) => {
                 command.window -= bytes.len() as u64;
@@ -145,6 +149,11 @@ impl Sandbox {
         command.has_unjudged = false;
         let Some(client) = self.clients.get_mut(&command.client) else { return };
         match verdict {
+            Err(why) if command.is_copy_out => {
+                command.close(Stream::Stdout);
+                command.outcome.ending = None;
+                self.kill(number, Ending::Policy(format!("files are withheld: {why}")));
+            }
             Ok(()) => {
                 command.window -= bytes.len() as u64;
                 client.send_data(command.channel, stream, &bytes);
@@ -169,6 +178,7 @@ impl Sandbox {
                 }
             }
             let Some(command) = self.commands.get_mut(&number) else { continue };
+            command.input.retype_end();
             let was_wide = command.input.is_wide;
             let grant = command.input.grant(wide < WIDE_WINDOWS);
             wide += usize::from(command.input.is_wide && !was_wide);

@@ -30,6 +30,11 @@ pub enum Purpose {
         name: String,
     },
     List,
+    /// List the key's snapshots, after removing those that are named.
+    Snapshots {
+        #[serde(default)]
+        remove: Vec<String>,
+    },
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -77,6 +82,9 @@ pub struct Start {
     /// In place of a program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copy: Option<Copy>,
+    /// In place of a program: store the sandbox's files as the image of this name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
     pub env: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
@@ -154,6 +162,10 @@ pub enum Tell {
     /// The answer to `list`.
     Listing {
         sandboxes: Vec<Listed>,
+    },
+    /// The answer to `snapshots`: each as `dago image list --json` shows it.
+    Images {
+        images: Vec<Value>,
     },
     /// The opening was not carried out. The connection closes.
     Refused {

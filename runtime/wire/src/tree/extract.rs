@@ -10,11 +10,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 use rustix::io::Errno;
 
-use super::{Entry, Kind, Problem, is_name, read_content};
+use super::{Entry, Kind, OPAQUE, OPAQUE_ATTRIBUTE, Problem, is_name, make_whiteout, read_content};
 
+/// What a file is called until it is whole, if it is to replace another.
+const NEW: &str = ".dago-new";
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// Where a copy goes, by the rules of `docker cp`.
@@ -59,13 +61,24 @@ pub struct Extractor {
     /// The folder of the last entry, by its path below `top`.
     last: Option<(PathBuf, OwnedFd)>,
     /// A folder gets its mode and its time once it is filled.
-    folders: BTreeMap<PathBuf, (Mode, Timestamps)>,
+    folders: BTreeMap<PathBuf, (u32, Timestamps)>,
+    /// Whether the file that is being written is called [`NEW`].
+    is_replacing: bool,
+    /// Whether it makes whiteouts and opaque folders.
+    pub is_layer: bool,
 }
 
 impl Extractor {
     pub fn new(place: Place) -> Result<Self, Errno> {
         let top = rustix::fs::open(&place.folder, FOLDER, Mode::empty())?;
-        Ok(Self { top, name: place.name, last: None, folders: BTreeMap::new() })
+        Ok(Self {
+            top,
+            name: place.name,
+            last: None,
+            folders: BTreeMap::new(),
+            is_replacing: false,
+            is_layer: false,
+        })
     }
 
     /// Writes one entry, and reads its content from `input` even if it can't be written.
@@ -81,12 +94,17 @@ impl Extractor {
                 }
                 Ok(())
             })
-            .inspect_err(|_| self.discard(&entry.path))?;
+            .inspect_err(|_| made.iter().for_each(|_| self.discard(&entry.path)))?;
         }
         let finished = made.and_then(|file| {
             let Some(file) = file else { return Ok(()) };
             rustix::fs::fchmod(&file, Mode::from_raw_mode(entry.mode & 0o777))?;
-            rustix::fs::futimens(&file, &times(entry))
+            rustix::fs::futimens(&file, &times(entry))?;
+            if std::mem::take(&mut self.is_replacing) {
+                let (folder, name) = self.beside(&entry.path)?;
+                rustix::fs::renameat(folder, NEW, folder, &name)?;
+            }
+            Ok(())
         });
         Ok(finished.err().map(|error| Problem::new(&entry.path, error)))
     }
@@ -107,7 +125,10 @@ impl Extractor {
                 let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 let folder = rustix::fs::openat(folder, &name, flags, Mode::empty())?;
                 rustix::fs::futimens(&folder, &times)?;
-                rustix::fs::fchmod(&folder, mode)
+                if mode & OPAQUE != 0 {
+                    rustix::fs::fsetxattr(&folder, OPAQUE_ATTRIBUTE, b"y", XattrFlags::empty())?;
+                }
+                rustix::fs::fchmod(&folder, Mode::from_raw_mode(mode & 0o1777))
             });
             problems.extend(set.err().map(|error| Problem::new(&path, error)));
         }
@@ -115,8 +136,10 @@ impl Extractor {
     }
 
     /// Half a file would pass for a whole one.
-    fn discard(&mut self, path: &Path) {
+    pub fn discard(&mut self, path: &Path) {
+        let new = std::mem::take(&mut self.is_replacing).then(|| NEW.into());
         if let Ok((folder, name)) = self.beside(path) {
+            let name = new.unwrap_or(name);
             let _ = rustix::fs::unlinkat(folder, &name, AtFlags::empty());
         }
     }
@@ -125,7 +148,9 @@ impl Extractor {
         if self.name.is_none() && entry.path.as_os_str().is_empty() {
             return if entry.kind == Kind::Folder { Ok(None) } else { Err(Errno::ISDIR) };
         }
+        let kept_bits = if self.is_layer { u32::MAX } else { !OPAQUE };
         let first = match &entry.kind {
+            Kind::Whiteout if !self.is_layer => return Err(Errno::INVAL),
             Kind::HardLink(first) if *first == entry.path => return Ok(None),
             Kind::HardLink(first) => {
                 let (folder, name) = self.beside(first)?;
@@ -137,10 +162,19 @@ impl Extractor {
         let name = name.as_os_str();
         match (&entry.kind, first) {
             (Kind::Folder, _) => {
-                make_folder(folder, name, Mode::RWXU)?;
-                let mode = Mode::from_raw_mode(entry.mode & 0o1777);
-                self.folders.insert(entry.path.clone(), (mode, times(entry)));
+                let there = rustix::fs::fstat(make_folder(folder, name, Mode::RWXU)?)?.st_mode;
+                if there & 0o700 != 0o700 {
+                    // An earlier copy may have closed it. Only its owner may open it again.
+                    let _ = rustix::fs::chmodat(
+                        folder,
+                        name,
+                        (there & 0o7777 | 0o700).into(),
+                        AtFlags::empty(),
+                    );
+                }
+                self.folders.insert(entry.path.clone(), (entry.mode & kept_bits, times(entry)));
             }
+            (Kind::Whiteout, _) => make_whiteout(folder, name)?,
             (Kind::Link(target), _) => {
                 replacing(folder, name, || rustix::fs::symlinkat(target, folder, name))?;
                 rustix::fs::utimensat(folder, name, &times(entry), AtFlags::SYMLINK_NOFOLLOW)?;
@@ -156,8 +190,17 @@ impl Extractor {
             }
             _ => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let create = || rustix::fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR);
-                return Ok(Some(replacing(folder, name, create)?.into()));
+                let create =
+                    |name| rustix::fs::openat(folder, name, flags, Mode::RUSR | Mode::WUSR);
+                let (file, is_replacing) = match create(name) {
+                    Err(Errno::EXIST) if enter(folder, name).is_ok() => return Err(Errno::ISDIR),
+                    Err(Errno::EXIST) => {
+                        (replacing(folder, NEW.as_ref(), || create(NEW.as_ref()))?, true)
+                    }
+                    created => (created?, false),
+                };
+                self.is_replacing = is_replacing;
+                return Ok(Some(file.into()));
             }
         }
         Ok(None)

@@ -9,6 +9,7 @@ mod walk;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -16,10 +17,16 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 
 pub use extract::{Extractor, Place};
-pub use walk::{send, total};
+pub use walk::{send, send_layer, total};
 
 /// The longest path, link target or text of a problem.
 pub const MAX_PATH: usize = 4096;
+/// In the mode of a layer's folder: it hides what lower layers have there.
+pub const OPAQUE: u32 = 1 << 16;
+/// The extended attribute by which overlayfs knows such a folder.
+pub const OPAQUE_ATTRIBUTE: &str = "user.overlay.opaque";
+/// In a stored layer, holds `MODE UID GID` of what has been opened to all. The mode is in octal.
+pub const MODE_ATTRIBUTE: &str = "user.dago.mode";
 const HEADER: usize = 29;
 
 /// One record. A file's content follows it in the stream.
@@ -52,6 +59,8 @@ pub enum Kind {
     Link(PathBuf),
     /// One more name for the file at this earlier path.
     HardLink(PathBuf),
+    /// Only in a layer: it hides what lower layers have at this path.
+    Whiteout,
 }
 
 /// Why something was not copied.
@@ -79,6 +88,7 @@ pub fn cause(error: Errno) -> String {
         Errno::NOSPC | Errno::DQUOT => {
             "does not fit: the disk, or the sandbox's --storage, is full".into()
         }
+        Errno::FBIG => "is too large, or is sparse and larger than the sandbox's storage".into(),
         Errno::NODATA => "got shorter while it was read".into(),
         other => format!("has a problem: {}", io::Error::from(other)),
     }
@@ -92,6 +102,7 @@ impl Record {
                 let length = |target: &Path| target.as_os_str().len() as u64;
                 let (kind, size, content) = match kind {
                     Kind::Folder => (b'd', 0, nothing),
+                    Kind::Whiteout => (b'w', 0, nothing),
                     Kind::File(size) => (b'f', *size, nothing),
                     Kind::Link(target) => (b'l', length(target), target.as_path()),
                     Kind::HardLink(first) => (b'h', length(first), first.as_path()),
@@ -131,6 +142,7 @@ impl Record {
         let path = below(read_path(input, number(17..21))?)?;
         let kind = match header[0] {
             b'd' => Kind::Folder,
+            b'w' => Kind::Whiteout,
             b'f' => Kind::File(size),
             b'l' => Kind::Link(read_path(input, size)?),
             b'h' => Kind::HardLink(below(read_path(input, size)?)?),
@@ -186,6 +198,20 @@ pub fn read_content(
         size -= count as u64;
     }
     Ok(())
+}
+
+/// What [`MODE_ATTRIBUTE`] says.
+pub fn original_mode(file: impl AsFd) -> Option<[u32; 3]> {
+    let mut text = [0; 40];
+    let length = rustix::fs::fgetxattr(file, MODE_ATTRIBUTE, &mut text[..]).ok()?;
+    let mut words = str::from_utf8(&text[..length]).ok()?.split(' ');
+    let mode = u32::from_str_radix(words.next()?, 8).ok()? & 0o7777;
+    Some([mode, words.next()?.parse().ok()?, words.next()?.parse().ok()?])
+}
+
+/// Any user may make one.
+pub fn make_whiteout(folder: impl AsFd, name: impl rustix::path::Arg) -> Result<(), Errno> {
+    rustix::fs::mknodat(folder, name, rustix::fs::FileType::CharacterDevice, 0.into(), 0)
 }
 
 /// The name that a copy of `source` gets inside a folder. `None` stands for what a folder holds,

@@ -5,7 +5,7 @@ use super::*;
 
 fn records(source: &Path) -> Vec<u8> {
     let mut bytes = Vec::new();
-    send(source, &mut bytes, |_| {}).unwrap();
+    send(source, (0, &|_, _| false), &mut bytes, |_| {}).unwrap();
     bytes
 }
 

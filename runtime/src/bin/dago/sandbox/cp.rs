@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use dago::cli::options::Skipping;
 use dago_archive::out::staged::Options;
 use dago_client::Sender;
 use dago_client::sandbox::copy::{Copier, Local};
@@ -33,6 +34,8 @@ pub struct Arguments {
     /// Also write links that lead out of what is copied out
     #[arg(long)]
     allow_links: bool,
+    #[command(flatten)]
+    skipping: Skipping,
     /// Show no progress and no warnings
     #[arg(long, short)]
     quiet: bool,
@@ -60,10 +63,15 @@ fn local(side: &Path, stream: impl AsFd) -> Result<Local<'_, File>> {
 }
 
 pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
-    let Arguments { source, destination, allow_hooks, allow_links, quiet, machine } = arguments;
+    let Arguments { source, destination, allow_hooks, allow_links, skipping, quiet, machine } =
+        arguments;
     let (sandboxes, mut progress) = (machine.sandboxes(sender)?, Progress::new(quiet));
     let (is_shown, show) = (progress.is_shown, &mut |done, total| progress.show(done, total));
-    let mut copier = Copier { options: Options { allow_hooks, allow_links }, ..Copier::default() };
+    let mut copier = Copier {
+        options: Options { allow_hooks, allow_links },
+        skip: skipping.skip(),
+        ..Copier::default()
+    };
     if is_shown {
         copier.progress = Some(show);
     }
@@ -73,6 +81,10 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
             sandboxes.with(name, |connection| copier.copy_in(connection, from, to))
         }
         (Some((name, from)), None) => {
+            ensure!(
+                copier.skip.patterns.is_empty() && !copier.skip.gitignore,
+                "--exclude and --gitignore are for a copy in"
+            );
             let to = local(&destination, io::stdout())?;
             // So that half a copy is cleared away.
             matches!(to, Local::Path(_)).then(signals::catch_interrupts);

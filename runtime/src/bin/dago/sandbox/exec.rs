@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -31,6 +31,7 @@ use super::Machine;
 static USUAL_MODES: Mutex<Option<Termios>> = Mutex::new(None);
 /// Rises at the start and at the end of each write of output, so it is odd during one.
 static WRITES: AtomicU64 = AtomicU64::new(0);
+static WAS_ASKED_TO_END: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 #[command(
@@ -173,6 +174,11 @@ fn forward(signal: i32, control: &Control, has_terminal: bool) {
     if signal == SIGWINCH {
         has_terminal.then(|| control.send(&Ask::Resize(size())));
         return;
+    }
+    // The other end may be silent. With us gone, the command is killed as soon as that is noticed.
+    if [SIGTERM, SIGHUP].contains(&signal) && WAS_ASKED_TO_END.swap(true, Relaxed) {
+        Raw::leave();
+        std::process::exit(128 + signal);
     }
     control.send(&Ask::Signal { number: signal });
     // If nobody reads our output, we would never get as far as the command's end.

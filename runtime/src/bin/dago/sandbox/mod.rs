@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use dago::cli::flags::Flags;
-use dago::cli::options::Format;
+use dago::cli::options::{Format, Skipping};
 use dago::cli::table::{row, table};
 use dago::cli::{self};
 use dago_client::Sender;
 use dago_client::sandbox::copy::{Copier, Local};
 use dago_client::sandbox::{Row, Sandboxes};
+use dago_common::grants::ImageName;
 use dago_common::text::say;
 use dago_common::units::Span;
 use dago_transport::Destination;
@@ -34,6 +35,14 @@ pub enum Verb {
     Exec(exec::Arguments),
     /// Copy a file or a folder into a sandbox, or out of one
     Cp(cp::Arguments),
+    /// Store a sandbox's files as an image on its machine, while it keeps running
+    Snapshot {
+        name: String,
+        /// What to call the image; one of that name is replaced
+        image: ImageName,
+        #[command(flatten)]
+        machine: Machine,
+    },
     /// List your sandboxes
     Ls {
         #[command(flatten)]
@@ -79,6 +88,8 @@ pub struct Create {
     /// Copy a file or a folder into the home
     #[arg(long = "in", value_name = "PATH")]
     inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    skipping: Skipping,
     /// The tier of your own host.toml that the options go on top of
     #[arg(long, value_name = "NAME")]
     tier: Option<String>,
@@ -95,7 +106,11 @@ fn hide_if_for_agents(argument: clap::Arg) -> clap::Arg {
 }
 
 impl Machine {
-    fn sandboxes(self, sender: Sender) -> Result<Sandboxes> {
+    pub fn host(host: Destination) -> Self {
+        Self { host: Some(host), bootstrap: false }
+    }
+
+    pub fn sandboxes(self, sender: Sender) -> Result<Sandboxes> {
         let dago_run = std::env::current_exe()?.with_file_name("dago-run");
         let mut sandboxes =
             Sandboxes { sender, given: None, dago_run, on_note: |words| say(words) };
@@ -109,6 +124,9 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
         Verb::Create(arguments) => create(*arguments, sender),
         Verb::Exec(arguments) => exec::main(arguments, sender),
         Verb::Cp(arguments) => cp::main(arguments, sender),
+        Verb::Snapshot { name, image, machine } => {
+            machine.sandboxes(sender)?.snapshot(&name, image.as_str()).map(say).map(|()| 0)
+        }
         Verb::Ls { machine, format } => list(&machine.sandboxes(sender)?.list()?, format.json),
         Verb::Rm { names, force, machine } => {
             let sandboxes = machine.sandboxes(sender)?;
@@ -118,7 +136,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
 }
 
 fn create(
-    Create { name, idle, inputs, tier, flags, machine }: Create,
+    Create { name, idle, inputs, skipping, tier, flags, machine }: Create,
     sender: Sender,
 ) -> Result<u8> {
     let requests = flags.requests();
@@ -136,7 +154,7 @@ fn create(
     machine.sandboxes(sender)?.create(
         Creation { name: name.clone(), idle_ms, requests, tier },
         |connection| {
-            let mut copier = Copier::default();
+            let mut copier = Copier { skip: skipping.skip(), ..Copier::default() };
             let copied = inputs.iter().try_for_each(|input| {
                 copier.copy_in(connection, Local::<std::io::Empty>::Path(input), Path::new("."))
             });

@@ -1,0 +1,99 @@
+//! What `--in` and `cp` leave behind when they are told to.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use glob::{MatchOptions, Pattern};
+
+#[derive(Debug, Default, Clone)]
+pub struct Skip {
+    /// As in `.gitignore`: one with a `/` before its end is a path from the top, and any other a name
+    /// at any depth. A `/` at the end means only folders.
+    pub patterns: Vec<String>,
+    /// Whether to leave out what git ignores.
+    pub gitignore: bool,
+}
+
+/// A [`Skip`] for one folder.
+pub struct Skipper {
+    /// Each with whether it is for the whole path, and whether only for folders.
+    patterns: Vec<(Pattern, bool, bool)>,
+    ignored: HashSet<PathBuf>,
+}
+
+impl Skip {
+    pub fn in_folder(&self, top: &Path) -> Result<Skipper> {
+        let parse = |text: &String| {
+            let bare = text.trim_end_matches('/');
+            let pattern = Pattern::new(bare.trim_start_matches("./").trim_start_matches('/'));
+            let pattern = pattern.with_context(|| format!("--exclude {text}"))?;
+            Ok((pattern, bare.contains('/'), text.ends_with('/')))
+        };
+        let ignored =
+            if self.gitignore && top.is_dir() { ignored_by_git(top)? } else { HashSet::new() };
+        Ok(Skipper { patterns: self.patterns.iter().map(parse).collect::<Result<_>>()?, ignored })
+    }
+}
+
+impl Skipper {
+    /// `path` starts at the top.
+    pub fn skips(&self, path: &Path, is_folder: bool) -> bool {
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let matches = |(pattern, is_whole, for_folders): &(Pattern, bool, bool)| {
+            let part =
+                if *is_whole { path.as_os_str() } else { path.file_name().unwrap_or_default() };
+            (is_folder || !for_folders) && pattern.matches_with(&part.to_string_lossy(), options)
+        };
+        self.ignored.contains(path) || self.patterns.iter().any(matches)
+    }
+}
+
+/// Git knows of the user's own lists too, and that a tracked file is never ignored.
+fn ignored_by_git(top: &Path) -> Result<HashSet<PathBuf>> {
+    let mut git = Command::new("git");
+    git.arg("-C").arg(top).args(["-c", "core.fsmonitor=false", "ls-files", "-z"]);
+    git.args(["--others", "--ignored", "--exclude-standard", "--directory"]).stdin(Stdio::null());
+    let answer = git.output().context("--gitignore needs git; install it, or use --exclude")?;
+    ensure!(
+        answer.status.success(),
+        "--gitignore needs a git repository, and git says: {}",
+        String::from_utf8_lossy(&answer.stderr).trim()
+    );
+    let mut paths: Vec<&Path> = answer
+        .stdout
+        .split(|byte| *byte == 0)
+        .map(|path| Path::new(OsStr::from_bytes(path)))
+        .collect();
+    paths.retain(|path| !path.as_os_str().is_empty());
+    Ok(paths.into_iter().map(|path| path.iter().collect()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_means_what_it_would_in_gitignore() {
+        let skips = |pattern: &str, path: &str| {
+            let skip = Skip { patterns: vec![pattern.into()], gitignore: false };
+            skip.in_folder(Path::new("")).unwrap().skips(Path::new(path), path.ends_with('/'))
+        };
+        assert!(skips("*.o", "a/b.o") && skips("build", "a/build/") && skips("build/", "a/build/"));
+        assert!(
+            skips("/a", "a")
+                && skips("./a", "a")
+                && skips("a/*.c", "a/b.c")
+                && skips("a/**/c", "a/b/b/c")
+        );
+        assert!(
+            !skips("/a", "b/a")
+                && !skips("a/*.c", "a/b/c.c")
+                && !skips("build/", "build")
+                && !skips("*.o", "o")
+        );
+    }
+}
