@@ -10,16 +10,18 @@ mod rules;
 mod sandbox;
 mod start;
 mod tcp;
+mod workspace;
 
 use dago_tests::Lab;
 
 type Part = fn(&Lab);
 
-const PARTS: [(&str, Part); 14] = [
+const PARTS: [(&str, Part); 15] = [
     ("start", start::main),
     ("idle", start::idle),
     ("sandbox", sandbox::main),
     ("sandboxes", sandbox::many),
+    ("workspace", workspace::main),
     ("archives", growth::archives),
     ("rules", rules::main),
     ("tcp", tcp::main),

@@ -49,3 +49,21 @@ fn a_sandbox_outlives_the_login_that_made_it() {
     }
     until("the jails' cgroups went", || jails().is_empty());
 }
+
+#[test]
+fn files_on_disk_are_no_memory_and_a_root_is_held_to_the_same_limits() {
+    let (_turn, lab) = (turn(true), Lab::new());
+    lab.bash("mkdir -p root/bin; for program in sh head tail; do cp --parents $(ldd /bin/$program | grep -o '/[^ ]*') /bin/$program root; done
+              tar -C root -cf small.tar .; dago image import small.tar").ok();
+    let run = |script| {
+        lab.dago_run(&[
+            "--image", "small", "--root", "--disk", "120M", "--memory", "32M", "--", "sh", "-c",
+            script,
+        ])
+    };
+    run("head -c 80M /dev/zero >/file").ok().reports("missing", json!([]));
+    run("head -c 80M /dev/zero >/file; head -c 80M /dev/zero >file")
+        .exits(137)
+        .reports("reason", "disk");
+    run("head -c 80M /dev/zero | tail").exits(137).reports("reason", "memory");
+}

@@ -294,3 +294,21 @@ fn a_signed_archive_runs_and_one_that_was_spent_stays_so() {
     lab.dago(&["wait", &id]).ok().prints("open\nhush\n");
     lab.dago(&["verify", &id]).ok();
 }
+
+#[test]
+fn an_image_of_the_release_can_be_written_over_exported_and_outlived_by_a_snapshot() {
+    let lab = Lab::new();
+    let make = "mkdir -p root/bin; cp /bin/busybox root/bin; ln -s busybox root/bin/sh; echo old >root/file
+                chmod 600 root/file; tar -C root --owner=0 -cf old.tar .";
+    lab.bash(make).ok();
+    Old.dago(&lab, &["image", "import", "old.tar"]).ok();
+    let w = lab.sandbox("--image old --root");
+    w.command("").args(["sh", "-c", "echo new >>/file"]).run().ok();
+    lab.dago(&["sandbox", "snapshot", &w.name, "new"]).ok();
+    w.remove().ok();
+    lab.bash("dago image export old layout && dago image prune && dago-run --image old -- sh -c :")
+        .ok();
+    lab.bash("dago image rm old && dago-run --image new -- sh -c 'busybox cat /file'")
+        .ok()
+        .prints("old\nnew\n");
+}

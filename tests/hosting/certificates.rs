@@ -210,7 +210,7 @@ fn a_signers_tier_holds_at_every_hop_of_a_fleet_that_lists_no_key() {
         );
         host.configure(&settings, "env.TIER = 'default'");
     };
-    let all = "principals = ['hosts']";
+    let all = "principals = ['hosts']\ntrusted = true";
     hosts.iter().for_each(|host| configure(host, "", "staff", all));
     lab.agent(
         "tour",
@@ -225,9 +225,10 @@ fn a_signers_tier_holds_at_every_hop_of_a_fleet_that_lists_no_key() {
     let revoked = format!("revoked = ['{}']", lab.fingerprint("a"));
     for (top, people, fleet, words) in [
         ("", "others", all, ""),
-        ("", "staff", "principals = ['b']", "it has been on a"),
+        ("", "staff", "principals = ['b']\ntrusted = true", "it has been on a"),
         (&revoked, "staff", all, "it has been on a"),
-        ("", "staff", "principals = ['hosts']\ntrusted = false", "is not trusted here"),
+        // As the first release would have written it.
+        ("", "staff", "principals = ['hosts']", "is not trusted here"),
     ] {
         configure(&hosts[2], top, people, fleet);
         tour(&[]).prints("c default\n").says(words);

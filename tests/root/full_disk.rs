@@ -81,3 +81,37 @@ fn a_read_only_disk_is_named_and_a_parked_agent_waits_for_it() {
     machine.as_root("mount -o remount,rw b/spool").ok();
     a.ssh(&format!("wait {id}")).ok();
 }
+
+#[test]
+fn a_jail_is_ended_before_the_hosts_disk_is_full() {
+    let lab = Lab::new();
+    lab.folder("sender/scratch");
+    let options = format!("size=400m,nr_inodes=5000,mode=700,uid={}", dago_tests::account().uid);
+    let machine = Machine::with(&lab, &format!("mount -t tmpfs -o {options} none sender/scratch"));
+    let run = |script: &str| machine.bash(&format!("dago-run --disk 10G -- bash -ec '{script}'"));
+    let slowly = |count, work| format!("for i in $(seq {count}); do {work}; sleep 0.02; done");
+    run(&slowly(20, "head -c 3M /dev/zero >$i")).ok();
+    for work in ["head -c 3M /dev/zero >$i", "touch $i.{1..40}"] {
+        run(&slowly(200, work))
+            .exits(137)
+            .says("the host's disk is nearly full")
+            .never_says("No space");
+    }
+    machine.bash("head -c 390M /dev/zero >sender/scratch/filler").ok();
+    run("true").refuses("nearly full");
+}
+
+#[test]
+fn a_full_disk_in_the_middle_of_a_snapshot_leaves_no_image_and_a_sandbox_that_works() {
+    let lab = Lab::new();
+    lab.folder("sender/images");
+    let machine = Machine::with(&lab, "mount -t tmpfs -o size=10m,mode=777 none sender/images");
+    let sandbox = |words: &str| machine.bash(&format!("dago sandbox {words}"));
+    sandbox("create --name w").ok();
+    sandbox("exec w -- sh -c 'head -c 20M /dev/zero >big; echo kept >small'").ok();
+    sandbox("snapshot w s").refuses("No space left");
+    machine.bash("find sender/images -mindepth 1").ok().prints("sender/images/.layers\n");
+    sandbox("exec w rm big").ok();
+    sandbox("snapshot w s").ok();
+    machine.bash("dago-run --image s -- cat small").ok().prints("kept\n");
+}

@@ -130,3 +130,17 @@ fn a_crowded_host_behind_a_proxy_is_waited_for_aloud() {
     lab.write("open", "");
     sender.wait().ok().prints("in\n");
 }
+
+#[test]
+fn settings_for_a_persons_own_logins_do_not_get_in_the_way() {
+    for lines in [
+        "PermitLocalCommand yes\nLocalCommand echo hello",
+        "StdinNull yes",
+        "ForkAfterAuthentication yes",
+    ] {
+        let lab = Lab::new();
+        let _host = lab.host("a", "");
+        set(&lab, lines);
+        lab.dago(&["send", "a", "--", "echo", "ran"]).ok().prints("ran\n");
+    }
+}

@@ -216,13 +216,13 @@ impl Admission {
         mut terms: Terms,
         snapshot: Option<Image>,
     ) -> Result<Self> {
-        let shown = shares::open_all(&host.home, &terms.shares)?;
+        let shown = shares::open_all(host, &terms.shares)?;
         ensure!(
             terms.ports.is_empty() || !shown.iter().any(|one| one.share.place() == "/etc"),
             "a share at /etc would hide the names of allowed ports; share it as /etc:/host/etc"
         );
         let (attachable, hidden) =
-            shares::open_attachable(&host.home, &terms.tier, &shown)?.into_iter().unzip();
+            shares::open_attachable(host, &terms.tier, &shown)?.into_iter().unzip();
         let image = image::open(host, &mut terms, snapshot)?;
         let (layers, home_layers) = image::layers(image.as_ref(), &terms)?;
         let jail = Spec {

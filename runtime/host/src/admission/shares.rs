@@ -13,10 +13,11 @@ use dago_jail::OpenShare;
 use dago_jail::diagnosis::{Cause, Diagnosis, quoted};
 use dago_rules::Tier;
 
-use crate::Home;
+use crate::{Home, Host};
 
 /// Each with a canonical source and a place, less those that may be absent and are.
-pub(super) fn open_all(home: &Home, chosen: &[Share]) -> Result<Vec<OpenShare>> {
+pub(super) fn open_all(host: &Host, chosen: &[Share]) -> Result<Vec<OpenShare>> {
+    let home = &host.home;
     let mut opened: Vec<OpenShare> = Vec::new();
     for share in chosen {
         let source = match share.source.canonicalize() {
@@ -33,7 +34,7 @@ pub(super) fn open_all(home: &Home, chosen: &[Share]) -> Result<Vec<OpenShare>> 
             };
         let new = OpenShare::open(Share { source, place: Some(place), optional: false })
             .with_context(|| format!("can't share {}", share.source.display()))?;
-        guard_secrets(home, &new)?;
+        guard_secrets(host, &new)?;
         let place = new.share.place();
         Share::check_place(place)?;
         if opened.iter().all(|other| other.share != new.share) {
@@ -51,13 +52,13 @@ pub(super) fn open_all(home: &Home, chosen: &[Share]) -> Result<Vec<OpenShare>> 
 
 /// The same for the tier's `attach`. `shown` are the shares that are there anyway.
 pub(super) fn open_attachable(
-    home: &Home,
+    host: &Host,
     tier: &Tier,
     shown: &[OpenShare],
 ) -> Result<BTreeMap<String, OpenShare>> {
     let mut all: BTreeMap<String, OpenShare> = BTreeMap::new();
     for (name, share) in &tier.attach {
-        let Some(new) = open_all(home, std::slice::from_ref(share))?.pop() else { continue };
+        let Some(new) = open_all(host, std::slice::from_ref(share))?.pop() else { continue };
         let others =
             shown.iter().chain(all.values()).map(|other| (other.pinned(), &*other.share.source));
         for (other, its_name) in others.chain([("/usr".into(), Path::new("/usr"))]) {
@@ -82,7 +83,8 @@ fn closed(source: &Path) -> Diagnosis {
     )
 }
 
-fn guard_secrets(home: &Home, opened: &OpenShare) -> Result<()> {
+fn guard_secrets(host: &Host, opened: &OpenShare) -> Result<()> {
+    let home = &host.home;
     let source = &opened.pinned();
     let users = [dago_common::lookup::home_folder(), account().map(|user| user.dir.clone())];
     let mut closed = vec![
@@ -94,6 +96,8 @@ fn guard_secrets(home: &Home, opened: &OpenShare) -> Result<()> {
         home.variables(),
         home.audit(),
         home.mechanisms(),
+        home.sandboxes(),
+        host.scratch(),
     ];
     closed.extend(users.iter().flatten().map(|folder| folder.join(".ssh")));
     closed.extend(identity_files(home));

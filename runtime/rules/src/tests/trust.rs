@@ -274,7 +274,7 @@ fn tier_by_certificates(forge: impl Fn(&mut [TrailEntry; 2]), last_signer: Who) 
     let config = parse(&format!(
         "tier.staff = {{}}
          keys.peer = {{ key = '{peer}', peer = true }}
-         authority.fleet = {{ key = '{authority}', principals = ['hosts'], peer = true }}
+         authority.fleet = {{ key = '{authority}', principals = ['hosts'], peer = true, trusted = true }}
          authority.people = {{ key = '{authority}', principals = ['staff'], tier = 'staff' }}"
     ));
     let entry = |host, sender, principal| TrailEntry {
