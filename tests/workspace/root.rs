@@ -119,7 +119,8 @@ fn root_has_one_uid_one_capability_and_no_way_to_more() {
         "grep -E '^(Cap(Eff|Bnd|Amb)|NoNew)' /proc/self/status | cut -f2 | xargs printf '%d '",
     )
     .prints("2 2 0 1 ");
-    w.exec("", "cat /data/open && python3 -c 'import socket; socket.socket()'").ok();
+    w.exec("", "cat /data/open && python3 -c 'import socket; socket.socket().bind((\"\", 80))'")
+        .ok();
     for attempt in [
         "mount -t tmpfs none /mnt || python3 -c 'import ctypes; exit(ctypes.CDLL(None).mount(b\"x\", b\"/mnt\", b\"tmpfs\", 0, 0))'",
         "unshare --user true || unshare --net true || unshare --mount true",

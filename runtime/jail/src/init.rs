@@ -73,6 +73,8 @@ fn become_shim(
     replace_standard_streams()?;
     rlimits::apply(spec, machine.cgroup.is_some())?;
     if spec.is_root {
+        // In its own network namespace, as in a container's.
+        std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
         // Some limits of the IPC namespace are open to its UID 0, with no capability.
         mounts::bind_read_only("/proc/sys", "/proc/sys")?;
     }

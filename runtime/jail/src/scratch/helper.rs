@@ -13,6 +13,7 @@ use dago_wire::control::Channel;
 use dago_wire::tree::{self, Extractor, Place, Problem, Record};
 use nix::sched::CloneFlags;
 use rustix::process::{Gid, Pid, Uid};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use super::{disk, walks};
@@ -158,5 +159,11 @@ fn copy(from: &Path, id: u32) -> Result<()> {
         // If this fails, the other has the cause.
         let _ = tree::send_layer(from, &mut BufWriter::with_capacity(1 << 17, writer));
         writing.join().expect("it does not panic")
-    })
+    })?;
+    // The shim knows an image's files by their being older than the jail, on a clock that ticks.
+    let done = clock_gettime(ClockId::Realtime);
+    while clock_gettime(ClockId::RealtimeCoarse) <= done {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    Ok(())
 }

@@ -38,7 +38,7 @@ fn errno(action: u32) -> Option<i32> {
 }
 
 /// One filter that lets through what all of `filters` do. It notifies where they deny, and at the
-/// `watched` calls. ENOSYS only makes a program take another way, so it stays as it is.
+/// `watched` calls. ENOSYS and EPROTONOSUPPORT only make a program take another way, so they stay.
 pub(super) fn notifying(filters: &[Filter], watched: &[u32], is_root: bool) -> Vec<u8> {
     let mut program: Vec<Instruction> = Vec::new();
     for filter in filters {
@@ -49,7 +49,9 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32], is_root: bool) -> V
                     (JUMP, 0, 0, (end - program.len() - 1) as u32)
                 }
                 (BPF_RET, .., action)
-                    if errno(action).is_some_and(|errno| errno != libc::ENOSYS) =>
+                    if errno(action).is_some_and(|errno| {
+                        ![libc::ENOSYS, libc::EPROTONOSUPPORT].contains(&errno)
+                    }) =>
                 {
                     (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)
                 }

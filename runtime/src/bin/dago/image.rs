@@ -14,7 +14,6 @@ use dago_image::{Draft, Limits, Origin, Recipe, Store};
 use dago_jail::scratch;
 use dago_registry::Reference;
 use dago_sys::signals;
-use dago_transport::Destination;
 use serde_json::{Value, json};
 
 use crate::sandbox::Machine;
@@ -22,14 +21,13 @@ use crate::sandbox::Machine;
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// List the images that a jail can have
-    #[command(alias = "ls")]
+    #[command(alias = "ls", mut_arg("host", |arg| arg.help("List your snapshots on this machine")))]
     List {
         /// Print JSON
         #[arg(long)]
         json: bool,
-        /// List your snapshots on this host
-        #[arg(long)]
-        host: Option<Destination>,
+        #[command(flatten)]
+        machine: Machine,
     },
     /// Collect programs of this machine, with their libraries, into an image
     Build {
@@ -59,13 +57,12 @@ pub enum Verb {
         new: New,
     },
     /// Delete images that no agent is using
-    #[command(alias = "rm")]
+    #[command(alias = "rm", mut_arg("host", |arg| arg.help("Delete your snapshots on this machine")))]
     Remove {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<ImageName>,
-        /// Delete your snapshots on this host
-        #[arg(long)]
-        host: Option<Destination>,
+        #[command(flatten)]
+        machine: Machine,
     },
     /// Write an image as an OCI layout, which skopeo and podman read
     Export {
@@ -92,18 +89,18 @@ pub struct New {
 
 pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
     let (home, store) = (sender.home.clone(), sender.home.images());
-    let snapshots = |host, remove| Machine::host(host).sandboxes(sender)?.snapshots(remove);
+    let snapshots = |machine: Machine, remove| machine.sandboxes(sender)?.snapshots(remove);
     let prune_copies = |all| {
         let host = Host::load(home.clone())?;
         scratch::prune(&host.scratch(), host.config.uids, all)
     };
     match verb {
-        Verb::List { json, host: Some(host) } => {
-            show(snapshots(host, Vec::new())?, json).map(|()| 0)
+        Verb::List { json, machine } if machine.host.is_some() => {
+            show(snapshots(machine, Vec::new())?, json).map(|()| 0)
         }
-        Verb::List { json, host: None } => list(&store, json),
-        Verb::Remove { names, host: Some(host) } => {
-            snapshots(host, names.iter().map(ToString::to_string).collect()).map(|_| 0)
+        Verb::List { json, .. } => list(&store, json),
+        Verb::Remove { names, machine } if machine.host.is_some() => {
+            snapshots(machine, names.iter().map(ToString::to_string).collect()).map(|_| 0)
         }
         Verb::Export { name, folder } => {
             ensure!(!name.is_host(), "\"host\" is this machine's own /usr; export a stored image");
@@ -133,7 +130,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
             }
             new.add(&store, &name, |draft| dago_registry::pull(&reference, plain_http, draft))
         }
-        Verb::Remove { names, host: None } => {
+        Verb::Remove { names, .. } => {
             names.iter().try_for_each(|name| store.remove(name))?;
             // If this fails, the next jail to start deletes them.
             let _ = prune_copies(false);

@@ -66,7 +66,7 @@ pub enum Verb {
 pub struct Machine {
     /// The machine that it is on; after `create`, the name is enough
     #[arg(long, help_heading = "Where things are")]
-    host: Option<Destination>,
+    pub host: Option<Destination>,
     /// HOST has no DAGO and gives you a shell: copy dago-run there
     #[arg(long, requires = "host", help_heading = "Where things are")]
     bootstrap: bool,
@@ -106,10 +106,6 @@ fn hide_if_for_agents(argument: clap::Arg) -> clap::Arg {
 }
 
 impl Machine {
-    pub fn host(host: Destination) -> Self {
-        Self { host: Some(host), bootstrap: false }
-    }
-
     pub fn sandboxes(self, sender: Sender) -> Result<Sandboxes> {
         let dago_run = std::env::current_exe()?.with_file_name("dago-run");
         let mut sandboxes =
