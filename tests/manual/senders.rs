@@ -171,7 +171,7 @@ fn workspace() {
     configure(&lab, &page.block("toml"));
     lab.dago(&["image", "build", "minimal", "--name", "debian"]).ok();
     // The suite `workspace` runs apt, with a mirror of its own.
-    let install = r#"printf "#!/bin/sh\necho jq-1.6" >/usr/bin/jq; chmod +x /usr/bin/jq"#;
+    let install = r##"printf "#!/bin/sh\necho jq-1.6" >/usr/bin/jq; chmod +x /usr/bin/jq"##;
     page.stand_in("apt-get update && apt-get install -y jq git", install).step().ok();
     page.step().ok();
     page.command().0.run().ok().says("stored tools (");
