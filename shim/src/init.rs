@@ -18,6 +18,7 @@ use rustix::process::{DumpableBehavior, WaitOptions, set_dumpable_behavior, wait
 use crate::home::Home;
 use crate::oom::Score;
 use crate::requests::Server;
+use crate::resolver::Resolver;
 use crate::spawn::Program;
 use crate::{granted, packer};
 
@@ -33,6 +34,7 @@ pub fn run() -> Result<ExitCode> {
         home,
         agent: None,
         server: None,
+        resolver: None,
         programs,
         is_sandbox: false,
         is_stopped: false,
@@ -50,6 +52,7 @@ struct Init<'a> {
     agent: Option<Agent>,
     /// Only an agent or a sandbox has requests, and only while it runs.
     server: Option<Server>,
+    resolver: Option<Resolver>,
     programs: Vec<(ExecId, Program)>,
     is_sandbox: bool,
     is_stopped: bool,
@@ -64,10 +67,14 @@ impl Init<'_> {
                 PollFd::new(&children, PollFlags::IN),
             ];
             interests.extend(self.server.iter().flat_map(Server::interests));
+            interests.extend(self.resolver.iter().filter_map(Resolver::interest));
             retry_on_intr(|| poll(&mut interests, None))?;
             if !interests[0].revents().is_empty() {
                 let Some((order, files)) = self.channel.receive()? else { return Ok(()) };
                 self.obey(order, files)?;
+            }
+            if let Some(question) = self.resolver.as_mut().and_then(Resolver::receive) {
+                self.channel.send_or_wait(&question, &[])?;
             }
             if children.read(&mut [0; 1024]).is_ok() {
                 while let Some(child) = dago_sys::reap() {
@@ -145,6 +152,10 @@ impl Init<'_> {
                 found.inspect(|(_, program)| program.signal(signal));
             }
             Order::SignalAll(signal) => signals::send(-1, signal),
+            Order::Resolve => self.resolver = Some(Resolver::new(file()?.into())),
+            Order::Reply(to, question, answer) => {
+                self.resolver.iter_mut().for_each(|resolver| resolver.reply(to, &question, answer));
+            }
             Order::Stop => {
                 signals::send(-1, libc::SIGKILL);
                 (self.server, self.is_stopped) = (None, true);

@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::oom::Score;
-use crate::{copy, diagnose, launch};
+use crate::{copy, diagnose, forward, launch};
 
 pub struct Program {
     /// Its own, or that of the child that explains its end. It leads a process group.
@@ -71,9 +71,10 @@ impl Program {
                 .map_err(Into::into)
                 .and_then(|()| leave_init(&exec, &stderr, cgroup.as_ref(), &file))
                 .and_then(|()| lead_group(&exec));
-            let Err(error) = match (ready, &exec.copy) {
-                (Ok(()), Some(order)) => return copy::run(order.clone(), exec.max_holes),
-                (ready, _) => ready.and_then(|()| become_program(&exec, agent, &file, &mut start)),
+            let Err(error) = match (ready, &exec.copy, exec.connect) {
+                (Ok(()), _, Some(port)) => return forward::run(port),
+                (Ok(()), Some(order), _) => return copy::run(order.clone(), exec.max_holes),
+                (ready, ..) => ready.and_then(|()| become_program(&exec, agent, &file, &mut start)),
             };
             let (status, failure) = match error.downcast::<CantRun>() {
                 Ok(CantRun(status, why)) => {
@@ -119,6 +120,7 @@ impl Program {
             let Start { name, is_brought, failure } = read(&self.file).unwrap_or_default();
             if failure.is_none()
                 && self.exec.copy.is_none()
+                && self.exec.connect.is_none()
                 && diagnose::is_suspect(status, is_brought)
             {
                 self.suspect = Some(name);

@@ -58,6 +58,9 @@ pub struct Report {
     pub peak_memory_bytes: u64,
     pub wall_seconds: f64,
     pub missing: Vec<Protection>,
+    /// The names, and the names with ports, that it tried to reach and was not allowed to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<String>,
     /// What `--out` and `--save` have left out. Only the side that writes the files sets it.
     #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -82,6 +85,7 @@ impl Report {
             peak_memory_bytes: 0,
             wall_seconds: 0.0,
             missing: Vec::new(),
+            denied: Vec::new(),
             warnings: Vec::new(),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::grants::{ImageName, Network, Port, Profile, Secret, Share};
 use dago_common::units::{Cores, Size, Span};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -56,6 +56,10 @@ pub struct Requests {
     pub disk: Option<Size>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub root: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<Network>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
     /// Where a command starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
@@ -85,6 +89,8 @@ impl Requests {
             keep_groups: self.keep_groups || over.keep_groups,
             image: over.image.clone().or_else(|| self.image.clone()),
             seccomp: over.seccomp.clone().or_else(|| self.seccomp.clone()),
+            networks: [&self.networks[..], &over.networks].concat(),
+            secrets: [&self.secrets[..], &over.secrets].concat(),
             disk: over.disk.or(self.disk),
             root: self.root || over.root,
             workdir: over.workdir.clone().or_else(|| self.workdir.clone()),

@@ -9,6 +9,7 @@ use dago_agent::inventory::Baseline;
 use dago_agent::signed::Signed;
 use dago_agent::{Envelope, Header, Id, Metadata, Requests};
 use dago_archive::source::Source;
+use dago_common::grants::SecretValues;
 use dago_common::units::Time;
 use dago_common::wait::until_interrupted;
 use dago_host::journey::arrival::Replayed;
@@ -31,6 +32,9 @@ pub struct Job {
     pub quiet: bool,
     /// Whether the home's files are to come back, and not only an agent's result.
     pub wants_files: bool,
+    /// Only a bootstrap has any. A host takes its own from its tier.
+    #[serde(default)]
+    pub secret_values: SecretValues,
 }
 
 impl Job {

@@ -24,6 +24,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use dago_common::grants::SecretValues;
 use dago_common::{lookup, text};
 use dago_jail::{Machine, Missing};
 use dago_rules::Config;
@@ -39,6 +40,8 @@ pub struct Host {
     pub home: Home,
     pub config: Config,
     pub spool: Spool,
+    /// Those that a local caller has given.
+    pub secret_values: SecretValues,
 }
 
 /// Reads a `host.toml`, which may be absent, with no look at its mechanisms.
@@ -87,7 +90,12 @@ impl Host {
     pub fn unconfigured(home: Home) -> Self {
         let mut config = Config::default();
         config.name = machine_name();
-        Self { spool: Spool::at(home.spool()), home, config }
+        Self {
+            spool: Spool::at(home.spool()),
+            home,
+            config,
+            secret_values: SecretValues::default(),
+        }
     }
 
     pub fn name(&self) -> &str {

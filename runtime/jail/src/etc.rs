@@ -37,9 +37,14 @@ pub(super) fn write(spec: &Spec, image: Option<&Path>) -> Result<()> {
     table("etc/passwd", format!("agent:x:{id}:{id}::{home}:/bin/sh"), users)?;
     table("etc/group", format!("agent:x:{id}:"), ["root:x:0:", "nogroup:x:65534:"])?;
     fs::write("etc/hostname", format!("{}\n", spec.hostname))?;
-    fs::write("etc/hosts", net::hosts_file(&spec.hostname, &spec.ports))?;
-    fs::write("etc/resolv.conf", "# There is no DNS here. Allowed names are in /etc/hosts.\n")?;
-    fs::write("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n")?;
+    fs::write("etc/hosts", net::hosts_file(&spec.hostname, &spec.reach.ports))?;
+    let (resolver, hosts) = match spec.reach.has_resolver {
+        // With no `search`, the C library would try each name in the host's own domain too.
+        true => (format!("nameserver {}\nsearch .\n", dago_wire::dns::SERVER), "files dns"),
+        false => ("# There is no DNS here. Allowed names are in /etc/hosts.\n".into(), "files"),
+    };
+    fs::write("etc/resolv.conf", resolver)?;
+    fs::write("etc/nsswitch.conf", format!("passwd: files\ngroup: files\nhosts: {hosts}\n"))?;
     Ok(symlink("../proc/self/mounts", "etc/mtab")?)
 }
 

@@ -27,15 +27,18 @@ pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
     .union(CloneFlags::CLONE_NEWCGROUP)
     .union(CloneFlags::CLONE_NEWNET);
 
-pub(super) fn run(spec: &Spec, machine: &Machine, places: &Places, channel: &Channel) {
-    let Err(error) = become_shim(spec, machine, places, channel);
+/// What the supervisor has made ready: the folders, and the certificates of a jail with secrets.
+type Prepared<'a> = (&'a Places, Option<&'a [u8]>);
+
+pub(super) fn run(spec: &Spec, machine: &Machine, prepared: Prepared, channel: &Channel) {
+    let Err(error) = become_shim(spec, machine, prepared, channel);
     let _ = channel.send(&Notice::Failed(format!("{error:#}")), &[]);
 }
 
 fn become_shim(
     spec: &Spec,
     machine: &Machine,
-    places: &Places,
+    (places, certificates): Prepared,
     channel: &Channel,
 ) -> Result<Infallible> {
     // These need no ID map, so they overlap with its writing.
@@ -44,7 +47,7 @@ fn become_shim(
     dago_sys::signals::reset();
     mounts::detach_from_host()?;
     nix::unistd::sethostname(&spec.hostname[..spec.hostname.len().min(64)])?;
-    let listeners = net::set_up(&spec.ports).context("can't set up the network")?;
+    let listeners = net::set_up(&spec.reach).context("can't set up the network")?;
     // With the account's UID still: a share may lie inside one of its private folders, and an
     // image does.
     let sources = shares::Sources::open(&spec.shares)?;
@@ -68,8 +71,14 @@ fn become_shim(
         "the supervisor is gone"
     );
 
-    let root =
-        mounts::build_and_enter(spec, machine, shim, (host_image, folders), sources, attachable)?;
+    let root = mounts::build_and_enter(
+        spec,
+        machine,
+        shim,
+        (host_image, folders, certificates),
+        sources,
+        attachable,
+    )?;
     replace_standard_streams()?;
     rlimits::apply(spec, machine.cgroup.is_some())?;
     if spec.is_root {

@@ -42,7 +42,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_common::disk::in_memory;
-use dago_common::grants::{Port, Profile};
+use dago_common::grants::Profile;
 use dago_common::units::{Cores, Size};
 use dago_sys::TaskClock;
 use dago_wire::control::{Channel, Notice, Order, Rlimit};
@@ -54,7 +54,7 @@ use self::cgroup::Cgroup;
 use self::commands::Groups;
 use self::lease::Lease;
 use self::meter::Meter;
-use self::net::Relay;
+use self::net::{Relay, Secrets};
 use self::processes::Processes;
 use self::scratch::{Changes, Scratch};
 
@@ -66,7 +66,7 @@ pub use landlock::has_landlock;
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Missing, Route};
 pub use meter::Usage;
-pub use net::MAX_PORTS;
+pub use net::{MAX_PORTS, Reach};
 pub use rlimits::{inherited_limits, lift_own_limits};
 pub use seccomp::{Call, Calls, Denial, Filter, HeldCall, filter_of};
 pub use shares::OpenShare;
@@ -99,7 +99,7 @@ pub struct Spec {
     pub open_files: u32,
     /// `None` gives the usual size, which a program may raise.
     pub stack: Option<Size>,
-    pub ports: Vec<Port>,
+    pub reach: Reach,
     pub shares: Vec<OpenShare>,
     /// Shares that are absent until [`Attachments::attach`].
     pub attachable: Vec<OpenShare>,
@@ -210,12 +210,16 @@ impl Jail {
         let mut scratch = Scratch::reserve(spec, &lease)?;
         let cgroup =
             machine.cgroup.as_deref().map(|parent| Cgroup::create(parent, spec)).transpose()?;
+        let secrets =
+            (!spec.reach.secret_ports.is_empty()).then(|| Secrets::start(&spec.reach.secrets));
+        let (secrets, certificates) =
+            secrets.transpose().context("can't prepare the secrets")?.unzip();
         let (channel, inner) = Channel::pair()?;
         // PID 1 makes the other namespaces itself, while its ID maps are written.
         let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID;
         let folder = cgroup.as_ref().map(Cgroup::as_fd);
         let init = dago_sys::clone(namespaces.bits(), folder, channel.as_fd(), || {
-            init::run(spec, machine, &scratch.places, &inner);
+            init::run(spec, machine, (&scratch.places, certificates.as_deref()), &inner);
         })
         .context("can't make namespaces")?;
         drop(inner);
@@ -252,7 +256,11 @@ impl Jail {
             cgroup.divide(init.pid(), spec).context("can't give each command a cgroup")?;
         }
         let attachments = Attachments::new(spec.attachable.len(), &mut next)?;
-        let relay = Relay::new(&spec.ports, &mut files)?;
+        if spec.reach.has_resolver {
+            // If PID 1 has failed, the next order finds that out.
+            let _ = channel.send(&Order::Resolve, &[next()?.as_fd()]);
+        }
+        let relay = Relay::new(&spec.reach, secrets, &mut files)?;
         let calls =
             files.next().map(|listener| Calls::new(listener, spec, init.pid().as_raw_pid()));
         Ok(Self {

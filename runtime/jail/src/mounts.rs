@@ -46,7 +46,7 @@ pub(super) fn build_and_enter(
     spec: &Spec,
     machine: &Machine,
     shim: Option<OwnedFd>,
-    (host_image, folders): (Option<HostImage>, Folders),
+    (host_image, folders, certificates): (Option<HostImage>, Folders, Option<&[u8]>),
     sources: shares::Sources,
     attachable: Vec<shares::Sources>,
 ) -> Result<Root> {
@@ -64,6 +64,7 @@ pub(super) fn build_and_enter(
     drop(image);
     let mut storage = Storage::new(spec, &folders)?;
     shim::write(shim.as_ref()).context("can't write the shim")?;
+    certificates.map(|bundle| fs::write(&dago_wire::CERTIFICATES[1..], bundle)).transpose()?;
     sizes::write(spec).context("can't write /sys")?;
     let root = match host_image {
         Some(image) => image.show().map(|()| own).context("can't show the host's /usr")?,

@@ -19,7 +19,7 @@ fn build() -> Jail {
         storage: Size::mebibytes(1),
         open_files: 64,
         stack: None,
-        ports: Vec::new(),
+        reach: Default::default(),
         shares: Vec::new(),
         attachable: Vec::new(),
         keep_groups: false,

@@ -33,6 +33,10 @@ pub struct Config {
     pub uids: Option<UidRange>,
     /// Where jails keep their files on disk.
     pub scratch: Option<PathBuf>,
+    /// These three go before `HTTPS_PROXY`, `NO_PROXY` and `SSL_CERT_FILE`.
+    pub proxy: Option<String>,
+    pub no_proxy: Option<String>,
+    pub ca_file: Option<PathBuf>,
     pub max_agents: u32,
     pub waive: Vec<Protection>,
     pub sendmail: PathBuf,
@@ -91,6 +95,9 @@ impl Default for Config {
             owner: None,
             uids: None,
             scratch: None,
+            proxy: None,
+            no_proxy: None,
+            ca_file: None,
             max_agents: 64,
             waive: Vec::new(),
             sendmail: "/usr/sbin/sendmail".into(),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use dago_agent::{Address, Requests, Variables};
 use dago_common::destination::Destination;
-use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::grants::{ImageName, Network, Port, Profile, Secret, Share};
 use dago_common::units::{Cores, Size, Span};
 use dago_jail::{MAX_ATTACHABLE, MAX_PORTS};
 use wildmatch::WildMatch;
@@ -46,7 +46,10 @@ pub struct Terms {
     pub max_hops: u32,
     pub max_children: u32,
     pub env: Variables,
+    /// With the servers of its secrets.
     pub ports: Vec<Port>,
+    pub networks: Vec<Network>,
+    pub secrets: Vec<Secret>,
     pub services: BTreeMap<String, Service>,
     pub shares: Vec<Share>,
     pub image: ImageName,
@@ -99,7 +102,20 @@ impl Terms {
                 .collect()
         };
         let remedy = &grantor.remedy("--allow-port", "`ports`");
-        let mut ports = narrowed(&tier.ports, &asked.ports, "port", remedy)?;
+        let (granted, covers) = (tier.all_ports(), Port::covers);
+        let mut ports = narrowed_by(covers, &granted, &asked.ports, "port", remedy)?;
+        let remedy = &grantor.remedy("--secret", "`secrets`");
+        let mut secrets = narrowed(&tier.stored_secrets()?, &asked.secrets, "the secret", remedy)?;
+        // Asking for fewer ports gives up the secrets of the others, unless those are asked for too.
+        secrets.retain(|secret| {
+            !asked.secrets.is_empty() || ports.iter().any(|port| port.covers(&secret.server))
+        });
+        ports.extend(secrets.iter().map(|secret| secret.server.clone()));
+        let (remedy, holds) =
+            (&grantor.remedy("--allow-network", "`networks`"), |one: &Network, other: &Network| {
+                one.0.contains(&other.0)
+            });
+        let networks = narrowed_by(holds, &tier.networks, &asked.networks, "the network", remedy)?;
         ports.sort();
         ports.dedup();
         let remedy = &grantor.remedy("--allow-service", "`services`");
@@ -127,6 +143,8 @@ impl Terms {
             )?,
             env: asked.env.overlaid(&tier.env),
             ports,
+            networks,
+            secrets,
             services: services.collect::<Result<_>>()?,
             shares: shares(&tier.shares, &asked.shares, grantor)?,
             image: image(tier, asked, grantor)?,
@@ -153,6 +171,12 @@ impl Terms {
         ensure!(self.max_hops <= MOST_HOPS, "max_hops may be {MOST_HOPS} at most");
         ensure!(self.max_children <= MOST_CHILDREN, "max_children may be {MOST_CHILDREN} at most");
         ensure!(self.services.len() <= 100, "a tier may have 100 services at most");
+        ensure!(self.networks.len() <= MAX_PORTS, "a jail may have {MAX_PORTS} networks at most");
+        ensure!(
+            !self.seccomp.contains(&Profile::Strict) || !self.ports.iter().any(Port::is_pattern),
+            "a pattern takes DNS, and the seccomp profile strict allows no UDP; name each host, or use \
+             the profile default"
+        );
         ensure!(self.ports.len() <= MAX_PORTS, "a jail may have {MAX_PORTS} ports at most");
         ensure!(
             self.tier.attach.len() <= MAX_ATTACHABLE,
@@ -178,6 +202,7 @@ impl Terms {
             services: self.services.keys().cloned().collect(),
             env: Variables::default(),
             ports: self.ports.clone(),
+            networks: self.networks.clone(),
             go: self.go.last().cloned().unwrap_or_default(),
             mail: self.mail.last().cloned().unwrap_or_default(),
             shares: self.shares.clone(),
@@ -186,6 +211,12 @@ impl Terms {
             release: self.tier.release.filter(|_| self.is_reviewed()),
             ..self.tier.clone()
         }
+    }
+
+    /// Whether only a pattern allows it. Naming one of its hosts in a request must not lift what holds
+    /// for the pattern.
+    pub fn is_guarded(&self, port: &Port) -> bool {
+        port.is_pattern() || !self.tier.all_ports().contains(port)
     }
 
     /// What the home may hold.
@@ -264,7 +295,17 @@ fn narrowed<T: Clone + PartialEq + Display>(
     kind: &str,
     remedy: &str,
 ) -> Result<Vec<T>> {
-    if let Some(one) = asked.iter().find(|one| !granted.contains(one)) {
+    narrowed_by(T::eq, granted, asked, kind, remedy)
+}
+
+fn narrowed_by<T: Clone + Display>(
+    covers: impl Fn(&T, &T) -> bool,
+    granted: &[T],
+    asked: &[T],
+    kind: &str,
+    remedy: &str,
+) -> Result<Vec<T>> {
+    if let Some(one) = asked.iter().find(|one| !granted.iter().any(|grant| covers(grant, one))) {
         bail!("the agent asks for {kind} {one}, which is not granted; that takes {remedy}");
     }
     Ok(if asked.is_empty() { granted } else { asked }.to_vec())

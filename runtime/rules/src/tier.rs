@@ -1,9 +1,10 @@
 //! `[tier.NAME]`: the most that an agent gets.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use dago_agent::{Address, Requests, Variables};
-use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::grants::{ImageName, Network, Port, Profile, Secret, Share};
 use dago_common::units::{Cores, Size, Span};
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +61,12 @@ pub struct Tier {
     pub disk: Option<Size>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub root: bool,
+    /// Where a name that only a pattern allows may lead, besides public addresses.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub networks: Vec<Network>,
+    /// By the name of the variable.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, StoredSecret>,
     /// Shares that appear only when the agent asks for them by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub attach: BTreeMap<String, Share>,
@@ -70,6 +77,19 @@ pub struct Tier {
     /// How many sandboxes one key may have at a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sandboxes: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoredSecret {
+    pub host: String,
+    /// Holds its value. Only a local caller's own has none. Senders are not told of it.
+    #[serde(skip_serializing, deserialize_with = "required")]
+    pub file: Option<PathBuf>,
+}
+
+fn required<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    PathBuf::deserialize(from).map(Some)
 }
 
 /// When what an agent has made may leave the host.
@@ -84,6 +104,13 @@ impl Tier {
     /// For a local run, whose caller may grant anything: its limits in place of ours, and its
     /// grants beside ours.
     pub fn with(&self, flags: &Requests) -> Self {
+        let stored = self.stored_secrets().unwrap_or_default();
+        let given = flags.secrets.iter().filter(|one| !stored.contains(one)).map(|one| {
+            (
+                one.name.clone(),
+                StoredSecret { host: format!("{}:{}", one.host(), one.server.number), file: None },
+            )
+        });
         Self {
             memory: flags.memory.or(self.memory),
             cpu: flags.cpu.or(self.cpu),
@@ -105,10 +132,22 @@ impl Tier {
             keep_groups: self.keep_groups || flags.keep_groups,
             image: flags.image.clone().or_else(|| self.image.clone()),
             seccomp: flags.seccomp.clone().or_else(|| self.seccomp.clone()),
+            networks: [&self.networks[..], &flags.networks].concat(),
+            secrets: self.secrets.clone().into_iter().chain(given).collect(),
             disk: flags.disk.or(self.disk),
             root: self.root || flags.root,
             ..self.clone()
         }
+    }
+
+    pub fn stored_secrets(&self) -> anyhow::Result<Vec<Secret>> {
+        self.secrets.iter().map(|(name, stored)| Secret::new(name, &stored.host)).collect()
+    }
+
+    /// Its `ports`, and the servers of its secrets.
+    pub fn all_ports(&self) -> Vec<Port> {
+        let servers = self.stored_secrets().into_iter().flatten().map(|secret| secret.server);
+        self.ports.iter().cloned().chain(servers).collect()
     }
 
     pub fn memory(&self) -> Size {

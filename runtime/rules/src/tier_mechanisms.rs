@@ -64,7 +64,9 @@ impl Config {
         let Some(first) = first else { return Ok(()) };
         let (is_known, kind) = match name.as_str() {
             names::CONNECT => (
-                first.parse().is_ok_and(|port: Port| port.to_string() == *first),
+                first
+                    .parse()
+                    .is_ok_and(|port: Port| port.to_string() == *first && !port.is_pattern()),
                 "port; write connect:4444 for the host's own, or connect:NAME:4444",
             ),
             names::ATTACH => (
@@ -134,7 +136,7 @@ impl Config {
         if !tier.is_reviewed() {
             return Ok(());
         }
-        if let Some(port) = tier.ports.iter().find(|port| !port.is_local()) {
+        if let Some(port) = tier.all_ports().iter().find(|port| !port.is_local()) {
             bail!("with release = \"review\" nothing may leave the host; remove the port {port}");
         }
         for name in &tier.services {
@@ -187,7 +189,15 @@ impl Limits for TierLimits<'_> {
             names::GO | names::AGENT_SEND if tier.max_hops == Some(0) => (false, "max_hops"),
             names::GO | names::AGENT_SEND => (matches(&tier.go), "go"),
             names::MAIL => (matches(&tier.mail), "mail"),
-            names::CONNECT => (has(tier.ports.iter().map(Port::to_string).collect()), "ports"),
+            names::CONNECT => {
+                let named = term.first.as_ref().and_then(|one| one.parse::<Port>().ok());
+                (
+                    tier.all_ports()
+                        .iter()
+                        .any(|port| named.as_ref().is_none_or(|one| port.covers(one))),
+                    "ports",
+                )
+            }
             names::ATTACH => (has(tier.attach.keys().cloned().collect()), "attach"),
             name if !names::is_built_in(name) => (tier.services.contains(&term.name), "services"),
             _ => {

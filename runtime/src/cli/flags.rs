@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use dago_agent::{Requests, Variables};
-use dago_common::grants::{ImageName, Port, Profile, Share};
+use dago_common::grants::{ImageName, Network, Port, Profile, Secret, SecretValues, Share};
 use dago_common::units::{Cores, Size, Span};
 
 #[derive(Clone, clap::Args)]
@@ -59,7 +59,7 @@ pub struct Flags {
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable, help_heading = "Grants")]
     env: Vec<(String, String)>,
 
-    /// Allow TCP to a port of the host's loopback, or to NAME:PORT
+    /// Allow TCP to a port of the host's loopback, to NAME:PORT, or by a pattern as in '*.example.org:443'
     #[arg(
         long = "allow-port",
         value_name = "PORT",
@@ -67,6 +67,19 @@ pub struct Flags {
         help_heading = "Grants"
     )]
     ports: Vec<Port>,
+
+    /// Let the names of a pattern lead to these addresses too, which are not public
+    #[arg(
+        long = "allow-network",
+        value_name = "CIDR",
+        value_delimiter = ',',
+        help_heading = "Grants"
+    )]
+    networks: Vec<Network>,
+
+    /// Put a stand-in in $NAME, which becomes your $NAME in the headers of HTTPS requests to HOST
+    #[arg(long = "secret", value_name = "NAME=HOST", help_heading = "Grants")]
+    secrets: Vec<Secret>,
 
     /// Allow `go` to the hosts that match, as in '*.lab'
     #[arg(
@@ -121,6 +134,11 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// For a run whose caller grants what it likes.
+    pub fn secret_values(&self) -> SecretValues {
+        SecretValues::from_environment(&self.secrets)
+    }
+
     /// A local run is granted these, and a host is asked for them.
     pub fn requests(&self) -> Requests {
         let Self {
@@ -147,6 +165,8 @@ impl Flags {
             disk,
             root,
             workdir,
+            networks,
+            secrets,
         } = self.clone();
         let env = Variables(env.into_iter().collect());
         Requests {
@@ -173,6 +193,8 @@ impl Flags {
             disk,
             root,
             workdir,
+            networks,
+            secrets,
         }
     }
 }

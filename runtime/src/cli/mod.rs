@@ -26,6 +26,7 @@ use dago_host::sandbox;
 use dago_jail::scratch::helper;
 use dago_sys::signals;
 use dago_transport::bootstrap;
+use dago_wire::tls;
 
 /// The program `dago-run`.
 pub fn dago_run() -> ExitCode {
@@ -54,6 +55,8 @@ pub fn main<A: clap::Parser>(
             sandbox::life::main(rest).map(|()| 0)
         }
         [_, flag] if flag == helper::FLAG => helper::main().map(|()| 0),
+        [_, flag] if flag == tls::HELLO_FLAG => dago_tls::hello::main().map(|()| 0),
+        [_, flag] if flag == tls::SECRETS_FLAG => dago_tls::secrets::main().map(|()| 0),
         [_, flag] if flag == confined::FLAG => {
             confined::serve::<Scanner, ManifestReader>().map(|()| 0)
         }

@@ -77,8 +77,9 @@ pub fn main(Arguments { home, tier, sandbox_protocol, mut work }: Arguments) -> 
     let envelope = work.envelope(local::OWNER);
     let (id, name) =
         (envelope.id(), host.as_ref().map_or("localhost", |host| &host.config.name).to_owned());
-    let outcome =
-        work.results.prepare().and(host).and_then(|host| run(&host, &tier, &work, envelope));
+    let outcome = work.results.prepare().and(host).and_then(|host| {
+        run(&Host { secret_values: work.flags.secret_values(), ..host }, &tier, &work, envelope)
+    });
     let report = outcome.unwrap_or_else(|error| Report::refusal(Some(&id), &name, error));
     if let Some(message) = report.message_to_show(work.quiet) {
         say(format_args!(

@@ -128,6 +128,18 @@ impl Jail {
         self.option("allow-port", format!("{host}:{port}"))
     }
 
+    /// Lets the names that a pattern such as `*.example.org` allows lead to these addresses too, as in
+    /// `10.1.0.0/16`. Otherwise they lead only to public ones.
+    pub fn allow_network(&mut self, range: &str) -> &mut Self {
+        self.option("allow-network", range)
+    }
+
+    /// Puts a stand-in in the variable `name`. In the headers of HTTPS requests to `host`, that becomes
+    /// the value that the variable has in this process.
+    pub fn secret(&mut self, name: &str, host: &str) -> &mut Self {
+        self.option("secret", format!("{name}={host}"))
+    }
+
     /// Another root file system than the machine's programs, by its name in `dago image list`.
     pub fn image(&mut self, name: &str) -> &mut Self {
         self.option("image", name)

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago_agent::Limit;
+use dago_common::grants::Port;
 use dago_common::wait;
-use dago_jail::{Exec, ExecId, HeldCall, Jail, Pipes, Usage};
+use dago_jail::{Denial, Exec, ExecId, HeldCall, Jail, Pipes, Usage};
 use dago_sys::signals;
 use dago_wire::control::{Agent, Notice, Order, Selection, StartFailure};
 use rustix::event::{PollFd, PollFlags};
@@ -30,6 +31,8 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 /// A state that should pass is looked at this soon, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_micros(200);
 const RAREST_LOOK: Duration = Duration::from_millis(100);
+/// How many events that hold nothing up may wait for a caller that is busy.
+const MAX_UNHEARD: usize = 1024;
 
 pub type Command = Box<dyn FnOnce(&mut Loop) + Send>;
 
@@ -76,6 +79,9 @@ pub struct Loop {
     exec: Exec,
     agent: Option<(Agent, std::fs::File)>,
     program: Option<ExecId>,
+    judges_connections: bool,
+    /// How many connections wait for the caller.
+    unjudged: usize,
     is_packing: bool,
     /// The reader's end of the pipe that PID 1 packs into, which shows who waits for whom.
     pub packed: Option<OwnedFd>,
@@ -140,6 +146,8 @@ impl Loop {
             exec,
             agent,
             program: None,
+            judges_connections: plan.judges_connections,
+            unjudged: 0,
             is_packing: false,
             packed: None,
             patience: Patience::new(0),
@@ -200,12 +208,8 @@ impl Loop {
         }
         if relays {
             let ready = ready[first_of_relay..].iter().map(|flags| !flags.is_empty());
-            self.jail
-                .relay
-                .advance(ready)
-                .into_iter()
-                .for_each(|port| self.events.push(Event::Connection(port)));
-            self.jail.relay.take_failures().iter().for_each(|failure| self.note(failure));
+            self.jail.relay.advance(ready).into_iter().for_each(|port| self.take_connection(port));
+            self.announce_network();
         }
         if let Some(sandbox) = &mut self.sandbox {
             sandbox.advance(&sources, &ready[first_of_sandbox..]);
@@ -216,8 +220,14 @@ impl Loop {
         }
         self.announce_output();
         if has_call
-            && let Some(call) = self.jail.calls.as_mut().map_or(Ok(None), |calls| calls.take())?
+            && let Some(mut call) =
+                self.jail.calls.as_mut().map_or(Ok(None), |calls| calls.take())?
         {
+            if let Some(Denial::Unreachable(to)) = call.denial
+                && let Some(port) = self.jail.relay.meaning(to)
+            {
+                call.denial = Some(Denial::Port(port));
+            }
             match self.state {
                 State::Frozen if call.watched.is_some() => self.deferred.push(call),
                 _ => self.events.push(Event::Call(call)),
@@ -234,6 +244,27 @@ impl Loop {
         let sandbox = self.sandbox.as_ref().filter(|_| self.state != State::Starting);
         let others = [look, self.streams.timeout(), sandbox.and_then(Sandbox::timeout)];
         others.into_iter().flatten().fold(check, Duration::min)
+    }
+
+    /// If no verdict is needed, the caller only hears of it, as long as it keeps up.
+    fn take_connection(&mut self, port: Port) {
+        let waits = self.judges_connections || self.unjudged > 0 || self.events.len() > MAX_UNHEARD;
+        self.unjudged += usize::from(waits);
+        (!waits).then(|| self.jail.relay.admit(true));
+        self.events.push(Event::Connection { port, waits });
+    }
+
+    pub fn admit(&mut self, may_pass: bool) {
+        self.unjudged = self.unjudged.saturating_sub(1);
+        self.jail.relay.admit(may_pass);
+        self.announce_network();
+    }
+
+    fn announce_network(&mut self) {
+        self.jail.relay.take_failures().iter().for_each(|failure| self.note(failure));
+        let denials =
+            self.jail.relay.take_denials().into_iter().filter(|_| self.events.len() <= MAX_UNHEARD);
+        denials.for_each(|denial| self.events.push(Event::Denied(denial)));
     }
 
     pub fn note(&mut self, words: &str) {
@@ -265,6 +296,13 @@ impl Loop {
             self.lose_init(INIT_KILLED);
             bail!(INIT_KILLED);
         };
+        if let Notice::Question(from, question) = notice {
+            let answer = self.jail.relay.answer(&question);
+            self.announce_network();
+            // Only a PID 1 that asks more than it should can have no room for it.
+            let _ = self.jail.channel.send(&Order::Reply(from, question, answer), &[]);
+            return Ok(());
+        }
         if matches!(notice, Notice::Exited(..)) && self.outcome.ending.is_none() {
             self.jail.settle_disk()?;
             if !self.jail.is_disk_settled() {
@@ -617,7 +655,7 @@ impl Loop {
         Outcome {
             wall_time: if is_over { outcome.wall_time } else { self.started.elapsed() },
             output_bytes: outcome.output_bytes + self.streams.bytes,
-            carried: self.jail.relay.carried,
+            traffic: self.jail.relay.traffic(),
             ..outcome
         }
     }

@@ -12,7 +12,7 @@ mod queue;
 mod sandbox;
 mod streams;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -25,7 +25,7 @@ use anyhow::Result;
 use dago_agent::Limit;
 use dago_common::grants::Port;
 use dago_common::units::{Size, Span};
-use dago_jail::{Exec, Exit, HeldCall, Jail, Spec, Usage};
+use dago_jail::{Denial, Exec, Exit, HeldCall, Jail, Spec, Usage};
 use dago_wire::control::{Agent, Selection};
 use dago_wire::frames::Kind;
 use dago_wire::sandbox::{Start, Tell};
@@ -46,6 +46,8 @@ pub struct Plan {
     pub judges_output: bool,
     /// The same for each piece of a copy out of a sandbox, which comes as [`Kind::Data`].
     pub judges_files: bool,
+    /// The same for each connection.
+    pub judges_connections: bool,
 }
 
 /// What is to run.
@@ -74,8 +76,13 @@ pub enum Event {
     /// The mailbox holds a request. Reply there, and call [`Supervisor::answer`].
     Request,
     Call(HeldCall),
-    /// It waits for [`Supervisor::admit`].
-    Connection(Port),
+    /// Unless it has been put through already, it waits for [`Supervisor::admit`].
+    Connection {
+        port: Port,
+        waits: bool,
+    },
+    /// The relay or the resolver has denied something.
+    Denied(Denial),
     /// It waits for [`Supervisor::pass_output`].
     Output(Kind),
     /// A client of the sandbox wants this to run. It waits for [`Supervisor::start_command`] or
@@ -128,8 +135,8 @@ pub struct Outcome {
     pub usage: Usage,
     pub limits_hit: BTreeSet<Limit>,
     pub output_bytes: u64,
-    /// Through the relay: what the jail has sent, and what it has received.
-    pub carried: [u64; 2],
+    /// As `Relay::traffic`.
+    pub traffic: BTreeMap<Option<Port>, [u64; 2]>,
 }
 
 /// What the limits have left.
@@ -184,7 +191,7 @@ impl Supervisor {
 
     /// The verdict on the oldest [`Event::Connection`].
     pub fn admit(&self, may_pass: bool) {
-        self.tell(move |state| state.jail.relay.admit(may_pass));
+        self.tell(move |state| state.admit(may_pass));
     }
 
     /// The verdict on the oldest [`Event::Output`], with the reason if it is no.

@@ -27,6 +27,10 @@ impl<T> Queue<T> {
         let _ = rustix::io::write(&self.counter, &1u64.to_ne_bytes());
     }
 
+    pub fn len(&self) -> usize {
+        self.items().len()
+    }
+
     pub fn take_all(&self) -> Vec<T> {
         // In this order, the worst is a wake-up for nothing.
         let _ = rustix::io::read(&self.counter, &mut [0; 8]);

@@ -30,6 +30,30 @@ const ALLOWED: [libc::c_long; 9] = [
     libc::SYS_exit_group,
 ];
 
+/// What an event loop needs to work with sockets that it is given.
+const FOR_SOCKETS: &[libc::c_long] = &[
+    libc::SYS_recvmsg,
+    libc::SYS_recvfrom,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_writev,
+    libc::SYS_shutdown,
+    libc::SYS_close,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_epoll_wait,
+    libc::SYS_futex,
+    libc::SYS_clock_gettime,
+    libc::SYS_madvise,
+];
+
+/// From then on this thread can also carry bytes between the sockets that it has or is sent. It can
+/// open no file, and make or connect no socket. The caller must have set no-new-privs.
+pub fn allow_only_memory_and_given_sockets() -> io::Result<()> {
+    allow_only(FOR_SOCKETS)
+}
+
 /// Closes all but standard input and output. From then on this thread can only read and write
 /// those, manage its memory and exit. Any other call fails with EPERM.
 ///
@@ -37,6 +61,10 @@ const ALLOWED: [libc::c_long; 9] = [
 pub fn allow_only_memory_and_pipes() -> io::Result<()> {
     // SAFETY: it takes numbers. No descriptor can be opened later, so none of them is used again.
     check(unsafe { libc::syscall(libc::SYS_close_range, 2, u32::MAX, 0) })?;
+    allow_only(&[])
+}
+
+fn allow_only(more: &[libc::c_long]) -> io::Result<()> {
     let (load, if_equal) = (BPF_LD | BPF_W | BPF_ABS, BPF_JMP | BPF_JEQ);
     let (number, architecture) = (0, 4);
     let mut program = vec![
@@ -45,7 +73,7 @@ pub fn allow_only_memory_and_pipes() -> io::Result<()> {
         (BPF_RET, 0, 0, libc::SECCOMP_RET_KILL_PROCESS),
         (load, 0, 0, number),
     ];
-    for call in ALLOWED {
+    for &call in ALLOWED.iter().chain(more) {
         program.extend([(if_equal, 0, 1, call as u32), (BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW)]);
     }
     program.push((BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));

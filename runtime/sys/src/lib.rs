@@ -9,7 +9,7 @@ mod notify;
 mod process;
 pub mod signals;
 
-pub use confine::allow_only_memory_and_pipes;
+pub use confine::{allow_only_memory_and_given_sockets, allow_only_memory_and_pipes};
 pub use kernel::{
     Instruction, TaskClock, encode_filter, join_new_keyring, leave_real_time, load_seccomp,
     raise_loopback, reset_personality, restrict_mount, restrict_mount_at, start_writing_out,

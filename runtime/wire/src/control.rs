@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 use anyhow::{Result, ensure};
@@ -11,6 +12,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::dns::{Answer, Question};
 
 /// The descriptor on which the shim finds its end.
 pub const DESCRIPTOR: RawFd = 3;
@@ -31,6 +34,8 @@ pub struct Exec {
     pub directory: Option<String>,
     /// What the shim does in place of running a program.
     pub copy: Option<crate::sandbox::Copy>,
+    /// The same: it joins its standard streams to this port of the jail's loopback.
+    pub connect: Option<u16>,
     /// Whether [`Order::Spawn`] brings a terminal for it.
     pub has_terminal: bool,
     /// Hard limits that are lower than PID 1's own.
@@ -73,6 +78,10 @@ pub enum Order {
     Signal(ExecId, i32),
     /// Send this signal to every other process, at one stroke.
     SignalAll(i32),
+    /// Answer the DNS queries that come to the socket that this carries.
+    Resolve,
+    /// The answer to a [`Notice::Question`], with all that that had.
+    Reply(SocketAddr, Question, Answer),
     /// Kill every other process, and take no more requests.
     Stop,
     /// Write a tar to the pipe that this carries. Answered by `Done` or `Failed`.
@@ -113,6 +122,8 @@ pub enum Notice {
     /// The mailbox holds a [request](crate::request), as the agent wrote it.
     Request,
     Exited(ExecId, Exit),
+    /// A DNS query has come from this address.
+    Question(SocketAddr, Question),
     /// An order was carried out.
     Done {
         /// What the agent's owner should hear about it.

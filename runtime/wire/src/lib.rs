@@ -6,10 +6,12 @@
 pub mod archive;
 pub mod control;
 pub mod data;
+pub mod dns;
 pub mod frames;
 pub mod request;
 pub mod sandbox;
 pub mod stream;
+pub mod tls;
 pub mod tree;
 
 use std::path::{Component, Path};
@@ -20,6 +22,8 @@ pub const HOME: &str = "/home/agent";
 pub const SHIM: &str = "/dago/dago-shim";
 /// Holds a link to the shim for each of [`COMMANDS`].
 pub const BIN: &str = "/dago/bin";
+/// The roots that a jail with secrets trusts, with its own authority.
+pub const CERTIFICATES: &str = "/dago/ca-certificates.crt";
 /// The shim's scratch folder.
 pub const RUN: &str = "/run/dago";
 /// Holds a link to the shim for each granted command, and in a sandbox for its own commands too.

@@ -105,6 +105,17 @@ impl Connection {
         }
     }
 
+    /// Waits until the sandbox or the connection is gone, and returns why.
+    pub fn await_end(&mut self) -> Error {
+        loop {
+            if let Err(error) =
+                self.receive(&|_| ()).and_then(|message| checked(&self.name, message))
+            {
+                return error;
+            }
+        }
+    }
+
     pub fn start(&mut self, start: Start) -> Result<Running<'_>> {
         self.last_channel = self.last_channel.checked_add(1).unwrap_or(SANDBOX + 1);
         let channel = self.last_channel;

@@ -2,6 +2,7 @@
 
 mod connection;
 pub mod copy;
+mod forward;
 mod places;
 mod tar;
 

@@ -6,10 +6,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
 
-/// An allowed TCP destination: `4444` on the host's loopback, or `db.lab:5432`.
+/// An allowed TCP destination: `4444` on the host's loopback, `db.lab:5432`, or a pattern such as
+/// `*.example.org:443`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Port {
-    /// A name in lower case, or an IPv4 address. `None` is the host's loopback.
+    /// A name or a pattern in lower case, or an IPv4 address. `None` is the host's loopback.
     pub host: Option<String>,
     pub number: u16,
 }
@@ -17,12 +18,32 @@ pub struct Port {
 crate::stored_as_text!(Port);
 
 impl Port {
-    /// The first half of every address that a jail's own network has.
+    /// The first half of the addresses that a jail's own network has from its start.
     const JAILS_NETWORK: [u8; 2] = [198, 18];
 
     /// Whether it is on the host's loopback.
     pub fn is_local(&self) -> bool {
         self.host.is_none()
+    }
+
+    pub fn is_pattern(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.starts_with('*'))
+    }
+
+    /// Whether it stands for `name`. A `*` stands for one or more labels, and never for an address.
+    pub fn matches(&self, name: &str) -> bool {
+        match self.host.as_deref().map(|host| (host, host.strip_prefix('*'))) {
+            Some((_, Some(ending))) => name.ends_with(ending) && name.parse::<Ipv4Addr>().is_err(),
+            Some((host, None)) => host == name,
+            None => false,
+        }
+    }
+
+    /// Whether it allows all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self == other
+            || self.number == other.number
+                && other.host.as_ref().is_some_and(|name| self.matches(name))
     }
 }
 
@@ -36,7 +57,17 @@ impl FromStr for Port {
         let number =
             number.with_context(|| format!("{text:?} is not a port; write 4444 or NAME:4444"))?;
         let host = host.trim();
-        ensure!(crate::text::is_plain_name(host), "{host:?} is not a host name or an IPv4 address");
+        let name = if host == "*" { "any" } else { host.strip_prefix("*.").unwrap_or(host) };
+        ensure!(
+            crate::text::is_plain_name(name),
+            "{host:?} is not a host name or an IPv4 address{}",
+            if host.contains('*') {
+                "; a pattern is * or starts with *., as in *.example.org"
+            } else {
+                ""
+            }
+        );
+        let host = if host.starts_with('*') { host.trim_end_matches('.') } else { host };
         let own = |address: Ipv4Addr| address.octets()[..2] == Self::JAILS_NETWORK;
         ensure!(
             !host.parse().is_ok_and(|address| own(address) || Ipv4Addr::is_unspecified(&address)),
@@ -51,5 +82,39 @@ impl fmt::Display for Port {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.host.iter().try_for_each(|host| write!(out, "{host}:"))?;
         write!(out, "{}", self.number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_covers_the_names_and_the_patterns_below_it_and_no_address() {
+        let covers =
+            |one: &str, other: &str| one.parse::<Port>().unwrap().covers(&other.parse().unwrap());
+        for other in [
+            "a.example.org:443",
+            "A.b.Example.org:443",
+            "*.a.example.org:443",
+            "*.example.org.:443",
+        ] {
+            assert!(covers("*.example.org:443", other) && covers("*:443", other), "{other}");
+        }
+        for other in
+            ["example.org:443", "badexample.org:443", "a.example.org:80", "*.org:443", "*:443"]
+        {
+            assert!(!covers("*.example.org:443", other), "{other}");
+        }
+        assert!(
+            !covers("*:443", "443")
+                && !covers("*:443", "10.0.0.1:443")
+                && !covers("a.org:1", "*.a.org:1")
+        );
+        assert!(
+            ["a*.org:1", "*a.org:1", "a.*:1", "*.:1", "**:1", "*"]
+                .iter()
+                .all(|bad| bad.parse::<Port>().is_err())
+        );
     }
 }

@@ -2,6 +2,7 @@
 //! gets, and the plan for its jail. `dago_rules` decides; this looks at the disk for it.
 
 mod image;
+mod reach;
 mod shares;
 
 use std::fs::File;
@@ -42,6 +43,8 @@ pub struct Admission {
     pub image: Option<Image>,
     /// The envelope's, or the image's own. Empty for an agent and a sandbox.
     pub command: Vec<String>,
+    /// Each secret's variable, with what the jail gets in place of its value.
+    pub stand_ins: Vec<(String, String)>,
 }
 
 /// An agent whose archive has been checked.
@@ -225,6 +228,7 @@ impl Admission {
             shares::open_attachable(host, &terms.tier, &shown)?.into_iter().unzip();
         let image = image::open(host, &mut terms, snapshot)?;
         let (layers, home_layers) = image::layers(image.as_ref(), &terms)?;
+        let (reach, stand_ins) = reach::of(host, &terms)?;
         let jail = Spec {
             hostname: terms.host.clone(),
             memory: terms.memory,
@@ -233,7 +237,7 @@ impl Admission {
             storage: terms.storage,
             open_files: terms.open_files,
             stack: terms.stack,
-            ports: terms.ports.clone(),
+            reach,
             shares: shown,
             attachable: hidden,
             keep_groups: terms.tier.keep_groups,
@@ -254,9 +258,10 @@ impl Admission {
             wall_time,
             max_output,
             judges_output: terms.rules.watches(names::OUTPUT),
+            judges_connections: terms.rules.watches(names::CONNECT),
             judges_files: terms.rules.watches(names::FILES),
         };
-        Ok(Self { trust, terms, plan, attachable, image, command: Vec::new() })
+        Ok(Self { trust, terms, plan, attachable, image, command: Vec::new(), stand_ins })
     }
 
     /// The limits and grants in force, as a tier would state them.

@@ -101,6 +101,8 @@ fn guard_secrets(host: &Host, opened: &OpenShare) -> Result<()> {
     ];
     closed.extend(users.iter().flatten().map(|folder| folder.join(".ssh")));
     closed.extend(identity_files(home));
+    let secrets = host.config.tiers().flat_map(|(_, tier)| tier.secrets.values());
+    closed.extend(secrets.filter_map(|secret| Some(home.config.join(secret.file.as_ref()?))));
     let refusal = |secret: &Path| {
         format!(
             "can't share {}: DAGO's own keys or spool are in {}; share a folder beside it",

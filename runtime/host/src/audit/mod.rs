@@ -36,6 +36,7 @@ pub enum Kind {
     Start,
     Request,
     Connection,
+    Traffic,
     Denial,
     Action,
     Alert,
@@ -47,12 +48,13 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const NAMES: [&str; 13] = [
+    pub const NAMES: [&str; 14] = [
         "arrival",
         "refusal",
         "start",
         "request",
         "connection",
+        "traffic",
         "denial",
         "action",
         "alert",

@@ -41,7 +41,10 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         bail!("{FLAG} is for DAGO's own use");
     };
     let home = Home { config: config.into(), state: state.into() };
-    let lived = Host::load(home).and_then(|host| {
+    let lived = Host::load(home).and_then(|mut host| {
+        host.secret_values
+            .0
+            .extend(creation.secret_values.clone().into_iter().filter(|_| key.is_none()));
         let lived = live(&host, key, creation, &maker);
         lived.inspect_err(|why| key.into_iter().for_each(|key| host.refused(key, None, why)))
     });
@@ -49,7 +52,7 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
 }
 
 fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -> Result<()> {
-    let Creation { name, idle_ms, requests, tier } = creation;
+    let Creation { name, idle_ms, requests, tier, .. } = creation;
     let requests: Requests =
         serde_json::from_value(requests.into()).context("the limits and grants are not valid")?;
     let asked_storage = requests.storage;

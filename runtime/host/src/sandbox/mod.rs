@@ -119,6 +119,11 @@ fn start(home: &Home, owner: Owner, opening: &Opening) -> Result<UnixStream> {
     command.arg0("dago-run").arg(life::FLAG).arg(&home.config).arg(&home.state);
     command.env_clear().envs(dago_common::environment::fixed());
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    if owner == Owner::Account {
+        let for_network = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE"];
+        command
+            .envs(for_network.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    }
     if let Owner::Key(key) = owner {
         command.arg(key.to_string());
         Spool::at(home.spool()).error_log().map(|log| command.stderr(log)).ok();

@@ -150,12 +150,18 @@ impl Visit<'_> {
         }
     }
 
-    fn record_command(&mut self, Start { command, copy, snapshot, .. }: &Start) -> Result<()> {
+    fn record_command(
+        &mut self,
+        Start { command, copy, snapshot, connect, .. }: &Start,
+    ) -> Result<()> {
         let text = |path: &dago_wire::sandbox::Bytes| {
             vec![std::ffi::OsString::from(path.clone()).to_string_lossy().into_owned()]
         };
         let (name, arguments) = match copy {
             _ if snapshot.is_some() => ("snapshot", Vec::from_iter(snapshot.clone())),
+            _ if connect.is_some() => {
+                ("forward", Vec::from_iter(connect.map(|port| port.to_string())))
+            }
             None => ("exec", command.clone()),
             Some(Copy::In { path, .. }) => ("copy_in", text(path)),
             Some(Copy::Out { path, .. }) => ("copy_out", text(path)),
@@ -165,8 +171,12 @@ impl Visit<'_> {
     }
 
     fn prepare_command(&mut self, start: Start) -> Result<Exec> {
-        let Start { command, copy, env, cwd, one_output, .. } = start;
-        ensure!(command.is_empty() == copy.is_some(), "give either a command or a copy");
+        let Start { command, copy, connect, env, cwd, one_output, .. } = start;
+        let given = [!command.is_empty(), copy.is_some(), connect.is_some()];
+        ensure!(
+            given.into_iter().filter(|&is| is).count() == 1,
+            "give one of a command, a copy and a port"
+        );
         for (name, value) in &env {
             ensure!(
                 !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'),
@@ -182,6 +192,7 @@ impl Visit<'_> {
         Ok(Exec {
             command,
             copy,
+            connect,
             environment: environment.into_iter().collect(),
             makes_directory: cwd.is_none(),
             directory: cwd.or_else(|| self.admission.directory(false)),
@@ -192,7 +203,8 @@ impl Visit<'_> {
     }
 
     pub(super) fn report_command(&mut self, number: Number, outcome: &Outcome) {
-        let report = report::of(outcome, self.blank_report(), &self.admission.terms);
+        let blank = Report { denied: self.take_denied(), ..self.blank_report() };
+        let report = report::of(outcome, blank, &self.admission.terms);
         let report = self.unless_withheld(report);
         self.conclude_command(number, &report);
     }
@@ -208,7 +220,7 @@ impl Visit<'_> {
     fn conclude_command(&mut self, number: Number, report: &Report) {
         let kept = self.commands.as_mut().map(|commands| std::mem::take(&mut commands.notes));
         let mut notes = kept.unwrap_or_default();
-        notes.extend(self.denials.take_summary());
+        notes.extend(self.denials.take_summary(report.exit_status != 0));
         notes.retain(|_| self.permit(&Event::new(names::OUTPUT, ["note"])).is_ok());
         let notes = notes.into_iter().map(|text| Tell::Note { text });
         let messages = notes.chain([Tell::Finished { report: json!(report) }]);

@@ -2,12 +2,18 @@
 
 /// More kinds than this are only counted.
 const MAX_KINDS: usize = 20;
+const MAX_DESTINATIONS: usize = 50;
 
 #[derive(Default)]
 pub(super) struct Denials {
     /// What, why or what would allow it, and how often.
     kinds: Vec<(String, String, u64)>,
     others: u64,
+    /// Names that were not found. Many programs try one and do well without, so they are told of only
+    /// after a failure.
+    names: Option<Box<Denials>>,
+    /// For the report.
+    destinations: Vec<String>,
 }
 
 impl Denials {
@@ -20,12 +26,34 @@ impl Denials {
         }
     }
 
+    pub fn add_name(&mut self, what: String, why: String) {
+        self.names.get_or_insert_default().add(what, why);
+    }
+
+    pub fn has_names(&self) -> bool {
+        self.names.is_some()
+    }
+
+    pub fn add_destination(&mut self, destination: &str) {
+        if self.destinations.len() < MAX_DESTINATIONS
+            && !self.destinations.iter().any(|known| known == destination)
+        {
+            self.destinations.push(destination.into());
+        }
+    }
+
+    pub fn take_destinations(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.destinations)
+    }
+
     /// A line for each kind since the last call.
-    pub fn take_summary(&mut self) -> Vec<String> {
-        let Self { kinds, others } = std::mem::take(self);
+    pub fn take_summary(&mut self, has_failed: bool) -> Vec<String> {
+        let (kinds, others) = (std::mem::take(&mut self.kinds), std::mem::take(&mut self.others));
+        let names =
+            self.names.take().filter(|_| has_failed).map(|mut names| names.take_summary(true));
         let times = |count| if count == 1 { "once".to_owned() } else { format!("{count} times") };
         let line = |(what, why, count)| format!("denied {}: {what}; {why}", times(count));
         let rest = (others > 0).then(|| format!("denied {}: other things", times(others)));
-        kinds.into_iter().map(line).chain(rest).collect()
+        kinds.into_iter().map(line).chain(rest).chain(names.into_iter().flatten()).collect()
     }
 }

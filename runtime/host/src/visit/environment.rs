@@ -6,6 +6,16 @@ use crate::admission::Admission;
 use crate::spool::Record;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// By these, programs find the roots to trust.
+const FOR_CERTIFICATES: [&str; 7] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+];
 
 pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String, String)> {
     let Admission { terms, plan, image, .. } = admission;
@@ -37,6 +47,15 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
     });
     variables
         .extend(of_image.chain(&terms.env.0).map(|(name, value)| (name.as_str(), value.clone())));
+    variables.extend(
+        admission.stand_ins.iter().map(|(name, stand_in)| (name.as_str(), stand_in.clone())),
+    );
+    for name in FOR_CERTIFICATES
+        .into_iter()
+        .filter(|name| !terms.secrets.is_empty() && !terms.env.0.contains_key(*name))
+    {
+        variables.insert(name, dago_wire::CERTIFICATES.into());
+    }
     variables.extend([
         ("DAGO_HOST", plan.jail.hostname.clone()),
         ("DAGO_IMAGE", terms.image.to_string()),

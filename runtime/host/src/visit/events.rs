@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use dago_common::grants::{Port, Profile};
 use dago_common::wait;
 use dago_jail::{Denial, HeldCall, net};
+use dago_rules::Grantor;
 use dago_rules::mechanisms::{Event, names};
 use dago_supervisor::{Ending, Event as Reported};
 use dago_wire::frames::Kind as Stream;
@@ -15,7 +16,11 @@ use rustix::event::{PollFd, PollFlags};
 use serde_json::json;
 
 use super::Visit;
+use super::denials::Denials;
 use crate::audit::Kind;
+
+/// How many destinations are sure of a line in the audit log.
+const MAX_NAMED: usize = 1000;
 
 impl Visit<'_> {
     /// Takes the events that come within `timeout`, or until one of `others` can be read.
@@ -58,7 +63,8 @@ impl Visit<'_> {
             match event {
                 Reported::Request => self.has_request = true,
                 Reported::Call(call) => self.judge_call(call),
-                Reported::Connection(port) => self.judge_connection(&port),
+                Reported::Connection { port, waits } => self.judge_connection(&port, waits),
+                Reported::Denied(denial) => self.record_denial(denial),
                 Reported::Output(stream) => self.judge_output(stream),
                 Reported::Asked(number, start) => self.judge_command(number, *start),
                 Reported::Over(number, outcome) => self.report_command(number, &outcome),
@@ -87,7 +93,42 @@ impl Visit<'_> {
     fn record_denial(&mut self, denial: Denial) {
         let spec = &self.admission.plan.jail;
         let grantor = &self.admission.terms.grantor;
+        let for_port = |port: &Port| {
+            grantor
+                .remedy(&format!("--allow-port {port}"), &format!("\"{port}\" among the `ports`"))
+        };
+        let mut what = None;
+        let is_name = matches!(denial, Denial::Name(_));
         let (kind, target, remedy) = match denial {
+            Denial::Port(port) => ("connect", port.to_string(), for_port(&port)),
+            Denial::Name(name) => {
+                what = Some(format!("the name {name}"));
+                let remedy = for_port(&Port { host: Some(name.clone()), number: 443 });
+                ("connect", name, format!("{remedy}, if 443 is the port"))
+            }
+            Denial::Inner(port, address) => {
+                // A sender need not learn how the host's network is laid out.
+                let shown =
+                    if matches!(grantor, Grantor::Caller) { address.to_string() } else { "CIDR".into() };
+                what = Some(format!(
+                    "a connection to {port}, which only a pattern allows and which is no public address"
+                ));
+                (
+                    "connect",
+                    port.to_string(),
+                    grantor.remedy(
+                        &format!("--allow-network {shown}"),
+                        "its address among the `networks`",
+                    ),
+                )
+            }
+            Denial::ServerName(port, name) => {
+                let name = name.unwrap_or("no server".into());
+                what = Some(format!(
+                    "a connection to {port}, which only a pattern allows and on which TLS named {name}"
+                ));
+                ("connect", port.to_string(), for_port(&port))
+            }
             Denial::Profile { call, default_allows } => {
                 let remedy = match (default_allows, &spec.seccomp) {
                     (true, Profile::Strict) => {
@@ -97,18 +138,18 @@ impl Visit<'_> {
                 };
                 ("call", call.to_string(), remedy)
             }
-            Denial::Unreachable(to) => match net::port_for(&spec.ports, to) {
+            Denial::Unreachable(to) => match net::port_for(&spec.reach.ports, to) {
                 Some(port) if port.is_local() && to.port() == 53 => {
                     let remedy =
                         grantor.remedy("--allow-port NAME:PORT", "NAME:PORT among the `ports`");
-                    ("connect", "a name server".to_owned(), remedy + ", since a jail has no DNS")
+                    (
+                        "connect",
+                        "a name server".to_owned(),
+                        remedy + ", and the jail's own /etc/resolv.conf",
+                    )
                 }
-                Some(port) if !spec.ports.contains(&port) => {
-                    let remedy = grantor.remedy(
-                        &format!("--allow-port {port}"),
-                        &format!("\"{port}\" among the `ports`"),
-                    );
-                    ("connect", port.to_string(), remedy)
+                Some(port) if !spec.reach.ports.contains(&port) => {
+                    ("connect", port.to_string(), for_port(&port))
                 }
                 // A program that finds no way over IPv6 goes on to IPv4.
                 Some(_) => return,
@@ -120,24 +161,45 @@ impl Visit<'_> {
                 ),
             },
         };
-        let what = match kind {
+        let what = what.unwrap_or_else(|| match kind {
             "call" => format!("the system call {target}"),
             _ => format!("a connection to {target}"),
-        };
+        });
         let detail = || json!({"what": kind, "arguments": [target], "remedy": remedy});
         self.audit.sample(Kind::Denial, kind, detail);
-        self.denials.add(what, format!("that takes {remedy}"));
+        let add = if is_name { Denials::add_name } else { Denials::add };
+        add(&mut self.denials, what, format!("that takes {remedy}"));
+        (kind == "connect" && !target.contains(' ')).then(|| self.denials.add_destination(&target));
         let _ = self.permit(&Event::new(names::DENIED, [kind, &target]));
     }
 
-    fn judge_connection(&mut self, port: &Port) {
+    fn judge_connection(&mut self, port: &Port, waits: bool) {
         let port = port.to_string();
         let event = Event::new(names::CONNECT, [&port]);
-        let may_pass = !self.is_halted && self.passes(&event, &format!("a connection to {port}"));
+        let may_pass =
+            !waits || !self.is_halted && self.passes(&event, &format!("a connection to {port}"));
         if may_pass {
-            self.audit.sample(Kind::Connection, &port, || json!({"to": port}));
+            // Under a pattern, the agent can make up any number of names.
+            let is_topic = self.dialled.contains(&port)
+                || self.dialled.len() < MAX_NAMED && self.dialled.insert(port.clone());
+            self.audit.sample(
+                Kind::Connection,
+                if is_topic { &port } else { "" },
+                || json!({"to": port}),
+            );
+        } else {
+            self.denials.add_destination(&port);
         }
-        self.supervisor.admit(may_pass);
+        waits.then(|| self.supervisor.admit(may_pass));
+    }
+
+    /// For a report. The agent has chosen these words, so they leave only where its output may.
+    pub(super) fn take_denied(&mut self) -> Vec<String> {
+        let denied = self.denials.take_destinations();
+        let may_leave = !denied.is_empty()
+            && !self.admission.terms.is_reviewed()
+            && self.permit(&Event::new(names::OUTPUT, ["note"])).is_ok();
+        if may_leave { denied } else { Vec::new() }
     }
 
     fn judge_output(&mut self, stream: Stream) {

@@ -12,6 +12,7 @@ mod mechanisms;
 mod report;
 mod variables;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::BorrowedFd;
@@ -85,6 +86,8 @@ pub struct Visit<'a> {
     /// For the commands that mechanisms invoke.
     identity: Vec<(&'static str, String)>,
     denials: Denials,
+    /// The destinations that have had a line in the audit log.
+    dialled: BTreeSet<String>,
     /// Only a sandbox has them.
     commands: Option<Commands>,
     /// What the agent hears from `why_denied`.
@@ -186,6 +189,7 @@ impl<'a> Visit<'a> {
             mechanisms,
             identity,
             denials: Denials::default(),
+            dialled: BTreeSet::new(),
             commands,
             last_denial: None,
             is_halted: false,
@@ -309,7 +313,11 @@ impl<'a> Visit<'a> {
     }
 
     fn note_denials(&mut self) {
-        self.denials.take_summary().into_iter().for_each(|line| self.supervisor.note(line));
+        let has_failed = self.denials.has_names() && self.report().exit_status != 0;
+        self.denials
+            .take_summary(has_failed)
+            .into_iter()
+            .for_each(|line| self.supervisor.note(line));
         self.settle();
     }
 
@@ -326,10 +334,18 @@ impl<'a> Visit<'a> {
     /// Takes the jail down, then waits until all output has been taken.
     pub fn finish(mut self) -> Report {
         self.settle();
-        let blank = self.blank_report();
+        let blank = Report { denied: self.take_denied(), ..self.blank_report() };
         let (outcome, streams) = self.supervisor.finish();
-        let (report, [sent, received]) =
-            (report::of(&outcome, blank, &self.admission.terms), outcome.carried);
+        let report = report::of(&outcome, blank, &self.admission.terms);
+        let [sent, received] =
+            [0, 1].map(|way| outcome.traffic.values().map(|bytes| bytes[way]).sum::<u64>());
+        for (port, [sent, received]) in &outcome.traffic {
+            let to = port.as_ref().map_or("others".into(), ToString::to_string);
+            self.audit.record(
+                Kind::Traffic,
+                json!({"to": to, "sent_bytes": sent, "received_bytes": received}),
+            );
+        }
         let mut detail = json!({"output_bytes": outcome.output_bytes, "sent_bytes": sent, "received_bytes": received});
         let facts = json!(report).as_object().cloned().into_iter().flatten();
         for (key, value) in facts.filter(|(key, _)| !["id", "host", "uid"].contains(&key.as_str()))

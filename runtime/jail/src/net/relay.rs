@@ -1,104 +1,105 @@
 //! Carries each connection from the jail's listeners to its real destination, without blocking.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dago_common::grants::Port;
-use dago_common::lookup::Lookup;
+use dago_common::text::is_plain_name;
+use dago_wire::dns::{Answer, Question};
+use dago_wire::tls::Hello;
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::pipe::{PipeFlags, SpliceFlags, splice};
+use rustix::pipe::PipeFlags;
+
+use super::dial::{Dial, Outcome};
+use super::flow::{Flow, PIPE_BYTES, reset};
+use super::hello::{Opening, Reader, State};
+use super::lookups::{Found, Lookups};
+use super::names::{Names, Target};
+use super::{Reach, Secrets};
+use crate::Denial;
 
 /// Further connections wait in the listeners' backlog.
 const MAX_CONNECTIONS: usize = 1024;
-const PIPE_BYTES: usize = 256 << 10;
-/// With this much held for slow readers, we move small pieces only, so memory stays bounded.
-const MAX_HELD: usize = 8 << 20;
-const SMALL_PIECE: usize = 4 << 10;
-/// How long a failed look-up stands, so that a jail can't keep the host busy with them.
-const LOOKUP_PAUSE: Duration = Duration::from_secs(1);
+/// How many destinations are counted apart, and told of when they can't be reached.
+const MAX_DESTINATIONS: usize = 1000;
+/// How many denials are told of in a second. The rest are denied all the same.
+const DENIALS_A_SECOND: u32 = 100;
 
 pub struct Relay {
-    endpoints: Vec<Endpoint>,
+    reach: Reach,
+    names: Names,
+    listeners: Vec<TcpListener>,
+    /// Connections that wait for [`Self::admit`].
+    unjudged: VecDeque<(TcpStream, Target)>,
+    lookups: Lookups,
+    dials: Vec<Dial>,
     connections: Vec<Connection>,
+    reader: Reader,
+    secrets: Option<Secrets>,
     /// One for all connections, since pipes come out of the account's budget. Empty between uses.
     pipe: Option<(File, File)>,
     /// Destinations that could not be reached, each once, with the cause.
     failures: Vec<String>,
-    /// Connections that wait for [`Self::admit`], with their endpoints.
-    unjudged: VecDeque<(usize, TcpStream)>,
-    /// The bytes that the jail has sent, and those that it has received.
-    pub carried: [u64; 2],
-}
-
-struct Endpoint {
-    listener: TcpListener,
-    port: Port,
-    addresses: Addresses,
-    has_failed: bool,
-}
-
-/// Of a destination. They are looked up at the first connection, and kept.
-enum Addresses {
-    Known(Vec<IpAddr>),
-    /// With the connections that wait for them.
-    Asked(Lookup, Vec<TcpStream>),
-    Unknown {
-        ask_from: Instant,
-    },
+    failed: BTreeSet<Port>,
+    denials: Vec<Denial>,
+    /// When the count of denials began, and the count.
+    denied: (Instant, u32),
+    /// For each destination of a connection that has ended: the bytes sent and received. `None` has
+    /// those beyond [`MAX_DESTINATIONS`].
+    traffic: BTreeMap<Option<Port>, [u64; 2]>,
 }
 
 struct Connection {
+    port: Port,
     /// The jail's socket, then the destination's.
     sockets: [TcpStream; 2],
     /// `flows[i]` is what `sockets[i]` sends to the other.
     flows: [Flow; 2],
-    /// Until the destination answers: the endpoint, and which of its addresses is being tried.
-    connecting: Option<(usize, usize)>,
-}
-
-#[derive(Default)]
-struct Flow {
-    /// Read, but not yet taken by the other side.
-    held: Vec<u8>,
-    ended: bool,
+    carried: [u64; 2],
+    /// Until the jail's first bytes may pass.
+    opening: Option<Opening>,
 }
 
 impl Relay {
-    pub(crate) fn new(ports: &[Port], listeners: impl Iterator<Item = OwnedFd>) -> Result<Self> {
-        let mut endpoints = Vec::new();
-        for ((_, port), listener) in super::endpoints(ports).into_iter().zip(listeners) {
-            let (listener, port) = (TcpListener::from(listener), port.clone());
+    pub(crate) fn new(
+        reach: &Reach,
+        secrets: Option<Secrets>,
+        listeners: impl Iterator<Item = OwnedFd>,
+    ) -> Result<Self> {
+        let listeners =
+            Vec::from_iter(listeners.take(reach.listeners().len()).map(TcpListener::from));
+        for listener in &listeners {
             listener.set_nonblocking(true)?;
-            let addresses = match port.host.as_ref().map(|host| host.parse()) {
-                None => {
-                    Addresses::Known(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()])
-                }
-                Some(Ok(address)) => Addresses::Known(vec![address]),
-                Some(Err(_)) => Addresses::Unknown { ask_from: Instant::now() },
-            };
-            endpoints.push(Endpoint { listener, port, addresses, has_failed: false });
+            // Its connections inherit it.
+            rustix::net::sockopt::set_tcp_nodelay(listener, true)?;
         }
-        let mut pipe = None;
-        if !endpoints.is_empty() {
-            let (from, to) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-            // A smaller pipe is only slower.
-            let _ = rustix::pipe::fcntl_setpipe_size(&to, PIPE_BYTES);
-            pipe = Some((from.into(), to.into()));
-        }
+        let pipe = (!listeners.is_empty())
+            .then(|| rustix::pipe::pipe_with(PipeFlags::CLOEXEC))
+            .transpose()?;
+        // A smaller pipe is only slower.
+        let _ = pipe.as_ref().map(|(_, to)| rustix::pipe::fcntl_setpipe_size(to, PIPE_BYTES));
         Ok(Self {
-            endpoints,
-            connections: Vec::new(),
-            pipe,
-            failures: Vec::new(),
+            // The values of its secrets are for the child alone.
+            reach: Reach { secrets: Default::default(), ..reach.clone() },
+            names: Names::default(),
+            listeners,
             unjudged: VecDeque::new(),
-            carried: [0; 2],
+            lookups: Lookups::default(),
+            dials: Vec::new(),
+            connections: Vec::new(),
+            reader: Reader::default(),
+            secrets,
+            pipe: pipe.map(|(from, to)| (from.into(), to.into())),
+            failures: Vec::new(),
+            failed: BTreeSet::new(),
+            denials: Vec::new(),
+            denied: (Instant::now(), 0),
+            traffic: BTreeMap::new(),
         })
     }
 
@@ -109,11 +110,13 @@ impl Relay {
         });
         let accepts =
             if self.count() < MAX_CONNECTIONS { PollFlags::IN } else { PollFlags::empty() };
-        // An endpoint takes no more connections until it knows where they go.
-        sockets.chain(self.endpoints.iter().map(move |endpoint| match &endpoint.addresses {
-            Addresses::Asked(lookup, _) => PollFd::new(lookup, PollFlags::IN),
-            _ => PollFd::new(&endpoint.listener, accepts),
-        }))
+        sockets
+            .chain(self.reader.awaited().map(|reader| PollFd::new(reader, PollFlags::IN)))
+            .chain(
+                self.lookups.running.iter().map(|(_, lookup)| PollFd::new(lookup, PollFlags::IN)),
+            )
+            .chain(self.dials.iter().filter_map(Dial::interest))
+            .chain(self.listeners.iter().map(move |listener| PollFd::new(listener, accepts)))
     }
 
     /// Returns where each new connection wants to go. Nothing is dialled for it before [`Self::admit`].
@@ -123,24 +126,33 @@ impl Relay {
         for mut connection in std::mem::take(&mut self.connections) {
             let woken =
                 ready.by_ref().take(connection.waits().count()).filter(|&is| is).count() > 0;
-            match if woken { self.step(&mut connection, &mut held) } else { Ok(()) } {
-                Ok(()) if connection.flows.iter().all(|flow| flow.ended) => {}
-                Ok(()) => self.connections.push(connection),
-                Err(_) => connection.sockets.iter().for_each(reset),
+            match self
+                .pipe
+                .as_ref()
+                .filter(|_| woken)
+                .map_or(Ok(()), |pipe| connection.step(pipe, &mut held))
+            {
+                Ok(()) if !connection.flows.iter().all(|flow| flow.ended) => {
+                    self.connections.push(connection)
+                }
+                stepped => self.close(connection, stepped.is_err()),
             }
+        }
+        if self.reader.awaited().is_some() && ready.next() == Some(true) {
+            self.take_hello();
+        }
+        self.ask_reader();
+        let answers = self.lookups.advance(&mut ready);
+        for dial in std::mem::take(&mut self.dials) {
+            let is_ready = dial.interest().is_some() && ready.next() == Some(true);
+            self.dial(dial, &answers, is_ready);
         }
         let known = self.unjudged.len();
-        for (index, _) in ready.enumerate().filter(|(_, is_ready)| *is_ready) {
-            match &mut self.endpoints[index].addresses {
-                Addresses::Asked(lookup, _) => {
-                    if let Some(found) = lookup.advance() {
-                        self.resolved(index, found);
-                    }
-                }
-                _ => self.accept(index),
-            }
-        }
-        self.unjudged.range(known..).map(|(index, _)| self.endpoints[*index].port.clone()).collect()
+        ready
+            .enumerate()
+            .filter(|(_, is_ready)| *is_ready)
+            .for_each(|(index, _)| self.accept(index));
+        self.unjudged.range(known..).map(|(_, target)| target.port.clone()).collect()
     }
 
     /// Whether something that the jail sent may still be on its way.
@@ -153,205 +165,209 @@ impl Relay {
         std::mem::take(&mut self.failures)
     }
 
+    pub fn take_denials(&mut self) -> Vec<Denial> {
+        std::mem::take(&mut self.denials)
+    }
+
+    /// For a query that PID 1 has read.
+    pub fn answer(&mut self, question: &Question) -> Answer {
+        let answer = self.names.answer(&self.reach, question);
+        if answer == Answer::NoSuchName && question.wants_address && is_plain_name(&question.name) {
+            self.deny(Denial::Name(question.name.clone()));
+        }
+        answer
+    }
+
+    /// What the jail means by an address that its resolver has given.
+    pub fn meaning(&self, to: SocketAddr) -> Option<Port> {
+        self.names.meaning(to)
+    }
+
+    /// The bytes that the jail has sent to each destination and received from it. `None` stands for all
+    /// those that came too late to be counted apart.
+    pub fn traffic(&self) -> BTreeMap<Option<Port>, [u64; 2]> {
+        let mut traffic = self.traffic.clone();
+        self.connections.iter().for_each(|connection| connection.add_to(&mut traffic));
+        traffic
+    }
+
     /// Puts through the oldest connection that [`Self::advance`] has told of, or resets it.
     pub fn admit(&mut self, may_pass: bool) {
-        let Some((index, inner)) = self.unjudged.pop_front() else { return };
-        let Endpoint { port, addresses, .. } = &mut self.endpoints[index];
-        match addresses {
-            Addresses::Known(_) if may_pass => self.connect(index, inner),
-            Addresses::Asked(_, waiting) if may_pass => waiting.push(inner),
-            Addresses::Unknown { ask_from } if may_pass && *ask_from <= Instant::now() => {
-                match Lookup::start(port.host.as_deref().unwrap_or_default()) {
-                    Ok(lookup) => *addresses = Addresses::Asked(lookup, vec![inner]),
-                    Err(cause) => {
-                        reset(&inner);
-                        self.resolved(index, Err(cause));
-                    }
-                }
-            }
-            _ => reset(&inner),
+        match self.unjudged.pop_front() {
+            Some((inner, target)) if may_pass => self.dial(Dial::new(inner, target), &[], false),
+            refused => refused.iter().for_each(|(inner, _)| reset(inner)),
         }
     }
 
     /// Resets every connection that has been admitted.
     pub fn cut(&mut self) {
-        self.connections.drain(..).for_each(|connection| connection.sockets.iter().for_each(reset));
-        for endpoint in &mut self.endpoints {
-            if let Addresses::Asked(_, waiting) = &mut endpoint.addresses {
-                waiting.drain(..).for_each(|inner| reset(&inner));
-            }
-        }
+        std::mem::take(&mut self.connections)
+            .into_iter()
+            .for_each(|connection| self.close(connection, true));
+        self.dials.drain(..).for_each(|dial| reset(&dial.inner));
     }
 
     /// Of connections, in any state.
     fn count(&self) -> usize {
-        let waiting = self.endpoints.iter().map(|endpoint| match &endpoint.addresses {
-            Addresses::Asked(_, waiting) => waiting.len(),
-            _ => 0,
-        });
-        self.connections.len() + self.unjudged.len() + waiting.sum::<usize>()
+        self.connections.len() + self.unjudged.len() + self.dials.len()
     }
 
     fn accept(&mut self, index: usize) {
-        while self.count() < MAX_CONNECTIONS
-            && let Ok((inner, _)) = self.endpoints[index].listener.accept()
-        {
-            self.unjudged.push_back((index, inner));
-        }
-    }
-
-    fn resolved(&mut self, index: usize, found: io::Result<Vec<IpAddr>>) {
-        let is_known = found.is_ok();
-        let addresses = found.map(Addresses::Known).unwrap_or_else(|cause| {
-            self.note_failure(index, &cause);
-            Addresses::Unknown { ask_from: Instant::now() + LOOKUP_PAUSE }
-        });
-        if let Addresses::Asked(_, waiting) =
-            std::mem::replace(&mut self.endpoints[index].addresses, addresses)
-        {
-            for inner in waiting {
-                if is_known { self.connect(index, inner) } else { reset(&inner) }
-            }
-        }
-    }
-
-    fn connect(&mut self, index: usize, inner: TcpStream) {
-        let prepared = inner.set_nonblocking(true).and_then(|()| inner.set_nodelay(true));
-        match prepared.and_then(|()| self.dial(index, 0, ErrorKind::NotFound.into())) {
-            Ok((outer, tried)) => self.connections.push(Connection {
-                sockets: [inner, outer],
-                flows: Default::default(),
-                connecting: Some((index, tried)),
-            }),
-            Err(_) => reset(&inner),
-        }
-    }
-
-    /// Starts to connect to the endpoint's addresses from the `first` on. `cause` is why the one
-    /// before it failed.
-    fn dial(
-        &mut self,
-        index: usize,
-        first: usize,
-        mut cause: io::Error,
-    ) -> io::Result<(TcpStream, usize)> {
-        if let Endpoint { port, addresses: Addresses::Known(addresses), .. } =
-            &self.endpoints[index]
-        {
-            for (tried, &address) in addresses.iter().enumerate().skip(first) {
-                match start_connecting(&(address, port.number).into()) {
-                    Ok(socket) => return Ok((socket, tried)),
-                    Err(error) if tried == 0 => cause = error,
-                    Err(_) => {}
+        // Those that are denied take no room, so the number of turns is bounded too.
+        for _ in self.count()..MAX_CONNECTIONS {
+            let flags = rustix::net::SocketFlags::NONBLOCK | rustix::net::SocketFlags::CLOEXEC;
+            let Ok(inner) =
+                rustix::net::accept_with(&self.listeners[index], flags).map(TcpStream::from)
+            else {
+                return;
+            };
+            match inner.local_addr().map_or(Err(None), |to| self.names.target(&self.reach, to)) {
+                Ok(target) => self.unjudged.push_back((inner, target)),
+                Err(port) => {
+                    reset(&inner);
+                    port.into_iter().for_each(|port| self.deny(Denial::Port(port)));
                 }
             }
         }
-        self.note_failure(index, &cause);
-        Err(cause)
     }
 
-    fn note_failure(&mut self, index: usize, cause: &io::Error) {
-        let Endpoint { port, has_failed, .. } = &mut self.endpoints[index];
-        if !std::mem::replace(has_failed, true) {
+    fn dial(&mut self, mut dial: Dial, answers: &[(String, Found)], is_ready: bool) {
+        let Some(outcome) = dial.advance(&self.reach, &mut self.lookups, answers, is_ready) else {
+            return self.dials.push(dial);
+        };
+        let Dial { inner, target: Target { port, is_guarded }, .. } = dial;
+        let secrets =
+            self.secrets.as_ref().zip(self.reach.secret_ports.iter().position(|one| *one == port));
+        let outcome = match (outcome, secrets) {
+            (Outcome::Connected(outer), Some((secrets, index))) => secrets
+                .intercept(index, &outer)
+                .map_or_else(|why| Outcome::Failed(format!("{why:#}")), Outcome::Connected),
+            (outcome, _) => outcome,
+        };
+        match outcome {
+            Outcome::Connected(outer) => {
+                let (flows, opening) = (Default::default(), is_guarded.then(Opening::default));
+                return self.connections.push(Connection {
+                    port,
+                    sockets: [inner, outer],
+                    flows,
+                    carried: [0; 2],
+                    opening,
+                });
+            }
+            Outcome::Inner(address) => self.deny(Denial::Inner(port, address)),
+            Outcome::Failed(cause) => self.note_failure(port, &cause),
+        }
+        reset(&inner);
+    }
+
+    fn ask_reader(&mut self) {
+        while self.reader.awaited().is_none()
+            && let Some((index, opening)) = find_opening(&mut self.connections, State::Due)
+            && let Err(why) = self.reader.ask(opening)
+        {
+            let connection = self.connections.remove(index);
+            self.note_failure(connection.port.clone(), &format!("{why:#}"));
+            self.close(connection, true);
+        }
+    }
+
+    fn take_hello(&mut self) {
+        let hello = self.reader.answer();
+        let Some((index, opening)) = find_opening(&mut self.connections, State::Asked) else {
+            return;
+        };
+        let Hello::Names(name) = hello else { return opening.state = State::Reading };
+        let name = name
+            .map(|name| name.trim_end_matches('.').to_ascii_lowercase())
+            .filter(|name| is_plain_name(name));
+        if name == self.connections[index].port.host {
+            return self.connections[index].open();
+        }
+        let connection = self.connections.remove(index);
+        self.deny(Denial::ServerName(connection.port.clone(), name));
+        self.close(connection, true);
+    }
+
+    fn close(&mut self, connection: Connection, has_failed: bool) {
+        connection.sockets.iter().filter(|_| has_failed).for_each(reset);
+        connection.add_to(&mut self.traffic);
+    }
+
+    fn deny(&mut self, denial: Denial) {
+        if self.denied.0.elapsed() >= Duration::from_secs(1) {
+            self.denied = (Instant::now(), 0);
+        }
+        self.denied.1 = self.denied.1.saturating_add(1);
+        self.denials.extend((self.denied.1 <= DENIALS_A_SECOND).then_some(denial));
+    }
+
+    fn note_failure(&mut self, port: Port, cause: &str) {
+        if self.failed.len() < MAX_DESTINATIONS && self.failed.insert(port.clone()) {
             self.failures
                 .push(format!("port {port} is allowed, but the host can't reach it: {cause}"));
         }
     }
+}
 
-    fn step(&mut self, connection: &mut Connection, held: &mut usize) -> io::Result<()> {
-        if let Some((endpoint, tried)) = connection.connecting.take()
-            && let Some(cause) = connection.sockets[1].take_error()?
-            // A destination that answered and then reset us is not one to pass over.
-            && !matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
-        {
-            let (outer, tried) = self.dial(endpoint, tried + 1, cause)?;
-            (connection.sockets[1], connection.connecting) = (outer, Some((endpoint, tried)));
-            return Ok(());
-        }
-        let pipe = self.pipe.as_ref().ok_or(ErrorKind::NotFound)?;
-        let [inner, outer] = &connection.sockets;
-        let [outgoing, incoming] = &mut connection.flows;
-        // What the destination said comes first: it may have said why it takes no more.
-        self.carried[1] += incoming.carry(outer, inner, pipe, held)? as u64;
-        self.carried[0] += outgoing.carry(inner, outer, pipe, held)? as u64;
-        Ok(())
-    }
+fn find_opening(connections: &mut [Connection], state: State) -> Option<(usize, &mut Opening)> {
+    let mut openings = connections
+        .iter_mut()
+        .enumerate()
+        .filter_map(|(index, one)| Some((index, one.opening.as_mut()?)));
+    openings.find(|(_, opening)| opening.state == state)
 }
 
 impl Connection {
     /// Which sockets to poll, and for what.
     fn waits(&self) -> impl Iterator<Item = (usize, PollFlags)> {
-        (0..2).filter_map(|side| {
-            let mut flags = PollFlags::empty();
-            if self.connecting.is_some() {
-                flags.set(PollFlags::OUT, side == 1);
-            } else {
-                flags.set(
-                    PollFlags::IN,
-                    !self.flows[side].ended && self.flows[side].held.is_empty(),
-                );
-                flags.set(PollFlags::OUT, !self.flows[1 - side].held.is_empty());
-            }
+        let is_judged =
+            self.opening.as_ref().is_some_and(|opening| opening.state != State::Reading);
+        (0..2).filter_map(move |side| {
+            let (mut flags, flow) = (PollFlags::empty(), &self.flows[side]);
+            flags.set(
+                PollFlags::IN,
+                !flow.ended && flow.held.is_empty() && !(side == 0 && is_judged),
+            );
+            flags.set(PollFlags::OUT, !self.flows[1 - side].held.is_empty());
             (!flags.is_empty()).then_some((side, flags))
         })
     }
-}
 
-impl Flow {
-    /// Moves one piece, and returns how much it has read. `held` is the sum that all flows hold.
-    fn carry(
-        &mut self,
-        from: &TcpStream,
-        mut to: &TcpStream,
-        (pipe_out, pipe_in): &(File, File),
-        held: &mut usize,
-    ) -> io::Result<usize> {
-        if !self.held.is_empty() {
-            let sent = or_nothing(to.write(&self.held))?;
-            self.held = self.held.split_off(sent);
-            return Ok(0);
+    fn step(&mut self, pipe: &(File, File), held: &mut usize) -> io::Result<()> {
+        let [inner, outer] = &self.sockets;
+        // What the destination said comes first: it may have said why it takes no more.
+        self.carried[1] += self.flows[1].carry(outer, inner, pipe, held)? as u64;
+        match &mut self.opening {
+            None => self.carried[0] += self.flows[0].carry(inner, outer, pipe, held)? as u64,
+            Some(opening) if opening.state == State::Reading => {
+                if opening.read(inner)? {
+                    self.open();
+                }
+            }
+            Some(_) => {}
         }
-        if self.ended {
-            return Ok(0);
-        }
-        let piece = if *held < MAX_HELD { PIPE_BYTES } else { SMALL_PIECE };
-        let count = match splice_now(from, pipe_in, piece) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
-            count => count?,
-        };
-        if count == 0 {
-            self.ended = true;
-            return to.shutdown(Shutdown::Write).map(|()| 0);
-        }
-        let sent = or_nothing(splice_now(pipe_out, to, count));
-        self.held = vec![0; count - sent.as_ref().unwrap_or(&0)];
-        *held += self.held.len();
-        (&*pipe_out).read_exact(&mut self.held)?;
-        sent.map(|_| count)
+        Ok(())
     }
-}
 
-fn splice_now(from: impl AsFd, to: impl AsFd, most: usize) -> io::Result<usize> {
-    Ok(splice(from, None, to, None, most, SpliceFlags::NONBLOCK)?)
-}
+    /// Lets the first bytes pass, and all after them.
+    fn open(&mut self) {
+        self.flows[0].held = self.opening.take().unwrap_or_default().bytes;
+        self.carried[0] += self.flows[0].held.len() as u64;
+    }
 
-fn or_nothing(sent: io::Result<usize>) -> io::Result<usize> {
-    sent.or_else(|error| if error.kind() == ErrorKind::WouldBlock { Ok(0) } else { Err(error) })
-}
-
-/// Makes the close that follows a reset, so that a failure does not look like a clean end.
-fn reset(socket: &TcpStream) {
-    let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
-}
-
-fn start_connecting(destination: &SocketAddr) -> io::Result<TcpStream> {
-    let family = if destination.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-    let socket =
-        TcpStream::from(rustix::net::socket_with(family, SocketType::STREAM, flags, None)?);
-    socket.set_nodelay(true)?;
-    match rustix::net::connect(&socket, destination) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-        Err(errno) => Err(errno.into()),
+    fn add_to(&self, traffic: &mut BTreeMap<Option<Port>, [u64; 2]>) {
+        let port = Some(self.port.clone());
+        let port = if traffic.len() < MAX_DESTINATIONS || traffic.contains_key(&port) {
+            port
+        } else {
+            None
+        };
+        traffic
+            .entry(port)
+            .or_default()
+            .iter_mut()
+            .zip(self.carried)
+            .for_each(|(sum, count)| *sum += count);
     }
 }

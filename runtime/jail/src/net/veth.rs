@@ -14,10 +14,11 @@ use futures_util::TryStreamExt;
 use nix::sched::{CloneFlags, setns, unshare};
 use rtnetlink::packet_route::IpProtocol;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute, State};
+use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RulePortRange};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
-use super::{AGENT, GATEWAY};
+use super::{AGENT, FIRST_ASKED, GATEWAY};
 
 /// One end of the veth.
 struct End {
@@ -28,10 +29,17 @@ struct End {
 
 const INSIDE: End = End { index: 10, mac: [2, 0, 0, 0, 0, 2], address: AGENT };
 const OUTSIDE: End = End { index: 11, mac: [2, 0, 0, 0, 0, 1], address: GATEWAY };
+/// A /15.
+const ALL_NAMES: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 const MTU: u32 = 65_535;
 
-/// Returns the gateway's listeners, which are all that keeps it alive.
-pub(super) fn connect(endpoints: &[SocketAddrV4]) -> Result<Vec<OwnedFd>> {
+/// Returns the gateway's `listeners`, which are all that keeps it alive. The jail gets a route to each
+/// of the `endpoints`, and to every name's address at the ports of patterns.
+pub(super) fn connect(
+    listeners: &[SocketAddrV4],
+    endpoints: &[SocketAddrV4],
+    pattern_numbers: &BTreeSet<u16>,
+) -> Result<Vec<OwnedFd>> {
     tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
         let jail = File::open("/proc/self/ns/net")?;
         let inside = open_namespace()?;
@@ -45,8 +53,21 @@ pub(super) fn connect(endpoints: &[SocketAddrV4]) -> Result<Vec<OwnedFd>> {
         for address in addresses.into_iter().filter(|&address| address != GATEWAY) {
             outside.address().add(OUTSIDE.index, address.into(), 32).execute().await?;
         }
-        let listeners = endpoints.iter().map(super::listen).collect();
-        add_routes(&inside, endpoints).await?;
+        if !pattern_numbers.is_empty() {
+            let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(FIRST_ASKED, 16);
+            let route = route
+                .output_interface(OUTSIDE.index)
+                .kind(RouteType::Local)
+                .scope(RouteScope::Host);
+            outside
+                .route()
+                .add(route.table_id(libc::RT_TABLE_LOCAL.into()).build())
+                .execute()
+                .await?;
+        }
+        let listeners = listeners.iter().map(super::listen).collect();
+        let wide = pattern_numbers.iter().map(|&number| (SocketAddrV4::new(ALL_NAMES, number), 15));
+        add_routes(&inside, endpoints.iter().map(|&one| (one, 32)).chain(wide)).await?;
         wait_until_up(&outside, &OUTSIDE).await?;
         wait_until_up(&inside, &INSIDE).await?;
         setns(&jail, CloneFlags::CLONE_NEWNET)?;
@@ -83,12 +104,16 @@ async fn configure(handle: &Handle, end: &End, other: &End) -> Result<()> {
     Ok(neighbour.link_layer_address(&other.mac).execute().await?)
 }
 
-async fn add_routes(inside: &Handle, endpoints: &[SocketAddrV4]) -> Result<()> {
+/// Each of `endpoints` comes with the length of its prefix.
+async fn add_routes(
+    inside: &Handle,
+    endpoints: impl Iterator<Item = (SocketAddrV4, u8)>,
+) -> Result<()> {
     let default = RouteMessageBuilder::<Ipv4Addr>::new().gateway(GATEWAY).build();
     inside.route().add(default).execute().await?;
-    for endpoint in endpoints {
+    for (endpoint, length) in endpoints {
         let rule = inside.rule().add().v4().priority(10).action(RuleAction::ToTable);
-        let mut rule = rule.destination_prefix(*endpoint.ip(), 32);
+        let mut rule = rule.destination_prefix(*endpoint.ip(), length);
         let port = RulePortRange { start: endpoint.port(), end: endpoint.port() };
         let tcp = RuleAttribute::IpProtocol(IpProtocol::Tcp);
         rule.message_mut().attributes.extend([tcp, RuleAttribute::DestinationPortRange(port)]);

@@ -88,6 +88,14 @@ pub enum Denial {
     },
     /// The jail has no way there.
     Unreachable(SocketAddr),
+    /// A connection to a name that is allowed, at another port.
+    Port(Port),
+    /// A look-up of a name that is not.
+    Name(String),
+    /// A connection that only a pattern allows, and that would have led to this address.
+    Inner(Port, IpAddr),
+    /// One on which TLS named this other server, or none.
+    ServerName(Port, Option<String>),
 }
 
 /// A call that waits, and goes on when this is dropped. Any thread may do that.
@@ -121,7 +129,7 @@ pub struct Calls {
     filters: Vec<Filter>,
     watched: Vec<Call>,
     init: i32,
-    ports: Vec<Port>,
+    reach: net::Reach,
     /// The ports that the program has bound, and so may well connect to.
     bound: BTreeSet<u16>,
 }
@@ -133,7 +141,7 @@ impl Calls {
             filters: spec.filters.clone(),
             watched: spec.watched.clone(),
             init,
-            ports: spec.ports.clone(),
+            reach: net::Reach { secrets: Default::default(), ..spec.reach.clone() },
             bound: BTreeSet::new(),
         }
     }
@@ -177,7 +185,7 @@ impl Calls {
                 // The C library connects to port 0 to learn its routes.
                 let is_fine = to.port() == 0
                     || is_bound && net::is_own(to.ip())
-                    || net::has_listener(&self.ports, to);
+                    || self.reach.has_listener(to);
                 (!is_fine).then_some(Denial::Unreachable(to))
             }
             _ => None,

@@ -164,6 +164,11 @@ fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> 
         requests: work.flags.requests(),
         quiet: work.quiet,
         wants_files: work.results.wants_files(),
+        secret_values: if arguments.bootstrap {
+            work.flags.secret_values()
+        } else {
+            Default::default()
+        },
     };
     let packed =
         Packed::new(sender, job, &Source { stdin: stdin.as_ref(), ..work.source() }, route)?;

@@ -41,6 +41,8 @@ pub struct Command {
     pub window: u64,
     is_copy: bool,
     pub is_copy_out: bool,
+    /// Whether its client is to hear when its standard output ends.
+    pub is_connection: bool,
     /// Whether its output waits for verdicts.
     pub is_judged: bool,
     pub has_unjudged: bool,
@@ -105,6 +107,7 @@ impl Command {
             is_copy: start.copy.is_some(),
             is_judged: if is_copy_out { judges_files } else { judges_output },
             is_copy_out,
+            is_connection: start.connect.is_some(),
             has_unjudged: false,
             has_withheld: false,
             size: start.terminal,

@@ -124,7 +124,10 @@ impl Sandbox {
         self.output_bytes += bytes.len() as u64;
         command.outcome.output_bytes += bytes.len() as u64;
         let (stream, kind) = STREAMS[index];
-        match client.filter(|_| !bytes.is_empty()) {
+        let has_ended = command.is_connection
+            && stream == Stream::Stdout
+            && command.outputs[index].file.is_none();
+        match client.filter(|_| !bytes.is_empty() || has_ended) {
             Some(_) if command.is_judged => {
                 command.has_unjudged = true;
                 self.unjudged.push_back((number, stream, bytes.to_vec()));
@@ -149,10 +152,14 @@ impl Sandbox {
         command.has_unjudged = false;
         let Some(client) = self.clients.get_mut(&command.client) else { return };
         match verdict {
-            Err(why) if command.is_copy_out => {
+            // Half of either is of no use.
+            Err(why) if command.is_copy_out || command.is_connection => {
                 command.close(Stream::Stdout);
                 command.outcome.ending = None;
-                self.kill(number, Ending::Policy(format!("files are withheld: {why}")));
+                self.kill(
+                    number,
+                    Ending::Policy(format!("what it would bring out is withheld: {why}")),
+                );
             }
             Ok(()) => {
                 command.window -= bytes.len() as u64;

@@ -49,6 +49,9 @@ pub struct Creation {
     /// For the account's own sandboxes. A host picks the tier by the key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tier: Option<String>,
+    /// For the account's own too: the values of the `secrets` that it asks for.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secret_values: BTreeMap<String, String>,
 }
 
 /// What a client sends after its opening.
@@ -85,6 +88,9 @@ pub struct Start {
     /// In place of a program: store the sandbox's files as the image of this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<String>,
+    /// In place of a program: a connection to this port inside. An empty frame of output ends that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connect: Option<u16>,
     pub env: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,

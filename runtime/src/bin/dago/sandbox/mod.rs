@@ -2,6 +2,7 @@
 
 mod cp;
 mod exec;
+mod forward;
 
 use std::path::{Path, PathBuf};
 
@@ -35,6 +36,8 @@ pub enum Verb {
     Exec(exec::Arguments),
     /// Copy a file or a folder into a sandbox, or out of one
     Cp(cp::Arguments),
+    /// Carry connections from a port of this machine's loopback to one inside, until Ctrl-C
+    Forward(forward::Arguments),
     /// Store a sandbox's files as an image on its machine, while it keeps running
     Snapshot {
         name: String,
@@ -119,6 +122,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
     match verb {
         Verb::Create(arguments) => create(*arguments, sender),
         Verb::Exec(arguments) => exec::main(arguments, sender),
+        Verb::Forward(arguments) => forward::main(arguments, sender),
         Verb::Cp(arguments) => cp::main(arguments, sender),
         Verb::Snapshot { name, image, machine } => {
             machine.sandboxes(sender)?.snapshot(&name, image.as_str()).map(say).map(|()| 0)
@@ -145,10 +149,12 @@ fn create(
         input.metadata().with_context(|| format!("--in {}", input.display()))?;
     }
     let name = name.unwrap_or_else(|| format!("sb-{}", &dago_common::random::random_hex()[..8]));
+    let is_own = machine.host.is_none() || machine.bootstrap;
+    let secret_values = if is_own { flags.secret_values().0 } else { Default::default() };
     let idle_ms = idle.map(|idle| idle.0.as_millis().try_into().unwrap_or(u64::MAX));
     let requests = serde_json::from_value(json!(requests))?;
     machine.sandboxes(sender)?.create(
-        Creation { name: name.clone(), idle_ms, requests, tier },
+        Creation { name: name.clone(), idle_ms, requests, tier, secret_values },
         |connection| {
             let mut copier = Copier { skip: skipping.skip(), ..Copier::default() };
             let copied = inputs.iter().try_for_each(|input| {
