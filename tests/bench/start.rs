@@ -56,9 +56,10 @@ pub fn main(lab: &Lab) {
         (BUBBLEWRAP, &own),
         ("dago-run --quiet --allow-port 4444 empty.tar", &own),
         (&crun, &v2),
+        ("dago-run --quiet --allow-port *.example.org:443 empty.tar", &own),
     ]
     .map(|(words, mounts)| (line(lab, words), mounts));
-    let [dago, bubblewrap, with_port, crun] = in_turns((20, 500), |turn| {
+    let [dago, bubblewrap, with_port, crun, with_pattern] = in_turns((20, 500), |turn| {
         let (command, mounts) = &mut contenders[turn];
         enter(mounts);
         time(command)
@@ -67,6 +68,7 @@ pub fn main(lab: &Lab) {
     let title = "An empty sh agent, start to exit, in ms";
     table(title, &[("dago-run", &dago), ("bubblewrap", &bubblewrap)]);
     table("The same with an allowed port", &[("dago-run", &with_port), ("crun", &crun)]);
+    table("The same with a pattern", &[("a pattern", &with_pattern), ("a port", &with_port)]);
 }
 
 /// The programs' own pages count in full for a lone agent, and are shared among several.

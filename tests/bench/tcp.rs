@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use dago_tests::{Lab, Run, project};
 
-use crate::measure::{line, table};
+use crate::measure::table;
 
 /// With this and an address as its arguments, the benchmark is the client.
 pub const CLIENT: &str = "tcp-client";
@@ -65,17 +65,26 @@ pub fn main(lab: &Lab) {
     let (program, asked) = (program.display(), format!("{CLIENT} 127.0.0.1:{port}"));
     let jail = format!("dago-run --quiet --allow-port {port} --share {program}:/suite -- /suite");
     let pasta = format!("pasta --quiet -t none -u none -U none -T {port} -- {program}");
+    let pattern = jail
+        .replace(&format!("port {port}"), &format!("port *.test:{port} --allow-network 127.0.0.1"));
     let mut contenders = vec![
+        ("dago-run, by a pattern", format!("{pattern} {CLIENT} bench.test:{port}")),
         ("dago-run, to host: by the veth", format!("{jail} {CLIENT} host:{port}")),
         ("dago-run, to localhost", format!("{jail} {asked}")),
         ("pasta", format!("{pasta} {asked}")),
         ("direct", format!("{program} {asked}")),
     ];
-    let run = |words: &str| line(lab, words).run();
-    let trial = run(&contenders[2].1);
+    lab.write("names", "127.0.0.1 localhost bench.test\n");
+    let with_name =
+        ["unshare", "--mount", "sh", "-c", "mount --bind names /etc/hosts && exec \"$@\"", "-"];
+    let run = |words: &str| {
+        let mut words = words.split_whitespace();
+        lab.command_under(&with_name, words.next().unwrap()).args(words).run()
+    };
+    let trial = run(&contenders[3].1);
     if trial.status != 0 || trial.stdout.is_empty() {
         println!("\npasta does not run here: {}", trial.stderr.trim());
-        contenders.remove(2);
+        contenders.remove(3);
     }
     let mut figures = vec![[const { Vec::<f64>::new() }; 3]; contenders.len()];
     for _ in 0..9 {

@@ -177,3 +177,25 @@ fn workspace() {
     page.command().0.run().ok().says("stored tools (");
     page.finish();
 }
+
+#[test]
+fn network() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/network.md");
+    configure(&lab, &[page.block("toml"), page.block("toml")].concat());
+    lab.write("sender/api.key", "a key");
+    // The suite `network` has a server for it.
+    page.pass_over("dago-run --allow-port").step().exits(6);
+    assert!(page.command().0.run().line().starts_with("dago-secret-"));
+    page.step().ok();
+    page.step().ok();
+    let forward = page
+        .stand_in("dago sandbox forward web 9000", "exec dago sandbox forward web 0")
+        .command()
+        .0
+        .start()
+        .hear("\n");
+    let fetch = format!("curl -s {}", forward.output());
+    dago_tests::until("the page came", || lab.bash(&fetch).stdout == "hello\n");
+    lab.dago(&["sandbox", "rm", "web"]).ok();
+}

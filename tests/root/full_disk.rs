@@ -115,3 +115,14 @@ fn a_full_disk_in_the_middle_of_a_snapshot_leaves_no_image_and_a_sandbox_that_wo
     sandbox("snapshot w s").ok();
     machine.bash("dago-run --image s -- cat small").ok().prints("kept\n");
 }
+
+#[test]
+fn no_copy_of_an_image_takes_the_disks_reserve() {
+    let lab = Lab::new();
+    lab.folder("sender/scratch");
+    let options = format!("size=20m,mode=700,uid={}", dago_tests::account().uid);
+    let machine = Machine::with(&lab, &format!("mount -t tmpfs -o {options} none sender/scratch"));
+    lab.bash("mkdir root; head -c 19M /dev/zero >root/f; tar -C root -cf big.tar .; dago image import big.tar").ok();
+    machine.bash("dago-run --image big --root -- true").refuses("nearly full");
+    machine.bash("find sender/scratch -type f").ok().prints("");
+}

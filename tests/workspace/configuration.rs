@@ -31,6 +31,7 @@ fn with_no_command_the_images_own_runs_and_a_given_one_keeps_its_meaning() {
         run("--image app --entrypoint /app/start --workdir /etc -- other words")
             .ok()
             .prints("/etc other words\n");
+        run("--image app --entrypoint=").exits(125);
         run("--image app --entrypoint pwd").ok().prints("/home/agent\n");
         run("--image base").refuses("names no program");
         run("--workdir /absent -- true").exits(126).says("/absent is not there");

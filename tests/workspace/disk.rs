@@ -36,6 +36,9 @@ fn a_jail_that_passes_its_size_ends_however_it_has_done_so() {
             .says("disk limit of 10MiB");
     }
     run(&lab, "--disk 10M", "fallocate -l 1T a").fails();
+    let past_the_end = "touch a; fallocate -n -l 50M a; perl -e 'open F, q(>>a); ioctl F, 0x4030582a, $r = pack q(x8 q q x24), 0, 5e7'
+                        fallocate -l 1M a && fallocate -p -l 512K a && du -k a";
+    run(&lab, "--disk 10M", past_the_end).ok().prints("512\ta\n");
     assert_eq!(scratch(&lab), "");
 }
 
@@ -88,6 +91,9 @@ fn a_setting_moves_the_scratch_folder_and_no_share_may_show_it() {
         "jail\n700"
     );
     run(&lab, "--share elsewhere:/x", "true").refuses("can't share");
+    sh(&lab, "cd elsewhere/scratch; mkdir jail.notes.old jail.1.2 copy.of.my.thesis");
+    run(&lab, "", "true").ok();
+    sh(&lab, "cd elsewhere/scratch; rmdir jail.notes.old jail.1.2 copy.of.my.thesis");
     w.remove().ok();
     configure("/usr/nowhere");
     run(&lab, "--disk 10M", "true").refuses("`scratch` in host.toml");

@@ -8,7 +8,8 @@ use crate::{run, sh};
 fn what_git_ignores_or_a_pattern_names_stays_behind() {
     let lab = Lab::new();
     let make = "git init -q p; cd p; mkdir -p build src/build docs; printf '/build/\n*.o\n' >.gitignore
-                touch build/x src/{a.c,a.o,kept.o,build/y} docs/z notes.txt; git add -f src/kept.o; mkfifo build/fifo";
+                touch build/x src/{a.c,a.o,kept.o,build/y} docs/z notes.txt; git add -f src/kept.o; mkfifo build/fifo
+                git init -q vendor; echo '*' >vendor/.gitignore; touch vendor/a.so";
     sh(&lab, make);
     let (options, look) = (
         "--in p --gitignore --exclude .git --exclude docs/ --exclude /*.txt",
@@ -36,6 +37,8 @@ fn out_leaves_caches_out_unless_they_went_in_or_are_asked_for() {
     run(&lab, "--out b --keep-caches", work).ok();
     run(&lab, "--in b/.npm --out c", work).ok();
     assert_eq!([files("b").split(' ').count(), files("c").split(' ').count()], [4, 2]);
+    run(&lab, "--out d", "touch .cache").ok();
+    assert_eq!(files("d"), "./.cache");
 }
 
 #[test]

@@ -128,3 +128,19 @@ fn skopeo_takes_an_export_and_it_comes_back_as_it_was() {
         "note"
     );
 }
+
+#[test]
+fn an_export_keeps_the_owners_that_its_user_needs() {
+    let lab = Lab::new();
+    layout(&lab);
+    sh(
+        &lab,
+        "mkdir -p new/{app,open}; echo mine >new/app/file; chmod -R go= new/app; tar -C new --owner=7 --group=8 -cf new.tar app open
+         umoci raw add-layer --image layout:base new.tar; umoci config --image layout:base --config.user 7:8
+         dago image import layout --name app; dago image export app export; dago image import export --name again",
+    );
+    run(&lab, "--image again", "cat /app/file").ok().prints("mine\n");
+    let owners = "for blob in export/blobs/*/*; do tar --numeric-owner -tvf $blob 2>/dev/null || true; done | grep -c ' 7/8 '";
+    assert_eq!(sh(&lab, owners), "3");
+    lab.bash("mkdir empty; cd empty; dago image export app .").refuses("working folder");
+}

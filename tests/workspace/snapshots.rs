@@ -116,6 +116,9 @@ fn on_a_host_it_is_its_keys_and_counts_against_that_ones_room() {
     lab.dago(&["send", "a", "--in", "input", "--", "true"]).refuses("max_size_per_sender");
     lab.dago(&["image", "rm", "--host", "a", "busybox"]).ok();
     snapshot(&w, "second").ok();
+    sh(&lab, "dago --home a image rm $(dago --home a image ls | grep -o '^[^ ]*/second')");
+    assert_eq!(listed("sender"), "");
+    snapshot(&w, "second").ok();
     host.configure(settings, "sandboxes = 2");
     lab.dago(&["send", "a", "--image", "second", "--", "true"])
         .refuses("\"busybox\", which is not granted");

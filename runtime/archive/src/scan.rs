@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Read, Seek, Write};
 
 use anyhow::{Result, anyhow, ensure};
 use dago_common::confined::{self, InputFailed};
-use dago_common::disk::in_memory;
+use dago_common::disk::temporary_beside;
 use dago_common::units::Size;
 
 use crate::Contents;
@@ -35,7 +35,7 @@ pub fn scan_with(
     if !as_agent || contents.wrapper.is_none() {
         return Ok(contents);
     }
-    let mut wrapped = in_memory()?;
+    let mut wrapped = temporary_beside(output)?;
     io::copy(&mut output, &mut wrapped)?;
     wrapped.rewind()?;
     store(&Scanner { storage, as_agent, inside: contents.wrapper }, wrapped, output, may_grow)

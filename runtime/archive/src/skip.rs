@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use glob::{MatchOptions, Pattern};
@@ -22,7 +23,10 @@ pub struct Skip {
 pub struct Skipper {
     /// Each with whether it is for the whole path, and whether only for folders.
     patterns: Vec<(Pattern, bool, bool)>,
-    ignored: HashSet<PathBuf>,
+    /// The top, if git is asked.
+    repository: Option<PathBuf>,
+    /// It grows with each repository that is met inside.
+    ignored: Mutex<HashSet<PathBuf>>,
 }
 
 impl Skip {
@@ -33,9 +37,10 @@ impl Skip {
             let pattern = pattern.with_context(|| format!("--exclude {text}"))?;
             Ok((pattern, bare.contains('/'), text.ends_with('/')))
         };
-        let ignored =
-            if self.gitignore && top.is_dir() { ignored_by_git(top)? } else { HashSet::new() };
-        Ok(Skipper { patterns: self.patterns.iter().map(parse).collect::<Result<_>>()?, ignored })
+        let repository = (self.gitignore && top.is_dir()).then(|| top.to_owned());
+        let ignored = repository.as_deref().map(ignored_by_git).transpose()?.unwrap_or_default();
+        let patterns = self.patterns.iter().map(parse).collect::<Result<_>>()?;
+        Ok(Skipper { patterns, repository, ignored: ignored.into() })
     }
 }
 
@@ -48,7 +53,16 @@ impl Skipper {
                 if *is_whole { path.as_os_str() } else { path.file_name().unwrap_or_default() };
             (is_folder || !for_folders) && pattern.matches_with(&part.to_string_lossy(), options)
         };
-        self.ignored.contains(path) || self.patterns.iter().any(matches)
+        let mut ignored = self.ignored.lock().unwrap_or_else(PoisonError::into_inner);
+        if ignored.contains(path) || self.patterns.iter().any(matches) {
+            return true;
+        }
+        let inner = self.repository.as_ref().filter(|_| is_folder).map(|top| top.join(path));
+        if let Some(inner) = inner.filter(|folder| folder.join(".git").exists()) {
+            // What only looks like a repository is an ordinary folder.
+            ignored.extend(ignored_by_git(&inner).into_iter().flatten().map(|one| path.join(one)));
+        }
+        false
     }
 }
 

@@ -144,7 +144,7 @@ pub fn rewrite(
     keep: impl Fn(&Path) -> bool,
     added: &[(&str, &str)],
 ) -> Result<()> {
-    let mut copy = dago_common::disk::in_memory()?;
+    let mut copy = dago_common::disk::temporary_beside(archive)?;
     archive.rewind()?;
     io::copy(&mut archive, &mut copy)?;
     let mut writer = Writer::new(archive, Size::ANY)?;

@@ -164,6 +164,16 @@ pub fn in_memory() -> io::Result<File> {
     Ok(rustix::fs::memfd_create("dago", rustix::fs::MemfdFlags::CLOEXEC)?.into())
 }
 
+/// A file with no name for a copy of `file`: on its disk, or in memory if that is where it is.
+pub fn temporary_beside(file: &File) -> io::Result<File> {
+    let path =
+        std::fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)))?;
+    match path.parent().filter(|folder| *folder != Path::new("/") && folder.is_dir()) {
+        Some(folder) => tempfile::tempfile_in(folder),
+        None => in_memory(),
+    }
+}
+
 /// What has been accepted is not given up for a full disk: `write` is tried until there is room.
 pub fn retry_while_full<T>(mut write: impl FnMut() -> Result<T>) -> Result<T> {
     loop {

@@ -47,6 +47,9 @@ impl Snapshot {
         };
         let limits = key.map_or(Ok(limits), |key| self.within_room(key, limits))?;
         let mut draft = store.draft(name, limits)?;
+        let spare = Size(scratch::room_in(draft.scratch())?);
+        let is_disk_short = spare < limits.max_size;
+        draft.tree.limits.max_size = Size(limits.max_size.0.min(spare.0));
         draft.start_from(image.as_ref())?;
         let (mut bytes, mut room) = (0, 4096);
         for role in
@@ -57,7 +60,7 @@ impl Snapshot {
                     .add_changes(role, &mut BufReader::with_capacity(1 << 18, records))?
                     .cloned())
             });
-            let added = added.map_err(|error| self.explain(error))?;
+            let added = added.map_err(|error| self.explain(error, is_disk_short))?;
             added
                 .iter()
                 .for_each(|layer| (bytes, room) = (bytes + layer.size_bytes, room + layer.room()));
@@ -75,7 +78,7 @@ impl Snapshot {
         host.spool.set_snapshots(&lock, &sender(key), host.spool.snapshots(&sender(key)) + room)?;
         drop(lock);
         let published = draft.publish(origin);
-        recount(host, key).and(published).map(|_| Size(bytes))
+        recount(host, &sender(key)).and(published).map(|_| Size(bytes))
     }
 
     fn within_room(&self, key: Key, limits: Limits) -> Result<Limits> {
@@ -96,8 +99,12 @@ impl Snapshot {
     }
 
     /// The store names options of `dago image`, which this has not.
-    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+    fn explain(&self, error: anyhow::Error, is_disk_short: bool) -> anyhow::Error {
         match (error.root_cause().to_string().contains("raise --max-"), self.key) {
+            (true, _) if is_disk_short => anyhow::anyhow!(
+                "the disk of {} has no room for the snapshot; remove files, or images",
+                self.host.name()
+            ),
             (true, Some(_)) => self.no_room(),
             (true, None) => {
                 anyhow::anyhow!("its sparse files would fill more than twice its room; remove them")
@@ -108,17 +115,28 @@ impl Snapshot {
 }
 
 /// Each layer counts once, however many of the key's snapshots have it.
-fn recount(host: &Host, key: Key) -> Result<()> {
-    let (lock, store) = (host.spool.lock()?, store(&host.home, Some(key)));
+fn recount(host: &Host, sender: &Sender) -> Result<()> {
+    let (lock, store) = (host.spool.lock()?, host.home.images().of_key(&sender.to_string()));
     let images = Vec::from_iter(store.names()?.iter().filter_map(|name| store.open(name).ok()));
     let own =
         images.iter().flat_map(|image| &image.record.layers).filter(|layer| layer.is_snapshot);
     let layers: BTreeMap<_, _> = own.map(|layer| (&layer.id, layer.room())).collect();
     host.spool.set_snapshots(
         &lock,
-        &sender(key),
+        sender,
         layers.values().sum::<u64>() + 4096 * images.len() as u64,
     )
+}
+
+/// For the host's own account. `id` is one of [`Store::keys`].
+pub fn remove_of_sender(home: &Home, id: &str, name: &ImageName) -> Result<()> {
+    let images = home.images();
+    ensure!(
+        images.keys()?.iter().any(|known| known == id),
+        "there is no image \"{id}/{name}\" here; see `dago image list`"
+    );
+    images.of_key(id).remove(name)?;
+    recount(&Host::load(home.clone())?, &Sender(id.into()))
 }
 
 /// With no key, it is about all of the account's images.
@@ -132,7 +150,7 @@ pub fn remove_and_list(home: &Home, key: Option<Key>, names: &[String]) -> Resul
             host.name()
         );
         store.remove(&name)?;
-        key.map(|key| recount(&host, key)).transpose()?;
+        key.map(|key| recount(&host, &sender(key))).transpose()?;
     }
     if !names.is_empty() {
         scratch::prune(&host.scratch(), host.config.uids, false).context("its copies stay")?;

@@ -1,4 +1,4 @@
-//! Writes an image as an OCI layout. Its layers are plain tars, in which root owns all.
+//! Writes an image as an OCI layout. Its layers are plain tars.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -25,6 +25,10 @@ pub fn export(image: &Image, to: &Path) -> Result<()> {
     );
     let is_free = fs::read_dir(to).map_or(!to.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} is there already; name a new folder", to.display());
+    ensure!(
+        to.canonicalize().ok() != std::env::current_dir().ok(),
+        "an export can't replace the working folder; name a new one"
+    );
     let beside = std::path::absolute(to)?.with_file_name("");
     let layout = tempfile::tempdir_in(&beside)
         .with_context(|| format!("can't write in {}", beside.display()))?;
@@ -98,7 +102,7 @@ fn write_tar(folder: &Path, place: &Path, output: impl Write) -> Result<()> {
         loop {
             until_interrupted()?;
             match Record::read(&mut input)? {
-                Record::Entry(entry) => append(&mut tar, place, entry, &mut input)?,
+                Record::Entry(entry) => append(&mut tar, (folder, place), entry, &mut input)?,
                 Record::Problem(Problem { path, error: Some(error) }) => {
                     bail!("{} {}", folder.join(path).display(), tree::cause(error))
                 }
@@ -111,11 +115,14 @@ fn write_tar(folder: &Path, place: &Path, output: impl Write) -> Result<()> {
 
 fn append(
     tar: &mut tar::Builder<impl Write>,
-    place: &Path,
+    (folder, place): (&Path, &Path),
     entry: Entry,
     input: impl Read,
 ) -> Result<()> {
     let Entry { path, kind, mode, time } = entry;
+    let file = matches!(kind, Kind::File(_) | Kind::Folder).then(|| File::open(folder.join(&path)));
+    let [_, uid, gid] =
+        file.transpose()?.and_then(|file| tree::original_mode(&file)).unwrap_or_default();
     let (path, time) =
         (PathBuf::from_iter(place.iter().chain(&path)), Timestamp::new(time.0, time.1.into()));
     let Some(name) = path.file_name() else { return Ok(()) };
@@ -128,6 +135,8 @@ fn append(
         let mut header = archive::header(kind, mode);
         header.set_mode(mode & 0o1777);
         header.set_size(size);
+        header.set_uid(uid.into());
+        header.set_gid(gid.into());
         archive::append(tar, (header, time), path, target, body)
     };
     let nothing = &mut io::empty();

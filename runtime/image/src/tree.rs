@@ -51,7 +51,7 @@ impl Access {
                     if is_folder { 0o755 } else { mode & 0o200 | if runs { 0o555 } else { 0o444 } };
                 // A file system with no extended attributes has only the stored mode.
                 let note = format!("{:o} {uid} {gid}", mode & 0o1777);
-                let _ = match stored == mode & 0o1777 {
+                let _ = match stored == mode & 0o1777 && (uid, gid) == (0, 0) {
                     true if !is_folder => Ok(()),
                     true => rustix::fs::fremovexattr(file, MODE_ATTRIBUTE),
                     false => rustix::fs::fsetxattr(

@@ -130,6 +130,8 @@ pub struct Layer {
     /// In hexadecimal digits.
     pub id: String,
     pub path: PathBuf,
+    /// About how much of a disk a copy takes.
+    pub room: u64,
 }
 
 impl Spec {

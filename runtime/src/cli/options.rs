@@ -61,8 +61,9 @@ pub fn assignment(text: &str) -> Result<(String, String)> {
 impl Work {
     /// Works out the command from the options that stand for one. Call it first.
     pub fn complete(&mut self) {
-        self.command.splice(..0, self.entrypoint.take().filter(|program| !program.is_empty()));
-        if self.is_empty() && self.flags.requests().image.is_some() {
+        let is_cleared = self.entrypoint.take_if(|program| program.is_empty()).is_some();
+        self.command.splice(..0, self.entrypoint.take());
+        if self.is_empty() && !is_cleared && self.flags.requests().image.is_some() {
             self.command = Envelope::IMAGES_OWN_COMMAND.map(String::from).into();
         }
     }

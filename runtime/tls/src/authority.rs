@@ -42,9 +42,13 @@ pub fn make<'a>(
         "no root certificate was found{}; install ca-certificates, or name a file in SSL_CERT_FILE",
         roots.errors.first().map(|why| format!(" ({why})")).unwrap_or_default()
     );
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let client = ClientConfig::builder_with_provider(provider.clone());
-    let mut client = client.with_safe_default_protocol_versions()?.with_root_certificates(store).with_no_client_auth();
+    let mut client = client
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(store)
+        .with_no_client_auth();
     client.alpn_protocols = vec![PROTOCOL.into()];
 
     let mut own = parameters("DAGO, for one jail", Vec::new())?;
@@ -59,8 +63,10 @@ pub fn make<'a>(
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let chain = vec![leaf.signed_by(&key, &authority)?.der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        let mut config =
-            ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+        let mut config = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
         config.alpn_protocols = vec![PROTOCOL.into()];
         Ok(Arc::new(config))
     };

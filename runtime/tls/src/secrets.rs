@@ -39,7 +39,8 @@ pub fn main() -> Result<()> {
     let servers = Vec::from_iter(setup.servers.into_iter().map(Arc::new));
     runtime.block_on(async {
         // Only to learn when the channel has something.
-        let watched = tokio::net::UnixStream::from_std(channel.as_fd().try_clone_to_owned()?.into())?;
+        let watched =
+            tokio::net::UnixStream::from_std(channel.as_fd().try_clone_to_owned()?.into())?;
         let receive = || match channel.receive::<usize>() {
             Err(error) if error.downcast_ref() == Some(&rustix::io::Errno::AGAIN) => {
                 Err(io::ErrorKind::WouldBlock.into())

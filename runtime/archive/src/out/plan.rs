@@ -47,7 +47,8 @@ pub fn plan<'a>(home: &'a Returned, folder: &Folder, options: Options) -> Plan<'
     let mut due: Vec<&Item> = home.tree.values().filter(|item| planner.is_due(item)).collect();
     due.retain(|item| {
         let cache = cache_around(&item.entry.path).filter(|cache| {
-            !options.keep_caches && !options.mirror && home.original(cache).is_none()
+            let is_folder = *cache != item.entry.path || item.entry.kind == Kind::Folder;
+            is_folder && !options.keep_caches && !options.mirror && home.original(cache).is_none()
         });
         planner.plan.caches.extend(cache);
         cache.is_none()

@@ -34,7 +34,7 @@ impl Sandboxes {
             })
         });
         carried.inspect_err(|_| {
-            drop(rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)))
+            let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
         })
     }
 }

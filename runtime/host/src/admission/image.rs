@@ -40,7 +40,7 @@ pub(super) fn layers(image: Option<&Image>, terms: &Terms) -> Result<(Vec<Layer>
     let of = |roles: &[Role]| {
         let layers = image.into_iter().flat_map(|image| {
             let layers = image.layers().into_iter().filter(|layer| roles.contains(&layer.role));
-            layers.map(|layer| Layer { path: image.path(&layer), id: layer.id })
+            layers.map(|layer| Layer { path: image.path(&layer), room: layer.room(), id: layer.id })
         });
         Vec::from_iter(layers)
     };

@@ -29,7 +29,13 @@ impl Session<'_, '_> {
         let (host, (to, wait)) = (self.host, self.check_departure(to, wait)?);
         self.visit.permit(&Event::new(names::AGENT_SEND, [to.to_string().to_lowercase()]))?;
         let mut archive = in_memory()?;
-        source::pack_stream(bytes, name.as_ref(), Default::default(), &archive, self.terms.room())?;
+        source::pack_stream(
+            bytes,
+            name.as_ref(),
+            Default::default(),
+            &archive,
+            self.terms.storage,
+        )?;
         let metadata = Metadata::of(&archive)?;
         let baseline = Baseline::new(&archive, &metadata.manifest.state)?;
         ensure!(

@@ -27,7 +27,7 @@ impl Session<'_, '_> {
         );
 
         let (clear, mut archive) = (wound::unwind(armour, &identity, owner, signer)?, in_memory()?);
-        scan::scan(&clear[..], &archive, self.terms.room())?;
+        scan::scan(&clear[..], &archive, self.terms.storage)?;
         let manifest = Metadata::of(&archive)?.manifest;
         let is_alone = Inventory::of(&archive)?
             .paths()

@@ -21,7 +21,7 @@ const LONGEST_SIGNATURE: Span = Span::seconds(366 * 86_400);
 
 /// A journey's owner, in a form that fits in a file name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Sender(pub(super) String);
+pub struct Sender(pub(crate) String);
 
 impl Sender {
     pub fn of(owner: &str) -> Self {

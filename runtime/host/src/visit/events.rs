@@ -108,8 +108,11 @@ impl Visit<'_> {
             }
             Denial::Inner(port, address) => {
                 // A sender need not learn how the host's network is laid out.
-                let shown =
-                    if matches!(grantor, Grantor::Caller) { address.to_string() } else { "CIDR".into() };
+                let shown = if matches!(grantor, Grantor::Caller) {
+                    address.to_string()
+                } else {
+                    "CIDR".into()
+                };
                 what = Some(format!(
                     "a connection to {port}, which only a pattern allows and which is no public address"
                 ));

@@ -113,7 +113,10 @@ fn serve(channel: &Channel) -> Result<()> {
     let [folder, rest @ ..] = &files[..] else { bail!("no folder came") };
     rustix::process::fchdir(folder)?;
     match (task, rest) {
-        (Task::Copy { from, id }, _) => walks::empty(folder).and_then(|()| copy(&from, id)),
+        (Task::Copy { from, id }, _) => {
+            walks::empty(folder)?;
+            copy(&from, id).inspect_err(|_| drop(walks::empty(folder)))
+        }
         (Task::Empty, _) => walks::empty(folder),
         (Task::Send { part }, [pipe]) => {
             let mut output = BufWriter::with_capacity(1 << 17, File::from(pipe.try_clone()?));

@@ -66,7 +66,12 @@ fn clear(scratch: &Path, ids: &Ids, all: bool) -> (Vec<(u32, String)>, Result<us
     for name in names(scratch).unwrap_or_default() {
         let path = scratch.join(&name);
         let is_useful = |of: &str, boot: &String| !all && of == boot && path.join(SOURCE).exists();
-        let copy = match name.split('.').collect::<Vec<_>>()[..] {
+        let parts = Vec::from_iter(name.split('.'));
+        // The setting may name a folder that holds other things too.
+        let is_ours = matches!(parts[..], [_, uid, .., last] if uid.parse::<u32>().is_ok()
+            && last.len() >= 16 && last.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        let copy = match parts[..] {
+            _ if !is_ours => continue,
             ["jail", _, _] => None,
             ["copy", uid, of, layer] if is_useful(of, this_boot.get_or_insert_with(boot)) => {
                 uid.parse().ok().map(|uid| (uid, layer.to_owned()))
@@ -253,9 +258,24 @@ fn check(scratch: &Path) -> Result<()> {
     ensure!(found.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
     ensure!(system.f_type as u32 != libc::NFS_SUPER_MAGIC as u32, "it is on NFS");
     ensure!(system.f_flags as u64 & libc::ST_NOEXEC == 0, "no program may run there (noexec)");
-    let (free, reserve) = disk::free_and_reserve(File::open(scratch)?)?;
-    ensure!(free > reserve, "its file system is nearly full: it has {} left", Size(free).rounded());
+    ensure_room(scratch, 0)
+}
+
+/// Fails if so many more bytes in `folder` would take its file system's reserve.
+fn ensure_room(folder: &Path, bytes: u64) -> Result<()> {
+    let room = room_in(folder)?;
+    ensure!(
+        room > bytes,
+        "its file system is nearly full: it has {} to spare",
+        Size(room).rounded()
+    );
     Ok(())
+}
+
+/// How much may still be written to the file system of `folder` before jails with a disk are ended.
+pub fn room_in(folder: &Path) -> Result<u64> {
+    let (free, reserve) = disk::free_and_reserve(File::open(folder)?)?;
+    Ok(free.saturating_sub(reserve))
 }
 
 /// Returns a shared lock on a whole copy. With no range of UIDs, jails that run at once share one.
@@ -275,6 +295,7 @@ fn copy_layer(namespace: &OwnedFd, id: u32, layer: &Layer, copy: &Path) -> Resul
             continue;
         };
         if copy.is_dir() && !copy.join(SOURCE).exists() {
+            ensure_room(copy, layer.room)?;
             let (task, files) = (Task::Copy { from: layer.path.clone(), id }, make_files(copy)?);
             let _ = fs::remove_file(copy.join(SOURCE));
             Helper::start(namespace, &task, &[files.as_fd()])?.finish()?;

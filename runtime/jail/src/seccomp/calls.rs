@@ -63,13 +63,9 @@ impl fmt::Display for Call {
 pub(crate) fn load(spec: &Spec) -> Result<Option<OwnedFd>> {
     let observed = [libc::SYS_connect as u32, libc::SYS_bind as u32];
     let watched: Vec<u32> = spec.watched.iter().map(|call| call.0).chain(observed).collect();
-    match dago_sys::load_seccomp_with_listener(&program::notifying(
-        &spec.filters,
-        &watched,
-        spec.is_root,
-    )) {
+    match dago_sys::load_seccomp_with_listener(&program::notifying(&spec.filters, &watched, spec)) {
         Err(_) if spec.watched.is_empty() => {
-            dago_sys::load_seccomp(&dago_sys::encode_filter(program::for_ids(spec.is_root)))?;
+            dago_sys::load_seccomp(&dago_sys::encode_filter(program::own_rules(spec)))?;
             spec.filters.iter().try_for_each(|filter| dago_sys::load_seccomp(filter))?;
             Ok(None)
         }

@@ -9,7 +9,7 @@ use libc::{
 };
 
 use super::Filter;
-use crate::AGENT_ID;
+use crate::{AGENT_ID, Spec};
 
 const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
 const AND: u32 = BPF_ALU | BPF_AND;
@@ -39,7 +39,7 @@ fn errno(action: u32) -> Option<i32> {
 
 /// One filter that lets through what all of `filters` do. It notifies where they deny, and at the
 /// `watched` calls. ENOSYS and EPROTONOSUPPORT only make a program take another way, so they stay.
-pub(super) fn notifying(filters: &[Filter], watched: &[u32], is_root: bool) -> Vec<u8> {
+pub(super) fn notifying(filters: &[Filter], watched: &[u32], spec: &Spec) -> Vec<u8> {
     let mut program: Vec<Instruction> = Vec::new();
     for filter in filters {
         let end = program.len() + filter.len() / SIZE;
@@ -71,15 +71,41 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32], is_root: bool) -> V
     for &number in watched {
         program.extend([(IF_EQUAL, 0, 1, number), (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)]);
     }
-    program.extend(for_ids(is_root));
+    program.extend(own_rules(spec));
     dago_sys::encode_filter(program)
+}
+
+/// What holds under every profile.
+pub(super) fn own_rules(spec: &Spec) -> Vec<Instruction> {
+    spec.disk.iter().flat_map(|_| for_disk()).chain(for_ids(spec.is_root)).collect()
+}
+
+/// RLIMIT_FSIZE does not bound the room that is reserved past a file's end. So that fails, as it does on
+/// file systems that can't do it.
+fn for_disk() -> [Instruction; 11] {
+    // FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE, which are older ways to the same.
+    const RESERVING: [u32; 3] = [0x4030_5828, 0x4030_582a, 0x4030_5839];
+    let (keep_size, hole) = (libc::FALLOC_FL_KEEP_SIZE as u32, libc::FALLOC_FL_PUNCH_HOLE as u32);
+    [
+        (LOAD, 0, 0, 0),
+        (IF_EQUAL, 0, 3, libc::SYS_fallocate as u32),
+        (LOAD, 0, 0, lower_half(1)),
+        (AND, 0, 0, keep_size | hole),
+        (IF_EQUAL, 5, 6, keep_size),
+        (IF_EQUAL, 0, 5, libc::SYS_ioctl as u32),
+        (LOAD, 0, 0, lower_half(1)),
+        (IF_EQUAL, 2, 0, RESERVING[0]),
+        (IF_EQUAL, 1, 0, RESERVING[1]),
+        (IF_EQUAL, 0, 1, RESERVING[2]),
+        (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32),
+    ]
 }
 
 /// The jail maps one UID and GID, and the kernel calls any other invalid. Programs expect EPERM, as
 /// for any user without privileges, and `fakeroot` for one passes over nothing else.
 ///
 /// Root expects to succeed, so it is told that it has. Nothing changes.
-pub(super) fn for_ids(is_root: bool) -> Vec<Instruction> {
+fn for_ids(is_root: bool) -> Vec<Instruction> {
     let calls: &[(libc::c_long, Range<usize>)] = &[
         #[cfg(target_arch = "x86_64")]
         (libc::SYS_chown, 1..3),

@@ -59,8 +59,9 @@ pub enum Verb {
     /// Delete images that no agent is using
     #[command(alias = "rm", mut_arg("host", |arg| arg.help("Delete your snapshots on this machine")))]
     Remove {
+        /// As `dago image list` shows it
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<ImageName>,
+        names: Vec<String>,
         #[command(flatten)]
         machine: Machine,
     },
@@ -100,7 +101,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
         }
         Verb::List { json, .. } => list(&store, json),
         Verb::Remove { names, machine } if machine.host.is_some() => {
-            snapshots(machine, names.iter().map(ToString::to_string).collect()).map(|_| 0)
+            snapshots(machine, names).map(|_| 0)
         }
         Verb::Export { name, folder } => {
             ensure!(!name.is_host(), "\"host\" is this machine's own /usr; export a stored image");
@@ -131,7 +132,10 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
             new.add(&store, &name, |draft| dago_registry::pull(&reference, plain_http, draft))
         }
         Verb::Remove { names, .. } => {
-            names.iter().try_for_each(|name| store.remove(name))?;
+            names.iter().try_for_each(|name| match name.split_once('/') {
+                Some((key, name)) => snapshots::remove_of_sender(&home, key, &name.parse()?),
+                None => store.remove(&name.parse()?),
+            })?;
             // If this fails, the next jail to start deletes them.
             let _ = prune_copies(false);
             Ok(0)
@@ -182,6 +186,12 @@ fn list(store: &Store, as_json: bool) -> Result<u8> {
     let mut status = 0;
     for image in snapshots::describe(store)? {
         images.extend(image.inspect_err(|_| status = 1).map_err(say));
+    }
+    for key in store.keys()? {
+        for mut image in snapshots::describe(&store.of_key(&key))?.into_iter().flatten() {
+            image["name"] = format!("{key}/{}", image["name"].as_str().unwrap_or_default()).into();
+            images.push(image);
+        }
     }
     show(images, as_json).map(|()| status)
 }

@@ -1,0 +1,115 @@
+//! Secrets that a jail uses and never sees.
+
+use dago_tests::{Lab, Ran};
+
+use crate::World;
+
+const VALUE: &str = "hush-7c1f9e";
+const SECRET: &str = "--secret KEY=api.pkg.test";
+
+#[track_caller]
+fn with_secret(world: &World, options: &str, script: &str) -> Ran {
+    world.jail_after(
+        &format!("KEY={VALUE} SSL_CERT_FILE=ca.crt"),
+        &format!("{SECRET} {options}"),
+        script,
+    )
+}
+
+#[test]
+fn curl_requests_and_fetch_send_the_value_to_its_server_and_a_stand_in_to_another() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    let calls = r#"set -e; for url in https://{api,other}.pkg.test/; do
+        curl -sSf -H "Authorization: Bearer $KEY" $url
+        python3 -c 'import requests, sys; requests.get(sys.argv[1], headers={"Authorization": "Bearer " + sys.argv[2]}).raise_for_status()' $url $KEY
+        node -e 'fetch(process.argv[1], {headers: {Authorization: `Bearer ${process.env.KEY}`}}).then(r => r.text())' $url
+        done >/dev/null; echo $KEY"#;
+    let stand_in = with_secret(&world, "--allow-port *.pkg.test:443", calls).line();
+    assert_ne!(stand_in, VALUE);
+    let thrice = |host, key: &str| vec![format!("{host}.pkg.test / Bearer {key}"); 3];
+    assert_eq!(world.asked("get"), [thrice("api", VALUE), thrice("other", &stand_in)].concat());
+
+    with_secret(&world, "", "curl -sSf -u me:$KEY https://api.pkg.test").ok();
+    assert_eq!(
+        world.asked("get"),
+        [format!(
+            "api.pkg.test / Basic {}",
+            lab.bash(&format!("printf me:{VALUE} | base64")).line()
+        )]
+    );
+    with_secret(&world, "", "(echo $KEY; head -c 9M /dev/zero) >body; curl -sSf --data-binary @body https://api.pkg.test").ok();
+    assert_eq!(
+        world.asked("post"),
+        [format!("api.pkg.test {} dago-secret-", stand_in.len() + 1 + (9 << 20))]
+    );
+}
+
+#[test]
+fn no_other_connection_is_opened_up_or_gets_the_value() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    let issuer = |name| {
+        format!(
+            "openssl s_client -connect {name}.pkg.test:443 </dev/null 2>/dev/null | grep ^issuer"
+        )
+    };
+    let options = "--allow-port *.pkg.test:443 --allow-port api.pkg.test:80";
+    assert!(with_secret(&world, options, &issuer("api")).line().contains("DAGO"));
+    assert!(with_secret(&world, options, &issuer("other")).line().ends_with("authority"));
+    let curl = r#"curl -s -H "Authorization: $KEY""#;
+    with_secret(&world, options, &format!("{curl} http://api.pkg.test")).ok();
+    let fronted = with_secret(
+        &world,
+        options,
+        &format!("{curl} -H 'Host: other.pkg.test' https://api.pkg.test"),
+    );
+    fronted.prints("dago: this connection is for api.pkg.test alone\n");
+    let distrusted =
+        world.jail_after(&format!("KEY={VALUE}"), SECRET, &format!("{curl} https://api.pkg.test"));
+    assert!(distrusted.stdout.contains("does not get the secret"), "{}", distrusted.stdout);
+    let asked = world.asked("get");
+    assert!(asked.len() == 1 && !asked[0].contains(VALUE), "{asked:?}");
+    world.jail(SECRET, "true").refuses("KEY is not set");
+}
+
+#[test]
+fn a_reply_that_is_streamed_arrives_in_pieces() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    let script = "at=https://api.pkg.test; curl -sSN $at/stream | { read -r line; echo $line; curl -sS $at/release; cat; }";
+    with_secret(&world, "", script).ok().prints("first\nsecond\n");
+}
+
+#[test]
+fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    lab.write("keys/api", format!("{VALUE}\r\n"));
+    let settings = format!("ca_file = '{}'", lab.at("ca.crt"));
+    let tier = format!(
+        "sandboxes = 1\nsecrets.KEY = {{ host = 'api.pkg.test', file = '{}' }}",
+        lab.at("keys/api")
+    );
+    let _host = world.host("a").settings(&settings).tier(&tier).start();
+    world
+        .bash(&format!("KEY={VALUE} SSL_CERT_FILE=ca.crt dago sandbox create --name w {SECRET}"))
+        .ok();
+    world.bash("dago sandbox create --host a --name w").ok();
+    let look = r#"curl -sSfo /dev/null -H "Authorization: $KEY" https://api.pkg.test || exit
+                  env; cat /proc/*/{environ,cmdline} 2>/dev/null; grep -rsah -e hush- -e PRIVATE /etc /run /tmp /dev/shm ~ /.dago; true"#;
+    for host in ["", "--host a"] {
+        let mut exec = world.command(&format!("dago sandbox exec {host} w -- bash -c \"$0\""));
+        let seen = dago_tests::Run::run(exec.arg(look)).ok().stdout;
+        assert!(
+            seen.contains("KEY=dago-secret-")
+                && !seen.contains(VALUE)
+                && !seen.contains("PRIVATE KEY-")
+        );
+        assert_eq!(world.asked("get"), [format!("api.pkg.test / {VALUE}")]);
+        world.bash(&format!("dago sandbox snapshot {host} w s")).ok();
+    }
+    world.bash("grep -rl 'hush[-]7c' sender a; ps axeww | grep -o '.\\{60\\}hush[-]7c'").prints("");
+    world.bash("dago send a --secret KEY=other.pkg.test -- true").refuses("not granted");
+    world.bash("dago sandbox rm --host a w").ok();
+}
