@@ -33,8 +33,9 @@ fn a_pull_outlasts_one_failure_of_each_request() {
         );
         server.pull(&lab).ok().says("trying again");
         assert_eq!(server.requests("/blobs/").len(), 4);
+        inside(&lab, "tool", "echo $GREETING").prints("hello\n");
+        remove(&lab, "tool");
     }
-    inside(&lab, "tool", "echo $GREETING").prints("hello\n");
 }
 
 #[test]

@@ -89,9 +89,22 @@ pub fn inside(lab: &Lab, image: &str, script: &str) -> Ran {
     lab.dago_run(&["--image", image, "--", "sh", "-c", script])
 }
 
-/// All that the store's folder holds, hidden work too.
+/// All that the store's folder holds, hidden work too, but for the layers that its images have.
 pub fn stored(lab: &Lab) -> String {
-    sh(lab, "ls -A sender/images | xargs")
+    let unused = "for id in $(ls -A .layers); do grep -qs $id */image.json || echo $id; done";
+    sh(lab, &format!("cd sender/images; {{ ls -A -I .layers; {unused}; }} | xargs"))
+}
+
+/// The folder with the files of an image that has one layer.
+pub fn files_of(lab: &Lab, image: &str) -> String {
+    let record = lab.read_json(&format!("sender/images/{image}/image.json"));
+    assert_eq!(record["layers"].as_array().unwrap().len(), 1);
+    format!("sender/images/.layers/{}", record["layers"][0]["id"].as_str().unwrap())
+}
+
+/// Removes an image, so that the next of its layers is read and not taken from the store.
+pub fn remove(lab: &Lab, image: &str) {
+    lab.dago(&["image", "remove", image]).ok();
 }
 
 /// `tls.crt` and `tls.key`, for a server called `name`, as in `DNS:localhost`.

@@ -48,7 +48,7 @@ fn an_absolute_path_is_one_in_the_image() {
     let lab = Lab::new();
     let victim = lab.at("outside/victim");
     import(&lab, &[(Regular, &victim, "inside")]).ok();
-    assert_eq!(lab.read(&format!("sender/images/layer/root{victim}")), "inside");
+    assert_eq!(lab.read(&format!("{}{victim}", files_of(&lab, "layer"))), "inside");
     import(&lab, &[(Link, "twin", &victim)]).refuses("no file of the image");
 }
 
@@ -59,7 +59,7 @@ fn a_link_that_points_out_leads_to_a_place_in_the_image() {
     {
         let door = (Symlink, "door", &*target);
         import(&lab, &[door, (Regular, "door/victim", "inside")]).ok();
-        assert_eq!(lab.read(&format!("sender/images/layer/root/{landing}/victim")), "inside");
+        assert_eq!(lab.read(&format!("{}/{landing}/victim", files_of(&lab, "layer"))), "inside");
         import(&lab, &[door, (Regular, "door/.wh.victim", "")]).ok();
         import(&lab, &[door, (Regular, "door/.wh..wh..opq", "")]).ok();
         import(&lab, &[door, (Directory, "door", "")]).ok();
@@ -86,7 +86,10 @@ fn no_device_fifo_or_special_mode_bit_is_stored() {
     import(&lab, &[(Char, "c", ""), (Block, "b", ""), (Fifo, "f", ""), (Directory, "d", "")])
         .ok()
         .says("left out 3 devices and FIFOs");
-    assert_eq!(sh(&lab, "cd sender/images/layer/root; stat -c '%n %a' *"), "d 755\nplain 755");
+    assert_eq!(
+        sh(&lab, &format!("cd {}; stat -c '%n %a' *", files_of(&lab, "layer"))),
+        "d 755\nplain 755"
+    );
 }
 
 #[test]
@@ -95,7 +98,7 @@ fn an_archives_link_can_not_bring_in_a_file_of_the_host() {
     layout(&lab);
     let layer = blob(&lab.read_json(&blob(&tagged(&lab, "one")["digest"]))["layers"][0]["digest"]);
     sh(&lab, &format!("mv {layer} layout/moved; ln -s ../../moved {layer}"));
-    sh(&lab, "tar -C layout -cf within.tar .; dago image import within.tar");
+    sh(&lab, "tar -C layout -cf within.tar .; dago image import within.tar; dago image rm within");
     sh(&lab, &format!("ln -sf $PWD/layout/moved {layer}; tar -C layout -cf without.tar ."));
     lab.dago(&["image", "import", "without.tar"]).refuses("is missing");
 }

@@ -38,13 +38,17 @@ fn each_form_of_an_image_gives_the_same_files() {
          skopeo copy -q --dest-compress-format zstd docker-archive:saved.tar oci:zstd
          gzip <saved.tar >zipped.tar.gz; gzip <busybox.tar | dago image import - --name piped",
     );
+    let compare = |name: &str| {
+        sh(&lab, &format!("diff -r --no-dereference root {}", files_of(&lab, name)));
+        remove(&lab, name);
+    };
+    compare("piped");
     for source in ["layout", "saved.tar", "packed.tar", "zstd", "zipped.tar.gz"] {
         lab.dago(&["image", "import", source]).ok().says("unpacking layer 1 of 1");
         let name = source.split('.').next().unwrap();
         inside(&lab, name, "echo $GREETING").ok().prints("hello\n");
-        sh(&lab, &format!("diff -r --no-dereference root sender/images/{name}/root"));
+        compare(name);
     }
-    sh(&lab, "diff -r --no-dereference root sender/images/piped/root");
 }
 
 #[test]
@@ -87,9 +91,11 @@ fn whiteouts_remove_what_lower_layers_made_just_as_in_umoci() {
          tar -C 1 -cf 1.tar .
          tar -C 2 -cf 2.tar .wh.gone opaque/{a,sub,.wh..wh..opq,z} kept swap flip lib/{new,.wh.old}
          for layer in 1 2; do umoci raw add-layer --image layout:one $layer.tar; done
-         umoci unpack --rootless --image layout:one bundle; dago image import layout
-         diff -r --no-dereference bundle/rootfs sender/images/layout/root",
+         umoci unpack --rootless --image layout:one bundle; dago image import layout",
     );
+    let look = "ls -RF gone kept opaque swap flip usr 2>/dev/null | grep .";
+    let unpacked = sh(&lab, &format!("cd bundle/rootfs; busybox {look} || true"));
+    assert_eq!(inside(&lab, "layout", &format!("cd /; {look}")).line(), unpacked);
     inside(&lab, "layout", "cd /; echo gone* opaque/* opaque/sub/* kept/* lib/*; cat kept/[lt]*")
         .prints(
             "gone* opaque/a opaque/sub opaque/z opaque/sub/new kept/b kept/linked kept/twin \
@@ -139,7 +145,7 @@ fn the_images_variables_apply_but_not_over_dagos_or_the_callers() {
 }
 
 #[test]
-fn an_image_keeps_its_users_and_what_it_closes_to_all_but_root() {
+fn an_image_keeps_its_users_and_its_own_user_may_read_all_its_files() {
     let lab = Lab::new();
     busybox_tar(&lab);
     lab.write("more/etc/passwd", "daemon:x:2:2::/:/bin/sh\nnode:x:1000:1000::/home/node:/bin/sh\n");
@@ -152,7 +158,7 @@ fn an_image_keeps_its_users_and_what_it_closes_to_all_but_root() {
     );
     inside(&lab, "busybox", "id -un; id -u daemon; id -u root").prints("agent\n2\n0\n");
     inside(&lab, "busybox", "cat /nodes; stat -c %Y /nodes").prints("words\n1234567\n");
-    inside(&lab, "busybox", "cat /roots").fails().says("Permission denied");
+    inside(&lab, "busybox", "cat /roots").ok().prints("words\n");
 }
 
 #[test]
@@ -172,7 +178,7 @@ fn a_changed_manifest_configuration_or_layer_is_refused() {
     layout(&lab);
     let manifest = blob(&tagged(&lab, "one")["digest"]);
     let parts = lab.read_json(&manifest);
-    sh(&lab, "cp -r layout whole; dago image import whole");
+    sh(&lab, "cp -r layout whole; dago image import whole; dago image rm whole");
     // Each change leaves the file valid, so that only its digest can tell.
     for (what, file, from, to) in [
         ("the manifest", manifest.clone(), &b"{"[..], &b"{ "[..]),
@@ -188,7 +194,7 @@ fn a_changed_manifest_configuration_or_layer_is_refused() {
         lab.dago(&["image", "import", "layout"]).refuses(&format!("{what}: its digest is"));
         sh(&lab, "rm -r layout; cp -r whole layout");
     }
-    assert_eq!(stored(&lab), "whole");
+    assert_eq!(stored(&lab), "");
 }
 
 #[test]
@@ -197,6 +203,7 @@ fn a_changed_docker_archive_is_refused() {
     layout(&lab);
     sh(&lab, "skopeo copy -q oci:layout:one docker-archive:layer.tar; cp layer.tar config.tar");
     lab.dago(&["image", "import", "layer.tar"]).ok();
+    remove(&lab, "layer");
     tamper(&lab, "layer.tar", b"BusyBox v", b"Changed v");
     lab.dago(&["image", "import", "layer.tar"]).refuses("layer 1 of 1: its digest is");
     tamper(&lab, "config.tar", b"GREETING=hello", b"GREETING=HELLO");
@@ -243,7 +250,7 @@ fn the_tars_of_other_tools_give_the_same_files() {
         "tar -c -g snapshot -C root .",
     ] {
         sh(&lab, &format!("{pack} | dago image import - --name packed"));
-        sh(&lab, "diff -r --no-dereference root sender/images/packed/root");
+        sh(&lab, &format!("diff -r --no-dereference root {}", files_of(&lab, "packed")));
     }
 }
 

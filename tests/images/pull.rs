@@ -69,6 +69,7 @@ fn an_agent_runs_in_a_pulled_image() {
         let inspect = format!("skopeo inspect --tls-verify=false docker://{reference}");
         let listed = lab.dago(&["image", "list", "--json"]).json();
         assert_eq!(listed[1]["digest"], lab.bash(&inspect).ok().json()["Digest"]);
+        remove(&lab, "tool:1.2");
     }
 }
 
@@ -95,6 +96,7 @@ fn what_a_registry_has_changed_is_refused() {
     let reference = registry.push(&lab, "--preserve-digests");
     let pinned = reference.replace(":1.2", &format!("@{}", digest.as_str().unwrap()));
     lab.dago(&["image", "pull", &pinned]).ok();
+    remove(&lab, "tool");
     for (digest, from, to) in [
         (&manifest["layers"][0]["digest"], &b"\x1f\x8b\x08\0\0"[..], &b"\x1f\x8b\x08\0\x01"[..]),
         (&manifest["config"]["digest"], b"hello", b"HELLO"),
@@ -106,7 +108,7 @@ fn what_a_registry_has_changed_is_refused() {
         lab.dago(&["image", "pull", &pinned, "--name", "changed"]).refuses("digest");
         tamper(&lab, &file, to, from);
     }
-    assert_eq!(stored(&lab), "tool");
+    assert_eq!(stored(&lab), "");
 }
 
 #[test]

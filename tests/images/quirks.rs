@@ -106,7 +106,7 @@ fn a_hard_link_to_itself_keeps_the_file() {
          tar -C root -cf twice.tar bin usr usr/a ./usr/a bin/a; dago image import twice.tar",
     );
     lab.bash("tar -tvf twice.tar").says("usr/a link to usr/a");
-    assert_eq!(lab.read("sender/images/twice/root/usr/a"), "kept\n");
+    assert_eq!(lab.read(&format!("{}/usr/a", files_of(&lab, "twice"))), "kept\n");
 }
 
 #[test]
@@ -129,6 +129,6 @@ fn old_folders_blank_modes_and_links_to_devices_are_taken() {
     import(&[(Regular, "./", ""), (Regular, "tmp/", ""), (Char, "tty", ""), (Link, "twin", "tty")])
         .ok()
         .says("left out 2 devices");
-    assert_eq!(sh(&lab, "ls -p sender/images/layer/root | xargs"), "file tmp/");
+    assert_eq!(sh(&lab, &format!("ls -p {} | xargs", files_of(&lab, "layer"))), "file tmp/");
     import(&[(Link, "absent", "absent")]).refuses("no file of the image; make the layer anew");
 }

@@ -47,7 +47,7 @@ fn a_recipe_of_ones_own_brings_libraries_interpreters_files_and_variables() {
     lab.write("db.toml", recipe + "exclude = ['*/private']\nenv = { N = '6 * 7' }");
     lab.dago(&["image", "build", "db.toml"]).ok();
     // The jail's own /tmp hides the image's, where the lab's folder is.
-    sh(&lab, &format!("cd sender/images/db/root; mv .{tool} tool"));
+    sh(&lab, &format!("cd {}; mv .{tool} tool", files_of(&lab, "db")));
     lab.dago_run(&["--image", "db", "--", "/tool/ask"]).ok().prints("42\nask kept\n");
 }
 

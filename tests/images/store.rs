@@ -16,7 +16,7 @@ fn half_an_import(lab: &Lab) -> Running {
     import.child.stdin.as_ref().unwrap().write_all(&tar[..tar.len() / 2]).unwrap();
     until("a file was made", || {
         assert!(import.child.try_wait().unwrap().is_none(), "{}", import.output());
-        lab.bash("ls sender/images/.work-*/image/root/bin/busybox").status == 0
+        lab.bash("ls sender/images/.work-*/tree/bin/busybox").status == 0
     });
     import
 }
@@ -28,7 +28,7 @@ fn the_listing_has_host_and_each_stored_image() {
     busybox(&lab, "sender");
     lab.dago(&["image", "list"]).ok().says("\nhost ").says("\nbusybox ").says("busybox.tar\n");
     let image = &lab.dago(&["image", "list", "--json"]).ok().json()[1];
-    assert_eq!((&image["name"], &image["format"]), (&"busybox".into(), &1.into()));
+    assert_eq!((&image["name"], &image["format"]), (&"busybox".into(), &2.into()));
     assert_eq!(image["digest"], format!("sha256:{}", &sh(&lab, "sha256sum busybox.tar")[..64]));
     assert_eq!(image["size_bytes"].to_string(), sh(&lab, "stat -c %s root/bin/busybox"));
 }
@@ -85,9 +85,9 @@ fn a_killed_import_leaves_the_old_image_and_the_next_command_clears_up() {
 fn an_image_in_another_format_is_refused_and_can_be_removed() {
     let lab = Lab::new();
     busybox(&lab, "sender");
-    tamper(&lab, "sender/images/busybox/image.json", b"\"format\": 1", b"\"format\": 2");
-    inside(&lab, "busybox", ":").refuses("stored in format 2, and this DAGO reads 1");
-    lab.dago(&["image", "list"]).exits(1).says("format 2").says("\nhost ");
+    tamper(&lab, "sender/images/busybox/image.json", b"\"format\": 2", b"\"format\": 3");
+    inside(&lab, "busybox", ":").refuses("stored in format 3, and this DAGO reads");
+    lab.dago(&["image", "list"]).exits(1).says("format 3").says("\nhost ");
     lab.dago(&["image", "remove", "busybox"]).ok();
 }
 

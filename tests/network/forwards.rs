@@ -34,8 +34,11 @@ fn it_carries_a_page_a_dialogue_and_a_half_close_here_and_from_a_host() {
     for host in ["", "--host a"] {
         let w = lab.sandbox(&format!("{host} --in echo.py"));
         let _servers = [
-            w.start("", "echo page >index.html; python3 -u -m http.server --bind ::1 8000")
-                .hear("Serving"),
+            w.start(
+                "",
+                "echo ready; echo page >index.html; python3 -u -m http.server --bind ::1 8000",
+            )
+            .hear("Serving"),
             w.start("", "python3 echo.py").hear("ready"),
         ];
         let (_page, address) = forward(&w, host, "0:8000");

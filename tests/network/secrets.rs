@@ -95,11 +95,11 @@ fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
     world
         .bash(&format!("KEY={VALUE} SSL_CERT_FILE=ca.crt dago sandbox create --name w {SECRET}"))
         .ok();
-    world.bash("dago sandbox create --host a --name w").ok();
+    world.bash("dago sandbox create --host a --name far").ok();
     let look = r#"curl -sSfo /dev/null -H "Authorization: $KEY" https://api.pkg.test || exit
                   env; cat /proc/*/{environ,cmdline} 2>/dev/null; grep -rsah -e hush- -e PRIVATE /etc /run /tmp /dev/shm ~ /.dago; true"#;
-    for host in ["", "--host a"] {
-        let mut exec = world.command(&format!("dago sandbox exec {host} w -- bash -c \"$0\""));
+    for w in ["w", "--host a far"] {
+        let mut exec = world.command(&format!("dago sandbox exec {w} -- bash -c \"$0\""));
         let seen = dago_tests::Run::run(exec.arg(look)).ok().stdout;
         assert!(
             seen.contains("KEY=dago-secret-")
@@ -107,9 +107,9 @@ fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
                 && !seen.contains("PRIVATE KEY-")
         );
         assert_eq!(world.asked("get"), [format!("api.pkg.test / {VALUE}")]);
-        world.bash(&format!("dago sandbox snapshot {host} w s")).ok();
+        world.bash(&format!("dago sandbox snapshot {w} s")).ok();
     }
     world.bash("grep -rl 'hush[-]7c' sender a; ps axeww | grep -o '.\\{60\\}hush[-]7c'").prints("");
     world.bash("dago send a --secret KEY=other.pkg.test -- true").refuses("not granted");
-    world.bash("dago sandbox rm --host a w").ok();
+    world.bash("dago sandbox rm --host a far").ok();
 }

@@ -55,7 +55,7 @@ assert termios.tcgetattr(inner) == usual
 
 # With no terminal inside, Ctrl-C is a signal to the whole job, in which an ssh may be.
 subprocess.run(["find", "sender", "-path", "*/connections/*", "-delete"], check=True)
-dago = start("--", "sh", "-c", "trap 'echo caught; exit 6' INT; echo ready; sleep 100")
+dago = start("--", "sh", "-c", "trap 'echo caught; exit 6' INT; sh -c 'echo ready; exec sleep 99'")
 type_and_expect("", "ready")
 type_and_expect("\x03", "caught")
 assert dago.wait(100) == 6

@@ -20,6 +20,8 @@ const LONGEST_LINE: usize = 64 << 10;
 
 pub struct Printer {
     quiet: bool,
+    /// Whether it says where the journey is.
+    tells_place: bool,
     /// Whether each line gets its host's name, and is made safe for a terminal.
     labelled: bool,
     hidden: bool,
@@ -34,7 +36,20 @@ impl Printer {
     /// Passes output on byte for byte, and says when the host changes.
     pub fn plain(quiet: bool) -> Self {
         let (host, partial) = Default::default();
-        Self { quiet, labelled: false, hidden: false, fixed_label: None, host, partial }
+        Self {
+            quiet,
+            tells_place: true,
+            labelled: false,
+            hidden: false,
+            fixed_label: None,
+            host,
+            partial,
+        }
+    }
+
+    /// For a command, which stays where it was sent. Only the host's notes, such as denials, are added.
+    pub fn of_command(quiet: bool) -> Self {
+        Self { tells_place: false, ..Self::plain(quiet) }
     }
 
     pub fn labelled() -> Self {
@@ -87,9 +102,8 @@ impl Observer for Printer {
                     self.note(&format!("on {}", self.host));
                 }
             }
-            Kind::Note => {
-                self.note(&format!("{}: {}", self.label(), String::from_utf8_lossy(bytes)))
-            }
+            Kind::Note if self.quiet => {}
+            Kind::Note => say(format_args!("{}: {}", self.label(), String::from_utf8_lossy(bytes))),
             _ => {
                 let stream = usize::from(kind == Kind::Stderr);
                 if !self.labelled {
@@ -112,7 +126,7 @@ impl Observer for Printer {
     }
 
     fn note(&self, words: &str) {
-        if !self.quiet {
+        if !self.quiet && self.tells_place {
             say(words);
         }
     }

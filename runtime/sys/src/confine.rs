@@ -76,6 +76,13 @@ fn allow_only(more: &[libc::c_long]) -> io::Result<()> {
     for &call in ALLOWED.iter().chain(more) {
         program.extend([(if_equal, 0, 1, call as u32), (BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW)]);
     }
+    // Tokio checks that a socket does not block. Other commands could aim a signal at a process.
+    program.extend([
+        (if_equal, 0, 3, libc::SYS_fcntl as u32),
+        (load, 0, 0, if cfg!(target_endian = "big") { 28 } else { 24 }),
+        (if_equal, 0, 1, libc::F_GETFL as u32),
+        (BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ]);
     program.push((BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     load_seccomp(&crate::encode_filter(program))
 }

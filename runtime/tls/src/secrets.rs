@@ -35,12 +35,9 @@ pub fn main() -> Result<()> {
     let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
     let ready = prepare(&channel);
     channel.send(&ready.as_ref().map(drop).map_err(|why| format!("{why:#}")), &[])?;
-    let (runtime, setup, certificates) = ready?;
+    let Prepared { runtime, watched, setup, certificates } = ready?;
     let servers = Vec::from_iter(setup.servers.into_iter().map(Arc::new));
     runtime.block_on(async {
-        // Only to learn when the channel has something.
-        let watched =
-            tokio::net::UnixStream::from_std(channel.as_fd().try_clone_to_owned()?.into())?;
         let receive = || match channel.receive::<usize>() {
             Err(error) if error.downcast_ref() == Some(&rustix::io::Errno::AGAIN) => {
                 Err(io::ErrorKind::WouldBlock.into())
@@ -64,7 +61,16 @@ pub fn main() -> Result<()> {
     })
 }
 
-fn prepare(channel: &Channel) -> Result<(tokio::runtime::Runtime, Setup, authority::Certificates)> {
+/// All that the filter would deny to make.
+struct Prepared {
+    runtime: tokio::runtime::Runtime,
+    /// The channel again, only to learn when it has something.
+    watched: UnixStream,
+    setup: Setup,
+    certificates: authority::Certificates,
+}
+
+fn prepare(channel: &Channel) -> Result<Prepared> {
     super::give_up_rights()?;
     let ((), files) = channel.receive()?.context("no settings came")?;
     let mut file = File::from(files.into_iter().next().context("no settings came")?);
@@ -75,8 +81,10 @@ fn prepare(channel: &Channel) -> Result<(tokio::runtime::Runtime, Setup, authori
     file.set_len(0).and_then(|()| file.write_all_at(certificates.bundle.as_bytes(), 0))?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     rustix::io::ioctl_fionbio(channel, true)?;
+    let second = channel.as_fd().try_clone_to_owned()?.into();
+    let watched = runtime.block_on(async { UnixStream::from_std(second) })?;
     dago_sys::allow_only_memory_and_given_sockets()?;
-    Ok((runtime, setup, certificates))
+    Ok(Prepared { runtime, watched, setup, certificates })
 }
 
 /// One connection of the jail's, with one to the server. Neither end blocks.

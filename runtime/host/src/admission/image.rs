@@ -55,7 +55,7 @@ pub(super) fn layers(image: Option<&Image>, terms: &Terms) -> Result<(Vec<Layer>
 }
 
 impl Admission {
-    pub(super) fn with_command(mut self, envelope: &Envelope) -> Result<Self> {
+    pub(crate) fn with_command(mut self, envelope: &Envelope) -> Result<Self> {
         ensure!(
             !envelope.command.is_empty() || self.terms.workdir.is_none(),
             "an agent runs in its home; --workdir is for commands"

@@ -33,9 +33,9 @@ impl<'a> Trials<'a> {
 
     /// Runs `command` in a jail that has `granted`.
     pub fn run(&self, granted: &Tier, command: &[&str]) -> Result<Trial> {
-        let admission = Admission::of_tier(&self.bare, granted)?;
         let mut envelope = Envelope::new(local::OWNER, "doctor");
         envelope.command = command.iter().map(|&word| word.to_owned()).collect();
+        let admission = Admission::of_tier(&self.bare, granted)?.with_command(&envelope)?;
         let (archive, output) = (in_memory()?, in_memory()?);
         Source::default().pack(&archive, admission.terms.storage)?;
         let record = &Record::new(envelope, Metadata::default(), 0);

@@ -375,7 +375,7 @@ fn wait(
     let id = status.id.context("the host gave no ID")?;
     signals::catch_interrupts();
     let mut printer =
-        if quiet || status.is_command { Printer::plain(true) } else { Printer::labelled() };
+        if quiet || status.is_command { Printer::of_command(quiet) } else { Printer::labelled() };
     let mut end = sender.wait(&journeys, &id, &mut printer, results.wants_files())?;
     if results.wants_whole_home() {
         end = journeys.with_original(end, &mut printer)?;

@@ -127,11 +127,8 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
         return Ok(print(format!("{id}\n")).map(|()| 0)?);
     }
 
-    let mut printer = if is_labelled {
-        Printer::labelled()
-    } else {
-        Printer::plain(work.quiet || !work.command.is_empty())
-    };
+    let mut printer =
+        if is_labelled { Printer::labelled() } else { Printer::of_command(work.quiet) };
     printer.note(&format!("journey {id}"));
     let end = packed.wait(&host, &id, &mut printer)?;
     printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
