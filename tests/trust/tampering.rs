@@ -7,7 +7,6 @@ const TOOLS: &str = r#"
 import glob, hashlib, json, os, subprocess, tarfile
 folder, = glob.glob('b/spool/journeys/*')
 record = json.load(open(folder + '/1.json'))
-del record['checksums']
 envelope = record['envelope']
 trail = [json.loads(entry['text']) for entry in envelope['trail']]
 tarfile.open(folder + '/1.out.tar').extractall('home')
@@ -27,6 +26,7 @@ def save(first, key='b/keys/host'):
             entry['previous'] = sha(envelope['trail'][-1]['text'].encode())
         text = json.dumps(entry)
         envelope['trail'].append({'text': text, 'signature': run(f'ssh-keygen -qY sign -n dago-trail -f {key}', text)})
+    record['checksums'] = {'departure': {'bytes': 0, 'digest': run('b3sum').split()[0]}}
     json.dump(record, open(folder + '/1.json', 'w'))
 "#;
 
@@ -130,8 +130,9 @@ fn a_result_that_was_forged_only_on_the_way_back_is_caught() {
     let edit =
         |change: &str| lab.bash(&format!("sed -i '{change}' a/spool/journeys/*/0.out.tar")).ok();
     // A checksum stops only accidents.
-    let unchecked = "import glob, json; path, = glob.glob('a/spool/journeys/*/0.json')
-record = json.load(open(path)); del record['checksums']; json.dump(record, open(path, 'w'))";
+    let unchecked = "import glob, json, os; path, = glob.glob('a/spool/journeys/*/0.json')
+record = json.load(open(path)); record['checksums']['departure'] = {'bytes': 0, 'digest': os.popen('b3sum /dev/null').read()[:64]}
+json.dump(record, open(path, 'w'))";
     lab.command("python3").args(["-c", unchecked]).run().ok();
     edit("s/42 apples/13 apples/");
     lab.dago(&["wait", &id]).ok().prints("13 apples\n");
