@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -21,8 +22,44 @@ pub fn run(copy: Copy, max_holes: u64) -> u8 {
             receive(Path::new(&OsString::from(path)), name.map(OsString::from))
         }
         Copy::Out { path, total } => send(Path::new(&OsString::from(path)), total, max_holes),
+        Copy::Read { path } => return status(read(OsString::from(path).as_ref())),
+        Copy::Write { path } => return status(write(OsString::from(path).as_ref())),
     };
     done.map_or_else(|error| writeln!(io::stderr(), "{error:#}").map_or(1, |()| 1), |()| 0)
+}
+
+fn status(done: io::Result<u64>) -> u8 {
+    done.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO) as u8, |_| 0)
+}
+
+/// It never waits, as for a FIFO it would.
+fn open_regular(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    match file.metadata()? {
+        found if found.is_file() => Ok(file),
+        found => Err(if found.is_dir() { Errno::ISDIR } else { Errno::INVAL }.into()),
+    }
+}
+
+fn read(path: &Path) -> io::Result<u64> {
+    pass(open_regular(path, File::options().read(true))?, unbuffered(io::stdout())?)
+}
+
+fn write(path: &Path) -> io::Result<u64> {
+    let open = || open_regular(path, File::options().write(true).create(true).truncate(true));
+    let file = open().or_else(|error| match path.parent() {
+        Some(folder) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(folder).and_then(|()| open())
+        }
+        _ => Err(error),
+    })?;
+    pass(unbuffered(io::stdin())?, file)
+}
+
+/// With no `splice`, which would send the file's pages as they are later.
+fn pass(from: File, mut to: File) -> io::Result<u64> {
+    let from: &mut dyn io::Read = &mut &from;
+    io::copy(&mut BufReader::with_capacity(MAX_DATA, from), &mut to)
 }
 
 /// Past the standard library's own buffers, which are small or flush at each line.

@@ -10,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use anyhow::{Context, Result};
 use dago_sys::{Reaped, signals};
 use dago_wire::control::{self, Agent, Exec, Exit, StartFailure};
+use dago_wire::sandbox::Copy;
 use rustix::fs::Mode;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
@@ -73,7 +74,12 @@ impl Program {
                 .and_then(|()| lead_group(&exec));
             let Err(error) = match (ready, &exec.copy, exec.connect) {
                 (Ok(()), _, Some(port)) => return forward::run(port),
-                (Ok(()), Some(order), _) => return copy::run(order.clone(), exec.max_holes),
+                (Ok(()), Some(order), _) => {
+                    // If that folder is gone, the home is the next best.
+                    matches!(order, Copy::Read { .. } | Copy::Write { .. })
+                        .then(|| enter_directory(&exec));
+                    return copy::run(order.clone(), exec.max_holes);
+                }
                 (ready, ..) => ready.and_then(|()| become_program(&exec, agent, &file, &mut start)),
             };
             let (status, failure) = match error.downcast::<CantRun>() {

@@ -39,21 +39,22 @@ fn malformed_tls_is_reset_and_a_hello_in_pieces_is_still_read() {
     output = ssl.MemoryBIO()
     try: ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), output, server_hostname=name).do_handshake()
     except ssl.SSLWantReadError: return output.read()
-def is_answered(*pieces):
+def is_passed_on(*pieces):
     with socket.create_connection(("api.pkg.test", 443)) as link:
         try:
             for piece in pieces:
                 link.sendall(piece)
             link.shutdown(socket.SHUT_WR)
-            return link.recv(1) != b""
+            link.recv(1)
+            return True
         except OSError:
             return False
 def in_records(whole):
     return [b"\x16\3\1" + len(part).to_bytes(2, "big") + part for part in (whole[5:60], whole[60:140], whole[140:])]
 ours, other = hello("api.pkg.test"), hello("elsewhere.test")
-print(is_answered(ours[:1], ours[1:9], ours[9:]), is_answered(*in_records(ours)))
-bad = [[other[:1], other[1:]], in_records(other), [b"\x15\3\1\0\2\1\x5a", other], [ours[:-1]], [b"\x16\3\1\xff\xff" + bytes(99_000)]]
-print(any(is_answered(*pieces) for pieces in bad + [[b"\x16\3" + random.randbytes(size)] for size in range(50)]))"#;
+print(is_passed_on(ours[:1], ours[1:9], ours[9:]), is_passed_on(*in_records(ours)))
+bad = [[other[:1], other[1:]], [b"\x16\2" + other[2:]], in_records(other), [b"\x15\3\1\0\2\1\x5a", other], [ours[:-1]], [b"\x16\3\1\xff\xff" + bytes(99_000)]]
+print(any(is_passed_on(*pieces) for pieces in bad + [[b"\x16\3" + random.randbytes(size)] for size in range(50)]))"#;
     python(&world, "", program).ok().prints("True True\nFalse\n203.0.113.2\n");
 }
 

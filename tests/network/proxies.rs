@@ -24,6 +24,11 @@ fn the_host_goes_through_the_proxy_of_its_environment_or_its_settings() {
     world.asked("connect");
     fetch(proxy, "inner").fails().says("no public address");
     fetch(&format!("{proxy} NO_PROXY=a.test,.pkg.test"), "api").ok().prints("203.0.113.2\n");
+    let through = |options: &str, script: &str| world.jail_after(proxy, options, script);
+    through("--allow-port inner.pkg.test:80", "curl -sS inner.pkg.test").ok().prints("10.9.0.2\n");
+    through("--allow-port *:80", "curl -sS intranet wiki.internal 3405803778.test.0x1")
+        .fails()
+        .prints("");
     assert_eq!(world.asked("connect"), [""; 0]);
     fetch("HTTPS_PROXY=socks5://a:1", "api").refuses("HTTPS_PROXY");
 

@@ -30,6 +30,16 @@ fn curl_requests_and_fetch_send_the_value_to_its_server_and_a_stand_in_to_anothe
     let thrice = |host, key: &str| vec![format!("{host}.pkg.test / Bearer {key}"); 3];
     assert_eq!(world.asked("get"), [thrice("api", VALUE), thrice("other", &stand_in)].concat());
 
+    with_secret(
+        &world,
+        "--secret KEY=other.pkg.test",
+        "curl -sSf -H Authorization:$KEY https://{api,other}.pkg.test",
+    )
+    .ok();
+    assert_eq!(
+        world.asked("get"),
+        ["api", "other"].map(|host| format!("{host}.pkg.test / {VALUE}"))
+    );
     with_secret(&world, "", "curl -sSf -u me:$KEY https://api.pkg.test").ok();
     assert_eq!(
         world.asked("get"),

@@ -105,11 +105,12 @@ impl Tier {
     /// grants beside ours.
     pub fn with(&self, flags: &Requests) -> Self {
         let stored = self.stored_secrets().unwrap_or_default();
-        let given = flags.secrets.iter().filter(|one| !stored.contains(one)).map(|one| {
-            (
-                one.name.clone(),
-                StoredSecret { host: format!("{}:{}", one.host(), one.server.number), file: None },
-            )
+        let is_new = |one: &&Secret| !stored.contains(one);
+        let given = flags.secrets.iter().filter(is_new).map(|Secret { name, .. }| {
+            let same = flags.secrets.iter().filter(|one| one.name == *name);
+            let servers =
+                Vec::from_iter(same.map(|one| format!("{}:{}", one.host(), one.server.number)));
+            (name.clone(), StoredSecret { host: servers.join(","), file: None })
         });
         Self {
             memory: flags.memory.or(self.memory),
@@ -141,7 +142,11 @@ impl Tier {
     }
 
     pub fn stored_secrets(&self) -> anyhow::Result<Vec<Secret>> {
-        self.secrets.iter().map(|(name, stored)| Secret::new(name, &stored.host)).collect()
+        let secrets = self
+            .secrets
+            .iter()
+            .flat_map(|(name, stored)| stored.host.split(',').map(|host| Secret::new(name, host)));
+        secrets.collect()
     }
 
     /// Its `ports`, and the servers of its secrets.

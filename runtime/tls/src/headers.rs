@@ -16,7 +16,8 @@ pub fn prepare<B>(request: &mut Request<B>, server: &Server) -> Result<(), (Stat
         .map(|host| Authority::try_from(host.as_bytes()).ok());
     let named = Vec::from_iter(hosts.chain(request.uri().authority().cloned().map(Some)));
     let is_ours = |one: &Authority| {
-        one.host().eq_ignore_ascii_case(&server.host) && !one.as_str().contains('@')
+        one.host().trim_end_matches('.').eq_ignore_ascii_case(&server.host)
+            && !one.as_str().contains('@')
     };
     if !request.headers().contains_key(HOST)
         || !named.iter().all(|one| one.as_ref().is_some_and(is_ours))

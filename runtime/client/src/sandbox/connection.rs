@@ -1,7 +1,10 @@
 //! A client's end of the sandbox protocol, with one command at a time.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -15,6 +18,8 @@ use dago_wire::sandbox::{
     Tell,
 };
 use rustix::event::PollFlags;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde_json::json;
 
 /// How much output may be on its way to us.
 const WINDOW: u32 = 4 << 20;
@@ -63,12 +68,46 @@ pub struct Connection {
     decoder: Decoder,
     pub(super) link: Option<Link>,
     last_channel: u32,
+    /// As in [`Tell::Ready`].
+    pub(super) missing: BTreeMap<String, String>,
 }
 
 impl Connection {
     pub(super) fn new(name: &str, (input, output): (File, File), link: Option<Link>) -> Self {
         let (output, decoder) = (Arc::new(Mutex::new(output)), Decoder::default());
-        Self { name: name.into(), input, output, decoder, link, last_channel: SANDBOX }
+        Self {
+            name: name.into(),
+            input,
+            output,
+            decoder,
+            link,
+            last_channel: SANDBOX,
+            missing: BTreeMap::new(),
+        }
+    }
+
+    /// Gives both streams to the program at the other end of `socket`, as a zero byte and a line of JSON
+    /// with two descriptors. A link to another machine is then held until that program closes `socket`.
+    pub fn hand_over(&self, socket: BorrowedFd, host: Option<String>) -> Result<()> {
+        let facts = json!({"name": self.name, "host": host, "missing": self.missing});
+        let (text, output) = (format!("\0{facts}\n"), lock(&self.output));
+        let (streams, mut space) = (
+            [self.input.as_fd(), output.as_fd()],
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))],
+        );
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&streams));
+        rustix::net::sendmsg(
+            socket,
+            &[IoSlice::new(text.as_bytes())],
+            &mut rights,
+            SendFlags::NOSIGNAL,
+        )
+        .context("can't hand the connection over; standard input must be a Unix socket")?;
+        while self.link.is_some()
+            && rustix::io::read(socket, &mut [0; 64]).is_ok_and(|count| count > 0)
+        {}
+        Ok(())
     }
 
     /// If the other end has stopped reading, what it says next tells why.

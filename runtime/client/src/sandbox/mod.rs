@@ -61,7 +61,7 @@ impl Sandboxes {
         Places(self.sender.home.remote_sandboxes())
     }
 
-    fn place_of(&self, name: &str) -> Result<Option<Remote>> {
+    pub fn place_of(&self, name: &str) -> Result<Option<Remote>> {
         check_name(name)?;
         self.given.clone().map_or_else(|| self.places().load(name), |given| Ok(Some(given)))
     }
@@ -149,8 +149,11 @@ impl Sandboxes {
     fn connect(&self, at: Option<&Remote>, name: &str, purpose: Purpose) -> Result<Connection> {
         let (message, connection) = self.open(at, name, purpose)?;
         match (checked(name, message)?, connection) {
-            (Tell::Ready { version: VERSION }, Some(connection)) => Ok(connection),
-            (Tell::Ready { version }, _) => {
+            (Tell::Ready { version: VERSION, missing }, Some(mut connection)) => {
+                connection.missing = missing;
+                Ok(connection)
+            }
+            (Tell::Ready { version, .. }, _) => {
                 bail!(
                     "the sandbox {name} speaks version {version} of the protocol; use the dago that made it"
                 )
@@ -159,12 +162,22 @@ impl Sandboxes {
         }
     }
 
-    /// Makes one. `prepare` works on it before it is kept: if that fails, there is none.
+    /// Makes one that lasts. `prepare` works on it first: if that fails, there is none.
     pub fn create(
         &self,
         creation: Creation,
         prepare: impl FnOnce(&mut Connection) -> Result<()>,
     ) -> Result<()> {
+        self.make(creation, true, prepare).map(drop)
+    }
+
+    /// As [`Self::create`]. Unless it `is_kept`, it ends with the connection.
+    pub fn make(
+        &self,
+        creation: Creation,
+        is_kept: bool,
+        prepare: impl FnOnce(&mut Connection) -> Result<()>,
+    ) -> Result<Connection> {
         let (name, places) = (&creation.name.clone(), self.places());
         check_name(name)?;
         let _lock = places.lock(name)?;
@@ -183,12 +196,15 @@ impl Sandboxes {
         }
         let mut connection = self.connect(self.given.as_ref(), name, Purpose::Create(creation))?;
         prepare(&mut connection)?;
+        if !is_kept {
+            return Ok(connection);
+        }
         if let Some(remote) = &self.given {
             let socket = self.client(remote).control_path(&remote.host);
             places.store(name, &Remote { socket, ..remote.clone() })?;
         }
         connection.send(SANDBOX, &Ask::Keep)?;
-        checked(name, connection.receive(&self.on_note)?).map(drop)
+        checked(name, connection.receive(&self.on_note)?).map(|_| connection)
     }
 
     fn attach_at(&self, at: Option<&Remote>, name: &str) -> Result<Connection> {

@@ -1,5 +1,7 @@
 //! A jail's network: its ports and patterns, the host's proxy, and the values of its secrets.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use dago_common::grants::{Profile, Secret};
 use dago_common::random::random_hex;
@@ -32,7 +34,7 @@ pub(super) fn of(host: &Host, terms: &Terms) -> Result<(Reach, Vec<(String, Stri
     }
     let roots = host.config.ca_file.as_ref().map(|file| host.home.config.join(file));
     let roots = roots.or_else(|| std::path::absolute(variable(&["SSL_CERT_FILE"])?).ok());
-    let (mut servers, mut stand_ins) = (Vec::<Server>::new(), Vec::new());
+    let (mut servers, mut stand_ins) = (Vec::<Server>::new(), BTreeMap::new());
     for secret in &terms.secrets {
         let index =
             reach.secret_ports.iter().position(|port| *port == secret.server).unwrap_or_else(
@@ -42,11 +44,12 @@ pub(super) fn of(host: &Host, terms: &Terms) -> Result<(Reach, Vec<(String, Stri
                     servers.len() - 1
                 },
             );
-        let stand_in = format!("dago-secret-{}", random_hex());
+        let stand_in = stand_ins
+            .entry(secret.name.clone())
+            .or_insert_with(|| format!("dago-secret-{}", random_hex()));
         servers[index].secrets.push((stand_in.clone(), value(host, terms, secret)?));
-        stand_ins.push((secret.name.clone(), stand_in));
     }
-    Ok((Reach { secrets: Setup { servers, roots }, ..reach }, stand_ins))
+    Ok((Reach { secrets: Setup { servers, roots }, ..reach }, Vec::from_iter(stand_ins)))
 }
 
 /// The first of `names` that is set. A host's workers have none.
@@ -72,7 +75,8 @@ fn proxy(host: &Host, is_optional: bool) -> Result<Option<Proxy>> {
     }
 }
 
-fn value(host: &Host, terms: &Terms, Secret { name, .. }: &Secret) -> Result<String> {
+fn value(host: &Host, terms: &Terms, secret: &Secret) -> Result<String> {
+    let name = &secret.name;
     let file = terms.tier.secrets.get(name).and_then(|stored| stored.file.as_ref());
     let text = match (host.secret_values.0.get(name), file) {
         (Some(given), _) => given.clone(),
@@ -84,6 +88,10 @@ fn value(host: &Host, terms: &Terms, Secret { name, .. }: &Secret) -> Result<Str
     ensure!(
         !value.is_empty() && value.len() <= MAX_VALUE && !value.contains(char::is_control),
         "the value of the secret {name} must be one line of up to 16 KiB, since it goes into a header"
+    );
+    ensure!(
+        !value.eq_ignore_ascii_case(secret.host()),
+        "write {name}=HOST with the name of its server, and not its value"
     );
     Ok(value.into())
 }

@@ -111,7 +111,13 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
         let mut record = spool::Record::new(envelope, Metadata::default(), 0);
         record.sender = key;
         record.begin_attempt();
-        let work = Work::Sandbox(Entrance { listener, maker: maker.try_clone()?, idle }, check);
+        let missing = machine
+            .missing
+            .iter()
+            .map(|one| (one.protection.to_string(), one.protection.loss().into()))
+            .collect();
+        let work =
+            Work::Sandbox(Entrance { listener, maker: maker.try_clone()?, idle, missing }, check);
         let job = Job { record: &record, work, kill_mark: None };
         let mut visit = Visit::start(host, &admission, &machine, job)?;
         requests::serve(&mut visit, &mut record, &mut |_| bail!("a sandbox does not travel"));

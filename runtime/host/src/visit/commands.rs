@@ -163,8 +163,8 @@ impl Visit<'_> {
                 ("forward", Vec::from_iter(connect.map(|port| port.to_string())))
             }
             None => ("exec", command.clone()),
-            Some(Copy::In { path, .. }) => ("copy_in", text(path)),
-            Some(Copy::Out { path, .. }) => ("copy_out", text(path)),
+            Some(Copy::In { path, .. } | Copy::Write { path }) => ("copy_in", text(path)),
+            Some(Copy::Out { path, .. } | Copy::Read { path }) => ("copy_out", text(path)),
         };
         self.audit.require(Kind::Request, json!({"request": name, "arguments": arguments}))?;
         self.check_standing()
@@ -183,7 +183,7 @@ impl Visit<'_> {
                 "{name:.64?} can't be an environment variable"
             );
         }
-        if matches!(copy, Some(Copy::Out { .. })) {
+        if copy.as_ref().is_some_and(Copy::is_outward) {
             self.permit(&Event::bare(names::FILES))
                 .map_err(|why| why.context("files are withheld"))?;
         }

@@ -109,7 +109,7 @@ impl Visit<'_> {
             Denial::Inner(port, address) => {
                 // A sender need not learn how the host's network is laid out.
                 let shown = if matches!(grantor, Grantor::Caller) {
-                    address.to_string()
+                    address.to_canonical().to_string()
                 } else {
                     "CIDR".into()
                 };

@@ -16,6 +16,11 @@ use super::names::Target;
 
 /// How long an address has to answer, if there is another to try.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long the proxy has to answer, and then to connect.
+const PROXY_PATIENCE: Duration = Duration::from_secs(15);
+/// A proxy would look for names that end so in its own network.
+const LOCAL_DOMAINS: [&str; 7] =
+    ["local", "localdomain", "internal", "lan", "home", "corp", "arpa"];
 const MAX_PROXY_HEAD: usize = 8 << 10;
 
 pub struct Dial {
@@ -35,7 +40,7 @@ enum Stage {
     Asking(String),
     Connecting(TcpStream, Instant),
     /// With as much of the proxy's answer as has come.
-    Tunnelling(TcpStream, Vec<u8>),
+    Tunnelling(TcpStream, Vec<u8>, Instant),
 }
 
 pub enum Outcome {
@@ -55,7 +60,7 @@ impl Dial {
         match &self.stage {
             Stage::Asking(_) => None,
             Stage::Connecting(socket, _) => Some(PollFd::new(socket, PollFlags::OUT)),
-            Stage::Tunnelling(socket, _) => Some(PollFd::new(socket, PollFlags::IN)),
+            Stage::Tunnelling(socket, ..) => Some(PollFd::new(socket, PollFlags::IN)),
         }
     }
 
@@ -83,6 +88,11 @@ impl Dial {
                     self.take_addresses(reach, found)
                 }
                 Stage::Connecting(socket, since) => {
+                    let patience = match (self.addresses.is_empty(), &self.direct) {
+                        (false, _) => PATIENCE,
+                        (true, Some(_)) => PROXY_PATIENCE,
+                        (true, None) => Duration::MAX,
+                    };
                     match socket.peer_addr().map_err(|_| socket.take_error().ok().flatten()) {
                         // A destination that answered and then reset us is not one to pass over.
                         Err(Some(cause))
@@ -93,18 +103,18 @@ impl Dial {
                         {
                             self.try_next(Some(cause.to_string()))
                         }
-                        Err(None)
-                            if !is_ready
-                                && (self.addresses.is_empty() || since.elapsed() < PATIENCE) =>
-                        {
+                        Err(None) if !is_ready && since.elapsed() < patience => {
                             return None;
                         }
                         Err(None) if !is_ready => self.try_next(Some("it does not answer".into())),
                         _ => self.connected(reach),
                     }
                 }
+                Stage::Tunnelling(.., since) if since.elapsed() > PROXY_PATIENCE => {
+                    self.try_next(Some("it does not answer".into()))
+                }
                 Stage::Tunnelling(..) if !is_ready => return None,
-                Stage::Tunnelling(socket, head) => match read_head(socket, head) {
+                Stage::Tunnelling(socket, head, _) => match read_head(socket, head) {
                     Ok(None) => return None,
                     Ok(Some(line))
                         if line.split(' ').nth(1).is_some_and(|status| status.starts_with('2')) =>
@@ -156,7 +166,17 @@ impl Dial {
             }
         }
         self.addresses = at(&addresses, port.number);
-        let Some(proxy) = proxy else { return self.try_next(cause) };
+        // A name that is allowed exactly and leads into the host's own network needs no way out.
+        let is_near =
+            !is_guarded && !addresses.is_empty() && !addresses.iter().any(|&ip| is_public(ip));
+        let may_be_the_proxys_own = |name: &String| {
+            name.rsplit_once('.').is_none_or(|(_, last)| LOCAL_DOMAINS.contains(&last))
+        };
+        let is_doubtful =
+            *is_guarded && addresses.is_empty() && port.host.iter().any(may_be_the_proxys_own);
+        let Some(proxy) = proxy.filter(|_| !is_near && !is_doubtful) else {
+            return self.try_next(cause);
+        };
         // A port that is allowed by its name, such as a database's, is often one that the proxy refuses.
         self.direct = Some(
             Some(std::mem::take(&mut self.addresses)).filter(|_| !is_guarded).unwrap_or_default(),
@@ -191,7 +211,7 @@ impl Dial {
         let mut socket = self.take_socket()?;
         // A new socket has room for it. If it has failed, reading tells how.
         let _ = socket.write_all(proxy.request(&self.target.port).as_bytes());
-        self.stage = Stage::Tunnelling(socket, Vec::new());
+        self.stage = Stage::Tunnelling(socket, Vec::new(), Instant::now());
         None
     }
 
@@ -201,7 +221,7 @@ impl Dial {
 
     fn take_socket(&mut self) -> Option<TcpStream> {
         match std::mem::replace(&mut self.stage, Stage::Asking(String::new())) {
-            Stage::Connecting(socket, _) | Stage::Tunnelling(socket, _) => Some(socket),
+            Stage::Connecting(socket, _) | Stage::Tunnelling(socket, ..) => Some(socket),
             Stage::Asking(_) => None,
         }
     }

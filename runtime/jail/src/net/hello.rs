@@ -42,15 +42,15 @@ impl Opening {
         self.bytes.extend(&piece[..count]);
         self.pieces += 1;
         // Every kind of record counts, since a server may pass over an alert before the hello.
+        // So does every version, since servers differ in which they take.
         match self.bytes[..] {
-            [0x14..=0x18, 3, ..] if count == 0 || self.pieces > MAX_PIECES => {
+            [0x14..=0x18, ..] if count == 0 || self.pieces > MAX_PIECES => {
                 Err(ErrorKind::InvalidData.into())
             }
-            [0x14..=0x18, 3, ..] => {
+            [0x14..=0x18, ..] => {
                 self.state = State::Due;
                 Ok(false)
             }
-            [0x14..=0x18] => Ok(count == 0),
             _ => Ok(true),
         }
     }

@@ -33,8 +33,11 @@ impl Names {
     pub fn answer(&mut self, reach: &Reach, question: &Question) -> Answer {
         let name = &question.name;
         let exact = reach.ports.iter().find(|port| port.matches(name));
-        let is_allowed =
-            exact.is_some() || reach.patterns.iter().any(|pattern| pattern.matches(name));
+        // The host's C library would read it as an address.
+        let last = name.rsplit('.').next().unwrap_or_default();
+        let is_number = last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit());
+        let is_allowed = exact.is_some()
+            || !is_number && reach.patterns.iter().any(|pattern| pattern.matches(name));
         // Under `*`, a reverse look-up would seem to be a host's name.
         if !is_allowed || !is_plain_name(name) || name.ends_with(".arpa") && !question.wants_address
         {

@@ -95,7 +95,7 @@ impl Command {
         start: &Start,
         [judges_output, judges_files]: [bool; 2],
     ) -> Self {
-        let is_copy_out = matches!(start.copy, Some(dago_wire::sandbox::Copy::Out { .. }));
+        let is_copy_out = start.copy.as_ref().is_some_and(|copy| copy.is_outward());
         Self {
             client,
             channel,

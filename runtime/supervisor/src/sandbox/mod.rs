@@ -47,6 +47,8 @@ pub struct Entrance {
     pub maker: UnixStream,
     /// After how long with no command it ends.
     pub idle: Duration,
+    /// As in [`Tell::Ready`].
+    pub missing: BTreeMap<String, String>,
 }
 
 pub struct Sandbox {
@@ -57,6 +59,8 @@ pub struct Sandbox {
     commands: BTreeMap<Number, Command>,
     killings: BTreeMap<ExecId, Killing>,
     discard: Discard,
+    /// What each client is told first.
+    ready: Tell,
     /// Output that waits for verdicts, the oldest first.
     unjudged: VecDeque<(Number, Stream, Vec<u8>)>,
     /// Whether output waits for verdicts, and whether files do.
@@ -77,10 +81,11 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(plan: &Plan, entrance: Entrance, events: Arc<Queue<Event>>) -> Result<Self> {
-        let Entrance { listener, maker, idle } = entrance;
+        let Entrance { listener, maker, idle, missing } = entrance;
         listener.set_nonblocking(true)?;
         Ok(Self {
             listener,
+            ready: Tell::Ready { version: VERSION, missing },
             clients: BTreeMap::from([(Number(0), Client::new(maker))]),
             maker: Some(Number(0)),
             commands: BTreeMap::new(),
@@ -103,8 +108,7 @@ impl Sandbox {
     /// PID 1 takes commands now.
     pub fn open(&mut self) {
         self.last_busy = Instant::now();
-        let ready = Tell::Ready { version: VERSION };
-        self.clients.values_mut().for_each(|client| client.tell(SANDBOX, &ready));
+        self.clients.values_mut().for_each(|client| client.tell(SANDBOX, &self.ready));
     }
 
     fn next_number(&mut self) -> Number {
@@ -115,7 +119,7 @@ impl Sandbox {
     fn accept(&mut self) {
         if let Ok((socket, _)) = self.listener.accept() {
             let (number, mut client) = (self.next_number(), Client::new(socket));
-            client.tell(SANDBOX, &Tell::Ready { version: VERSION });
+            client.tell(SANDBOX, &self.ready);
             // Its request has usually come with it.
             client.read();
             self.clients.insert(number, client);

@@ -124,6 +124,17 @@ pub enum Copy {
         #[serde(default)]
         total: bool,
     },
+    /// The output is the bytes of one regular file. This and `Write` start a relative path where commands
+    /// start, follow links, and exit with the number of their error.
+    Read { path: Bytes },
+    /// The input becomes the bytes of one regular file, which is made with its folders if need be.
+    Write { path: Bytes },
+}
+
+impl Copy {
+    pub fn is_outward(&self) -> bool {
+        matches!(self, Self::Out { .. } | Self::Read { .. })
+    }
 }
 
 /// A path: a string, or a list of bytes if it is not UTF-8.
@@ -163,6 +174,9 @@ pub enum Tell {
     /// The answer to `create` and `attach`.
     Ready {
         version: u32,
+        /// The protections that its machine lacks, each with what that means.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        missing: BTreeMap<String, String>,
     },
     Kept,
     /// The answer to `list`.

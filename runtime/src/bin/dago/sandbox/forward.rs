@@ -13,7 +13,7 @@ use super::Machine;
 #[derive(clap::Args)]
 pub struct Arguments {
     name: String,
-    /// The port inside, and the one here. That is the same if it is free, and 0 picks any
+    /// The port here and the one inside. Without LOCAL it is the same, if that is free; 0 picks any
     #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
     ports: (Option<u16>, u16),
     #[command(flatten)]

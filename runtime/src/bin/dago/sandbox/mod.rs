@@ -4,6 +4,8 @@ mod cp;
 mod exec;
 mod forward;
 
+use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -43,6 +45,13 @@ pub enum Verb {
         name: String,
         /// What to call the image; one of that name is replaced
         image: ImageName,
+        #[command(flatten)]
+        machine: Machine,
+    },
+    /// For the Python package: give it a connection to a sandbox
+    #[command(hide = true)]
+    HandOver {
+        name: String,
         #[command(flatten)]
         machine: Machine,
     },
@@ -96,6 +105,9 @@ pub struct Create {
     /// The tier of your own host.toml that the options go on top of
     #[arg(long, value_name = "NAME")]
     tier: Option<String>,
+    /// For the Python package: give it the connection, with which the sandbox ends
+    #[arg(long, hide = true)]
+    hand_over: bool,
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
@@ -127,6 +139,13 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
         Verb::Snapshot { name, image, machine } => {
             machine.sandboxes(sender)?.snapshot(&name, image.as_str()).map(say).map(|()| 0)
         }
+        Verb::HandOver { name, machine } => {
+            let sandboxes = machine.sandboxes(sender)?;
+            let host = sandboxes.place_of(&name)?.map(|at| at.host.to_string());
+            sandboxes
+                .with(&name, |connection| connection.hand_over(io::stdin().as_fd(), host))
+                .map(|()| 0)
+        }
         Verb::Ls { machine, format } => list(&machine.sandboxes(sender)?.list()?, format.json),
         Verb::Rm { names, force, machine } => {
             let sandboxes = machine.sandboxes(sender)?;
@@ -136,7 +155,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
 }
 
 fn create(
-    Create { name, idle, inputs, skipping, tier, flags, machine }: Create,
+    Create { name, idle, inputs, skipping, tier, hand_over, flags, machine }: Create,
     sender: Sender,
 ) -> Result<u8> {
     let requests = flags.requests();
@@ -153,17 +172,22 @@ fn create(
     let secret_values = if is_own { flags.secret_values().0 } else { Default::default() };
     let idle_ms = idle.map(|idle| idle.0.as_millis().try_into().unwrap_or(u64::MAX));
     let requests = serde_json::from_value(json!(requests))?;
-    machine.sandboxes(sender)?.create(
+    let host = machine.host.as_ref().map(ToString::to_string);
+    let connection = machine.sandboxes(sender)?.make(
         Creation { name: name.clone(), idle_ms, requests, tier, secret_values },
+        !hand_over,
         |connection| {
             let mut copier = Copier { skip: skipping.skip(), ..Copier::default() };
             let copied = inputs.iter().try_for_each(|input| {
-                copier.copy_in(connection, Local::<std::io::Empty>::Path(input), Path::new("."))
+                copier.copy_in(connection, Local::<io::Empty>::Path(input), Path::new("."))
             });
             copier.warnings.into_iter().for_each(say);
             copied.context("--in")
         },
     )?;
+    if hand_over {
+        return connection.hand_over(io::stdin().as_fd(), host).map(|()| 0);
+    }
     Ok(cli::print(format!("{name}\n")).map(|()| 0)?)
 }
 
