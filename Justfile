@@ -29,12 +29,13 @@ lint:
     git grep -lE '^(#!/bin/(ba)?sh|# shellcheck shell=)' -- ':!*.rs' ':!*.md' | xargs shellcheck --external-sources
     "$DAGO_PYTHON_TOOLS/ruff" check --quiet --no-cache
     "$DAGO_PYTHON_TOOLS/ruff" format --quiet --no-cache --check
-    git ls-files 'shim/*.py' 'examples/*.py' | xargs "$DAGO_PYTHON_TOOLS/mypy" --strict --cache-dir /dev/null
+    git ls-files 'shim/*.py' 'examples/*.py' 'python/*.py' | xargs "$DAGO_PYTHON_TOOLS/mypy" --strict --cache-dir /dev/null --python-executable "$(tests/python/prepare)/bin/python"
 
-# Build a .deb, in target/package
+# Build a .deb and a Python wheel, in target/package
 package:
     @cargo build --quiet --locked --release --package dago
     @packaging/build "${CARGO_TARGET_DIR:-target}"/{release,package}
+    @out=$(realpath "${CARGO_TARGET_DIR:-target}")/package; cd python; "$DAGO_PYTHON_TOOLS/maturin" build --quiet --release --out "$out"
 
 # Run 500 journeys, or DAGO_JOURNEYS, through random faults
 soak:
@@ -43,4 +44,5 @@ soak:
 # Time DAGO beside its peers; or only some parts, as in `./x bench start hop`
 bench *parts:
     @cargo build --quiet --locked --release --package dago
+    @tests/python/prepare release >/dev/null
     @cargo bench --quiet --locked --package dago-tests --config "target.'cfg(unix)'.runner='$PWD/tests/stage'" -- "$@"

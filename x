@@ -37,10 +37,10 @@ else
 fi
 # The cgroup suite is the last to end, so its guest is built while the code compiles.
 [[ ${1:-} != test ]] || ((EUID != 0)) || tests/guest/build &>/dev/null &
-if [[ ${1:-} =~ ^(test|lint)$ && ! -x $tools/python/bin/mypy ]]; then
-  echo "./x: installing ruff and mypy into $tools" >&2
+if [[ ${1:-} =~ ^(test|lint|package)$ && ! -x $tools/python/bin/maturin ]]; then
+  echo "./x: installing ruff, mypy and maturin into $tools" >&2
   /usr/bin/python3 -m venv "$tools/python"
-  "$tools/python/bin/pip" install --quiet ruff==0.17.8 mypy==2.5.0
+  "$tools/python/bin/pip" install --quiet ruff==0.17.8 mypy==2.5.0 maturin==1.17.1
 fi
 just=$(command -v just || tests/tool just 1.48.1)
 exec "$just" "$@"

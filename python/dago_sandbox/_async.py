@@ -237,4 +237,5 @@ async def _call(words: list[str]) -> list[str]:
         with contextlib.suppress(ProcessLookupError):
             dago.terminate()
         raise
-    return _program.checked(dago.returncode, said)
+    with _program.copying():
+        return _program.checked(dago.returncode, said)

@@ -94,7 +94,7 @@ class Connection:
             self.send(b"m", number, body)
             return number
 
-    def say(self, number: int, **message: object) -> None:
+    def say(self, number: int, /, **message: object) -> None:
         self.send(b"m", number, _encode(message))
 
     def send(self, kind: bytes, number: int, body: bytes | memoryview) -> None:

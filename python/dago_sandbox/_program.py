@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import json
 import os
@@ -9,10 +11,21 @@ import shutil
 import socket
 import subprocess
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ._results import SandboxError
+
+#: How `dago sandbox cp` ends a sentence about a path.
+CAUSES = {
+    "is not there": errno.ENOENT,
+    "is a folder": errno.EISDIR,
+    "lies below a file": errno.ENOTDIR,
+    "no permission": errno.EACCES,
+    "read-only file system": errno.EROFS,
+    "is full": errno.ENOSPC,
+}
 
 
 @functools.cache
@@ -102,4 +115,17 @@ def open_link(words: list[str]) -> Link:
         ours.close()
         holder.kill()
         holder.wait()
+        raise
+
+
+@contextlib.contextmanager
+def copying() -> Iterator[None]:
+    """Gives the failure of a copy the class that `shutil` would."""
+    try:
+        yield
+    except SandboxError as error:
+        last = str(error).rpartition("\n")[2].partition("; ")[0]
+        for words, number in CAUSES.items():
+            if last.endswith(words):
+                raise OSError(number, str(error)) from None
         raise

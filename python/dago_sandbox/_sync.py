@@ -173,7 +173,8 @@ class Sandbox(BaseSandbox):
     ) -> None:
         """Copies a file or a tree into the sandbox, as `dago sandbox cp` does."""
         words = self._copy_words(source, to, inward=True, exclude=exclude, gitignore=gitignore)
-        warn(_program.call(words)[1])
+        with _program.copying():
+            warn(_program.call(words)[1])
 
     def copy_out(
         self,
@@ -187,7 +188,8 @@ class Sandbox(BaseSandbox):
         words = self._copy_words(
             source, to, inward=False, allow_hooks=allow_hooks, allow_links=allow_links
         )
-        warn(_program.call(words)[1])
+        with _program.copying():
+            warn(_program.call(words)[1])
 
     def snapshot(self, image: str) -> None:
         """Stores its files on its machine, for `Sandbox(image=...)`."""

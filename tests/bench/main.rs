@@ -6,6 +6,7 @@ mod fleet;
 mod growth;
 mod hops;
 mod measure;
+mod python;
 mod rules;
 mod sandbox;
 mod start;
@@ -16,12 +17,13 @@ use dago_tests::Lab;
 
 type Part = fn(&Lab);
 
-const PARTS: [(&str, Part); 15] = [
+const PARTS: [(&str, Part); 16] = [
     ("start", start::main),
     ("idle", start::idle),
     ("sandbox", sandbox::main),
     ("sandboxes", sandbox::many),
     ("workspace", workspace::main),
+    ("python", python::main),
     ("archives", growth::archives),
     ("rules", rules::main),
     ("tcp", tcp::main),

@@ -52,19 +52,3 @@ fn the_grader_gives_each_case_its_verdict() {
     grade("obey.py", "cases").exits(1).prints(&verdicts);
     grade("absent.py", "cases").exits(2).prints("").says("absent.py");
 }
-
-#[test]
-fn generated_code_gets_its_files_and_gives_back_what_it_made() {
-    let lab = Lab::new();
-    let (runner, stock) =
-        (example("generated-code/run_generated.py"), example("generated-code/stock.csv"));
-    let run = |code: &str| lab.command(&runner).args(["out", &stock]).feed(code).ok().json();
-    let manual = std::fs::read_to_string(example("generated-code/README.md")).unwrap();
-    let report = run(manual.split("END").nth(1).unwrap().trim_start_matches('\''));
-    assert_eq!(report["exit_status"], 0, "{report}");
-    sh(&lab, "ls out; cat out/total.txt").prints("total.txt\n7\n");
-
-    let report = run(&format!("open({stock:?})"));
-    assert_eq!(report["exit_status"], 1);
-    assert!(report["stderr"].as_str().unwrap().contains("FileNotFoundError"));
-}

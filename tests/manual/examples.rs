@@ -8,7 +8,6 @@ use crate::page::Page;
 fn those_that_need_no_host() {
     let lab = Lab::new();
     Page::open(&lab, "examples/grader/README.md").finish();
-    Page::open(&lab, "examples/generated-code/README.md").finish();
 }
 
 #[test]

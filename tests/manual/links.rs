@@ -67,8 +67,16 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn every_page_is_in_the_readme_and_has_a_test_for_its_examples() {
-    // The guest follows the first. The second's commands are the benchmarks.
-    let elsewhere = ["docs/host.md", "docs/performance.md"];
+    // The guest follows the first. The second's commands are the benchmarks. The rest are for
+    // the suite `python`.
+    let elsewhere = [
+        "docs/host.md",
+        "docs/performance.md",
+        "docs/python.md",
+        "docs/frameworks.md",
+        "examples/evaluation/README.md",
+        "examples/coding-loop/README.md",
+    ];
     let (readme, tests) =
         (read("README.md"), text_of(&files(&project("source/tests/manual"), "rs")));
     for page in pages() {

@@ -16,10 +16,16 @@ fn plain_servers<'a>(lab: &'a Lab, names: [&str; 2]) -> [Host<'a>; 2] {
 fn readme() {
     let lab = Lab::new();
     let mut page = Page::open(&lab, "README.md");
-    // tests/installs covers the first two, and user `examples::` the demo.
-    page.pass_over("sudo apt install").pass_over("cargo install --locked --path runtime");
-    page.step().ok().says("hello from");
-    page.pass_over("./x demo").pass_over("./x test");
+    // The suite `python` runs it.
+    page.block("python");
+    lab.write("data.csv", "1,2\n");
+    lab.write("gen.py", "open('sum', 'w').write(str(sum(eval(open('data.csv').read()))))");
+    (0..4).for_each(|_| drop(page.step().ok()));
+    assert_eq!([lab.read("results/sum"), lab.read("sorted.csv")], ["3", "1,2\n"]);
+
+    let _servers = plain_servers(&lab, ["web1", "web2"]);
+    lab.write("srv/logs/access.log", "GET /pay 500 error\n");
+    page.step().ok().says("web2 | 1\n");
 
     let _hosts = [("penne", 3), ("maccheroni", 0), ("spaghetti", 41)].map(|(name, failures)| {
         let log = "GET / 200 ok\n".to_owned() + &"GET /pay 500 error\n".repeat(failures);
@@ -30,18 +36,7 @@ fn readme() {
     let id = journey(&page.step().ok());
     let printed = page.peek().split_whitespace().last().unwrap().to_owned();
     page.stand_in(&printed, &id).step().ok();
-
-    let _servers = plain_servers(&lab, ["web1", "web2"]);
-    lab.write("srv/logs/access.log", "GET /pay 500 error\n");
-    lab.write("data.csv", "1,2\n");
-    lab.write("gen.py", "open('sum', 'w').write(str(sum(eval(open('data.csv').read()))))");
-    page.step().ok();
-    assert_eq!(lab.read("results/sum"), "3");
-    page.step().ok().says("web2 | 1\n");
     page.step().ok().says("penne: 3 failed requests");
-    configure(&lab, "");
-    page.finish();
-    assert_eq!(lab.read("sorted.csv"), "1,2\n");
 }
 
 #[test]

@@ -47,3 +47,6 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
 }
+
+/// The virtual environment that `tests/python/prepare` makes.
+pub const PYTHON_TOOLS: &str = "/var/cache/dago-tests/python";
