@@ -11,6 +11,8 @@ as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 install_packages() {
   local package missing=()
   for package; do
+    # Node's own packages have it inside, and conflict with Debian's.
+    [[ $package != npm || ! -x /usr/bin/npm ]] || continue
     [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
