@@ -2,7 +2,6 @@
 
 from ._results import Result
 
-
 #: Models write for bash, and call `python`, which Debian has only as `python3`.
 IN_BASH = 'command -v python >/dev/null || python() { python3 "$@"; }; eval "set --; $1"'
 IN_ANY = 'command -v bash >/dev/null && exec bash -c "$0" bash "$1"; exec sh -c "$0" sh "$1"'
