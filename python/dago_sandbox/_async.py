@@ -31,13 +31,16 @@ class AsyncProcess(BaseProcess):
     """A command that runs in the background. Leaving its `async with` block kills it."""
 
     async def __aiter__(self) -> AsyncIterator[Output]:
-        command = self._command
-        command.set_read(True)
+        command, task = self._command, asyncio.current_task()
+        self._begin_reading(task)
         try:
             while piece := (await _finish(command, command.has_news)).take():
                 yield piece
         finally:
             command.set_read(False)
+            # In the loop's body. Python 3.10 tells only once the task has ended.
+            if task and getattr(task, "cancelling", task.cancelled)():
+                command.kill()
 
     async def write(self, data: str | bytes) -> None:
         self._command.write(data)
@@ -45,6 +48,7 @@ class AsyncProcess(BaseProcess):
 
     async def wait(self) -> Result:
         """If this is cancelled, the command runs on."""
+        self._begin_waiting(asyncio.current_task())
         await self._command.waiters.wait_async(self._command.is_over)
         return self._command.result()
 
@@ -62,6 +66,8 @@ class AsyncProcess(BaseProcess):
 
 class AsyncSandbox(BaseSandbox):
     """As `Sandbox`. It starts with `async with AsyncSandbox()`, or `await AsyncSandbox()`."""
+
+    _is_starting = False
 
     def __init__(
         self, *, keep: bool = False, strict: bool = False, **options: Unpack[Options]
@@ -92,6 +98,9 @@ class AsyncSandbox(BaseSandbox):
     async def __aenter__(self) -> AsyncSandbox:
         if self._opened is not None:
             return self
+        if self._is_starting:
+            raise RuntimeError("the sandbox was awaited before; make a new one")
+        self._is_starting = True
         connecting = asyncio.get_running_loop().run_in_executor(None, self._connect)
         try:
             connection = await asyncio.shield(connecting)

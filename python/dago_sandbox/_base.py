@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _options, _program
-from ._command import Command
+from ._command import Command, as_bytes
 from ._connection import Connection
 from ._forward import Forward
 from ._options import StrPath
@@ -25,6 +25,8 @@ MAX_CAPTURE = 10 << 20
 MAX_FILE = 1 << 30
 #: How long a sandbox has to confirm its end, in seconds.
 PATIENCE = 30
+#: Python's own words, by which Inspect knows a mistake of the model's.
+NULL_BYTE = "embedded null byte"
 
 log = logging.getLogger("dago_sandbox")
 
@@ -33,6 +35,22 @@ class BaseProcess:
     def __init__(self, command: Command, sandbox: BaseSandbox) -> None:
         # It holds the sandbox, which would end if it were dropped.
         self._command, self._sandbox = command, sandbox
+        #: The thread or the task that loops over it.
+        self._reader: object = None
+
+    def _begin_reading(self, reader: object) -> None:
+        self._reader = reader
+        self._command.set_read(True)
+        if self._command.truncated:
+            words = (
+                "output past max_capture was dropped before this loop; raise that, or read sooner"
+            )
+            warnings.warn(words, RuntimeWarning, stacklevel=3)
+
+    def _begin_waiting(self, waiter: object) -> None:
+        """One who waits can't read too."""
+        if waiter is self._reader:
+            self._command.set_read(False)
 
     @property
     def running(self) -> bool:
@@ -90,7 +108,7 @@ class BaseSandbox:
 
     def forward(self, port: int, local_port: int = 0) -> Forward:
         """Listens on this machine's loopback, and carries each connection to `port` inside."""
-        return Forward(self._connection, port, local_port)
+        return Forward(self._connection, port, local_port, owner=self)
 
     @property
     def _connection(self) -> Connection:
@@ -134,8 +152,10 @@ class BaseSandbox:
         stdin: bool = False,
     ) -> Command:
         words = ["sh", "-c", args] if isinstance(args, str) else [os.fsdecode(one) for one in args]
-        if not words or any("\0" in word for word in words):
-            raise ValueError("a command needs a program, and can hold no zero byte")
+        if not words:
+            raise ValueError("a command needs a program")
+        if any("\0" in word for word in words):
+            raise ValueError(NULL_BYTE)
         if not all(isinstance(text, str) for pair in (env or {}).items() for text in pair):
             raise TypeError("the names and values in env must be strings")
         start: dict[str, object] = {
@@ -147,7 +167,7 @@ class BaseSandbox:
         }
         if timeout is not None:
             start["timeout_ms"] = math.ceil(min(max(timeout, 0.001), 1e9) * 1000)
-        data = input.encode() if isinstance(input, str) else input
+        data = None if input is None else as_bytes(input)
         command = Command(self._connection, start, max_capture)
         if data:
             command.write(data)
@@ -159,7 +179,7 @@ class BaseSandbox:
         return Command(self._connection, {"copy": _file("read", path)}, max_size)
 
     def _start_write(self, path: StrPath, data: str | bytes) -> Command:
-        data = data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        data = as_bytes(data)
         start = {"copy": _file("write", path), "input": True}
         command = Command(self._connection, start, MAX_CAPTURE)
         command.write(data)
@@ -209,5 +229,5 @@ def _log(notes: list[str]) -> None:
 def _file(direction: str, path: StrPath) -> dict[str, object]:
     name = os.fsencode(path)
     if b"\0" in name:
-        raise ValueError("a path can hold no zero byte")
+        raise ValueError(NULL_BYTE)
     return {"direction": direction, "path": list(name)}

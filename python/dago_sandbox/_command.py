@@ -18,6 +18,13 @@ MAX_NOTES = 100
 STREAMS: dict[bytes, Stream] = {b"o": "stdout", b"e": "stderr"}
 
 
+def as_bytes(data: str | bytes) -> bytes:
+    """A buffer that could still change is copied."""
+    if isinstance(data, str):
+        return data.encode()
+    return data if isinstance(data, bytes) else bytes(memoryview(data))
+
+
 class Command:
     def __init__(
         self,
@@ -42,8 +49,8 @@ class Command:
         self._notes: list[str] = []
         self._report: dict[str, Any] | None = None
         self._failure: str | None = None
-        with self._lock:
-            self._number = connection.open_channel(self, {**start, "window": WINDOW})
+        self._number = next(connection.numbers)
+        connection.open_channel(self._number, self, {**start, "window": WINDOW})
 
     def is_over(self) -> bool:
         return self._report is not None or self._failure is not None
@@ -64,18 +71,18 @@ class Command:
 
     def write(self, data: str | bytes) -> None:
         """As with a pipe to `subprocess.run`, what a command does not read is no error."""
-        view = memoryview(data.encode() if isinstance(data, str) else bytes(data))
+        view = memoryview(as_bytes(data))
         with self._lock:
             if not self._takes_input:
                 raise ValueError("its standard input is closed; start it with stdin=True")
             self._input.extend([view] if view else [])
-            self._send_input()
+            self._connection.soon(self._send_input)
 
     def close_input(self) -> None:
         with self._lock:
             if self._takes_input:
                 self._takes_input, self._ends_input = False, True
-                self._send_input()
+                self._connection.soon(self._send_input)
 
     def set_read(self, is_read: bool) -> None:
         """The command waits for a reader. With none, output past the cap is dropped."""

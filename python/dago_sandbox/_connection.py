@@ -1,19 +1,21 @@
 """One connection in the sandbox protocol (docs/formats.md), shared by any threads and event loops.
 
-Nothing that is sent waits: what the stream can't take is queued. One thread reads, sends what is
-queued, and wakes those who wait. `lock` guards all state, also that of the channels.
+Callers only queue whole frames, so none waits, and Ctrl-C can tear no frame. One thread of our own
+writes, reads, and wakes those who wait. `lock` guards all state, also that of the channels.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import os
 import select
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -26,35 +28,56 @@ MAX_FRAME = 4 << 20
 
 
 class Waiters:
-    """Lets threads and tasks wait for something that the lock guards."""
+    """Lets threads and tasks wait for something that the lock guards.
+
+    It has no `threading.Condition`, whose `wait` can lose the lock to a KeyboardInterrupt.
+    """
 
     def __init__(self, lock: threading.RLock) -> None:
-        self._condition = threading.Condition(lock)
-        self._futures: set[asyncio.Future[None]] = set()
+        self._lock = lock
+        self._wakers: set[Callable[[], object]] = set()
 
     def notify(self) -> None:
-        self._condition.notify_all()
-        for future in self._futures:
+        while self._wakers:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                future.get_loop().call_soon_threadsafe(_resolve, future)
-        self._futures.clear()
+                self._wakers.pop()()
 
     def wait(self, holds: Callable[[], object], timeout: float | None = None) -> bool:
-        with self._condition:
-            return bool(self._condition.wait_for(holds, timeout))
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            signal = threading.Lock()
+            signal.acquire()
+            try:
+                if self._holds_or_add(holds, signal.release):
+                    return True
+                left = -1 if deadline is None else max(0, deadline - time.monotonic())
+                if not signal.acquire(timeout=left):
+                    return False
+            finally:
+                self._discard(signal.release)
 
     async def wait_async(self, holds: Callable[[], object]) -> None:
+        loop = asyncio.get_running_loop()
         while True:
-            with self._condition:
-                if holds():
-                    return
-                future = asyncio.get_running_loop().create_future()
-                self._futures.add(future)
+            future = loop.create_future()
+            wake = functools.partial(loop.call_soon_threadsafe, _resolve, future)
             try:
+                if self._holds_or_add(holds, wake):
+                    return
                 await future
             finally:
-                with self._condition:
-                    self._futures.discard(future)
+                self._discard(wake)
+
+    def _holds_or_add(self, holds: Callable[[], object], wake: Callable[[], object]) -> bool:
+        with self._lock:
+            if holds():
+                return True
+            self._wakers.add(wake)
+            return False
+
+    def _discard(self, wake: Callable[[], object]) -> None:
+        with self._lock:
+            self._wakers.discard(wake)
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
@@ -75,8 +98,9 @@ class Connection:
         self.channels: dict[int, Channel] = {}
         #: Why it is of no more use.
         self.end: str | None = None
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
         self._queued = bytearray()
+        self._due: list[Callable[[], None]] = []
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self._is_open = True
         for stream in link.input, link.output:
@@ -84,15 +108,13 @@ class Connection:
         _connections.add(self)
         threading.Thread(target=self._serve, name=f"dago {link.name}", daemon=True).start()
 
-    def open_channel(self, channel: Channel, start: dict[str, Any]) -> int:
+    def open_channel(self, number: int, channel: Channel, start: dict[str, Any]) -> None:
         body = _encode({"type": "start", **start})
         with self.lock:
             if self.end is not None:
                 raise SandboxEndedError(self.end)
-            number = next(self._numbers)
             self.channels[number] = channel
             self.send(b"m", number, body)
-            return number
 
     def say(self, number: int, /, **message: object) -> None:
         self.send(b"m", number, _encode(message))
@@ -101,12 +123,17 @@ class Connection:
         with self.lock:
             if self.end is not None:
                 return
-            was_empty = not self._queued
             self._queued += HEADER.pack(kind, number, len(body)) + body
-            if was_empty and not self._flush():
+            os.eventfd_write(self._wakeup, 1)
+
+    def soon(self, work: Callable[[], None]) -> None:
+        """Has our own thread do `work`, where no signal's handler can interrupt it."""
+        with self.lock:
+            if self.end is None:
+                self._due.append(work)
                 os.eventfd_write(self._wakeup, 1)
 
-    def close(self, why: str = "") -> None:
+    def close(self, why: str = "", *, wakes: bool = True) -> None:
         """The sandbox then kills our commands, and ends unless it was kept."""
         with self.lock:
             if self.end is not None:
@@ -116,17 +143,16 @@ class Connection:
                 channel.fail(self.end)
             self.channels.clear()
             self.waiters.notify()
-            os.eventfd_write(self._wakeup, 1)
+            if wakes:
+                os.eventfd_write(self._wakeup, 1)
 
-    def _flush(self) -> bool:
-        """Returns whether all has gone."""
+    def _flush(self) -> None:
         try:
             del self._queued[: os.write(self.link.output, self._queued)]
         except BlockingIOError:
             pass
         except OSError:  # What is still to be read tells why.
             self._queued.clear()
-        return not self._queued
 
     def _serve(self) -> None:
         why = f"the connection to the sandbox {self.link.name} was lost"
@@ -151,13 +177,16 @@ class Connection:
             if self._wakeup in ready:
                 os.eventfd_read(self._wakeup)
             with self.lock:
-                if self.link.output in ready:
+                while self._due:
+                    self._due.pop()()
+                if self._queued:
                     self._flush()
                 if self.link.input in ready:
                     if not (piece := os.read(self.link.input, 1 << 17)):
                         return
                     received += piece
                     self._take_frames(received)
+        self._flush()
 
     def _take_frames(self, received: bytearray) -> None:
         while len(received) >= HEADER.size:
@@ -184,9 +213,11 @@ class Connection:
 
     def disown(self) -> None:
         """In a forked child, whose descriptors would keep the sandbox alive."""
-        self.lock = threading.RLock()
-        self.waiters = Waiters(self.lock)
-        self.end = f"{self.link.name} belongs to the parent process; attach to it by its name"
+        # The thread that held it is not here. The standard library resets its own locks so.
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.close(
+            f"{self.link.name} belongs to the parent process; attach to it by its name", wakes=False
+        )
         self._release()
 
 

@@ -15,7 +15,9 @@ from ._results import SandboxError
 class Forward:
     """A listener at `address`. It lasts until it is closed, or the sandbox is."""
 
-    def __init__(self, connection: Connection, port: int, local_port: int) -> None:
+    def __init__(self, connection: Connection, port: int, local_port: int, owner: object) -> None:
+        # The sandbox would end if it were dropped.
+        self._owner: object = owner
         if not 0 < port < 1 << 16:
             raise ValueError(f"{port} is no port")
         self._connection, self._inner_port, self._is_closed = connection, int(port), False
@@ -28,7 +30,7 @@ class Forward:
     def close(self) -> None:
         """Connections that are open go on."""
         with self._connection.lock, contextlib.suppress(OSError):
-            self._is_closed = True
+            self._is_closed, self._owner = True, None
             self._connection.waiters.notify()
             self._listener.shutdown(socket.SHUT_RDWR)
 

@@ -66,6 +66,8 @@ def flags(options: Mapping[str, Any]) -> list[str]:
         if given is None or isinstance(given, bool):
             words += [flag] if given else []
         elif isinstance(given, Mapping):
+            if not all(isinstance(value, str) for value in given.values()):
+                raise TypeError(f"the values in {keyword} must be strings")
             words += [f"{flag}={name}={value}" for name, value in given.items()]
         elif isinstance(given, int | float) and keyword in TIMES:
             words.append(f"{flag}={round(given * 1000)}ms")

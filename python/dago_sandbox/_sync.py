@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import subprocess
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -29,9 +30,9 @@ class Process(BaseProcess):
     """A command that runs in the background. Leaving its `with` block kills it."""
 
     def __iter__(self) -> Iterator[Output]:
-        """Its output as it comes. The command waits for a slow loop, and nothing is dropped."""
+        """Its output as it comes. The command waits for a slow loop."""
         command = self._command
-        command.set_read(True)
+        self._begin_reading(threading.current_thread())
         try:
             while command.waiters.wait(command.has_news) and (piece := command.take()):
                 yield piece
@@ -45,6 +46,7 @@ class Process(BaseProcess):
 
     def wait(self, timeout: float | None = None) -> Result:
         """After `timeout` seconds it raises `TimeoutExpired`, and the command runs on."""
+        self._begin_waiting(threading.current_thread())
         if not self._command.waiters.wait(self._command.is_over, timeout):
             raise subprocess.TimeoutExpired(self._command.args, timeout or 0)
         return self._command.result()

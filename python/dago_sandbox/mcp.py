@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 
 from mcp.server import MCPServer
@@ -22,8 +23,9 @@ Give a model one sandbox, as tools of the Model Context Protocol on standard inp
 Usage: dago-mcp [--strict] [OPTIONS]
 
 The sandbox ends with this program. With --strict, a machine that lacks a protection is an error.
-The options are those of `dago sandbox create`:
+The options are those of `dago sandbox create`, but --idle is 24h by default:
 """
+HOME = "/home/agent"
 #: How many bytes of text one answer may have.
 MAX_TEXT = 30_000
 MAX_PICTURE = 5 << 20
@@ -45,6 +47,10 @@ def _told() -> Iterator[None]:
         raise ToolError(str(error)) from error
 
 
+def _expanded(path: str) -> str:
+    return HOME + path[1:] if path.startswith("~/") else path
+
+
 def _picture_format(data: bytes) -> str | None:
     if (data[:4], data[8:12]) == (b"RIFF", b"WEBP"):
         return "webp"
@@ -55,6 +61,8 @@ def _lines(data: bytes, first: int, count: int) -> str:
     if first < 1 or count < 1:
         raise ValueError("first_line and line_count start at 1")
     lines = data.splitlines(keepends=True)
+    if first > max(len(lines), 1):
+        raise ValueError(f"the file has only {len(lines)} lines")
     text = b"".join(lines[first - 1 : first - 1 + count])
     if len(text) > MAX_TEXT and b"\n" not in text[:MAX_TEXT]:
         note = f"\n[line {first} is cut at {MAX_TEXT} bytes; use run_command for the rest]"
@@ -71,7 +79,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
     server = MCPServer(
         "dago",
         instructions="A Linux sandbox whose files and background processes last between calls. "
-        "Its limits and its network are set by the user, and you can't change them.",
+        f"The home is {HOME}. Only the user can change its limits and its network.",
     )
     changing = asyncio.Lock()
 
@@ -83,7 +91,9 @@ def make_server(box: AsyncSandbox) -> MCPServer:
         """
         head, tail, total, half = b"", b"", 0, MAX_TEXT // 2
         with _told():
-            process = await box.start(bash(command), timeout=timeout, cwd=cwd, merge_stderr=True)
+            process = await box.start(
+                bash(command), timeout=timeout or None, cwd=cwd, merge_stderr=True
+            )
             async for _, data in process:
                 room = half - len(head)
                 head, tail, total = (
@@ -101,7 +111,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
     async def read_file(path: str, first_line: int = 1, line_count: int = 2000) -> str | Image:
         """Read lines of a text file, or look at a PNG, JPEG, GIF or WebP picture."""
         with _told():
-            data = await box.read_file(path, max_size=MAX_FILE)
+            data = await box.read_file(_expanded(path), max_size=MAX_FILE)
             if kind := _picture_format(data):
                 if len(data) > MAX_PICTURE:
                     raise ValueError(f"{path} has over 5 MiB; make the picture smaller")
@@ -115,7 +125,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
         """Write a text file, in place of any that is there. Missing folders are made."""
         with _told():
             async with changing:
-                await box.write_file(path, content)
+                await box.write_file(_expanded(path), content)
         return f"wrote {len(content.encode())} bytes to {path}"
 
     @server.tool(structured_output=False)
@@ -123,7 +133,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
         """Replace the text `old` in a file. It must occur exactly once, unless `replace_all`."""
         with _told():
             async with changing:
-                data = await box.read_file(path, max_size=MAX_FILE)
+                data = await box.read_file(_expanded(path), max_size=MAX_FILE)
                 if (
                     b"\r\n" in data
                     and "\r" not in old + new
@@ -135,7 +145,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
                     raise ValueError(f"{path} does not have that text; read it again")
                 if count > 1 and not replace_all:
                     raise ValueError(f"{path} has it {count} times; quote more, or set replace_all")
-                await box.write_file(path, data.replace(old.encode(), new.encode()))
+                await box.write_file(_expanded(path), data.replace(old.encode(), new.encode()))
         return f"replaced {count} in {path}"
 
     return server
@@ -152,8 +162,10 @@ def main() -> int:
     flags = sys.argv[1:]
     if {"-h", "--help"} & set(flags):
         theirs = subprocess.check_output([_program.dago(), "sandbox", "create", "-h"], text=True)
-        print(USAGE, theirs.partition("\nOptions:")[2].rstrip(), sep="")
+        lines = theirs.partition("\nOptions:")[2].splitlines()
+        print(USAGE, *(line for line in lines if "--hand-over" not in line), sep="\n")
         return 0
+    warnings.showwarning = lambda message, *_, **__: print(f"dago-mcp: {message}", file=sys.stderr)
     try:
         asyncio.run(_serve(flags))
     except SandboxError as error:

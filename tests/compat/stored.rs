@@ -39,8 +39,11 @@ fn a_finished_journey_is_found_by_the_senders_notes_and_opens_whole() {
     let ran = lab.dago(&["wait", start, "--out", "out"]).exits(3).says("oops");
     ran.prints("a | at a\nb | at b\na\nhush\nb\n");
     assert_eq!(lab.read("out/file"), "made\n");
-    lab.write("old.tar", archive);
-    lab.bash(&format!("dago fetch {start} >new.tar; cmp old.tar new.tar || ! ls *.tar | xargs -n1 tar --full-time -tvf")).ok();
+    let read = |tar: Vec<u8>| {
+        ["-tv", "-xO"]
+            .map(|how| lab.command("tar").args(["--full-time", how]).feed(&tar).ok().stdout)
+    };
+    assert_eq!(read(lab.dago(&["fetch", start]).ok().bytes), read(archive));
     lab.dago(&["verify", start]).ok();
     lab.dago(&["rm", start]).ok();
     assert_eq!([a.spool("journeys"), b.spool("journeys")].concat(), [""; 0]);

@@ -20,8 +20,14 @@ async def test_commands_run_side_by_side(box):
     assert [int(done.stdout) for done in echoes] == list(range(100))
 
 
-async def test_a_cancelled_task_kills_its_command(box):
-    task = asyncio.create_task(box.exec("setsid sleep 90 & touch up; sleep 90"))
+async def loop_slowly(box, line):
+    async for _ in await box.start(line):
+        await asyncio.sleep(90)
+
+
+@pytest.mark.parametrize("use", [AsyncSandbox.exec, loop_slowly])
+async def test_a_cancelled_task_kills_its_command(box, use):
+    task = asyncio.create_task(use(box, "echo; setsid sleep 90 & touch up; sleep 90"))
     await box.exec("until [ -e up ]; do :; done", timeout=60, check=True)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -47,7 +47,7 @@ async def test_it_lists_its_tools_runs_a_command_meets_a_timeout_and_goes_on():
 
 async def test_files_are_written_edited_read_in_parts_and_shown():
     async with connected() as session:
-        await said(session, "write_file", path="d/f", content="a\r\nb\r\nb\r\n")
+        await said(session, "write_file", path="~/d/f", content="a\r\nb\r\nb\r\n")
         assert "2 times" in await said(session, "edit_file", True, path="d/f", old="b", new="c")
         await said(session, "edit_file", path="d/f", old="a\nb", new="x\ny")
         assert await said(session, "read_file", path="d/f") == "x\r\ny\r\nb\r\n"

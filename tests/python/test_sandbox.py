@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import random
@@ -5,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +70,30 @@ def test_a_background_command_is_talked_to_signalled_and_killed(box):
         until(lambda: process.stdout == b"up\n")
         assert process.running
     assert (process.wait().reason, sleepers(box)) == ("killed", 0)
+
+
+def test_a_loop_that_stops_early_or_starts_late_holds_nothing_up_or_back_in_silence(box):
+    process = box.start("echo first; read _; head -c 9M /dev/zero", stdin=True)
+    pieces = iter(process)
+    next(pieces)
+    process.write("\n")
+    assert len(process.wait(60).stdout) == 9 << 20
+    process = box.start("echo 12345", max_capture=2)
+    process.wait()
+    with pytest.warns(RuntimeWarning, match="dropped"):
+        assert list(process) == [("stdout", b"12")]
+
+
+def test_ctrl_c_at_any_moment_leaves_the_sandbox_usable(box):
+    delays = random.Random(1)
+    usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(150):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 3e-4))
+            box.exec("cat >/dev/null", input=bytes(60_000))
+            time.sleep(60)
+        assert box.exec("echo whole").stdout == b"whole\n"
+    signal.signal(signal.SIGALRM, usual)
 
 
 def test_files_behave_as_with_open(box):
@@ -177,7 +203,11 @@ def test_one_that_is_dropped_ends_and_leaves_no_descriptor():
     until(lambda: sandboxes() == [] and len(os.listdir("/proc/self/fd")) <= before)  # noqa: PTH208
 
 
-def test_a_mistake_is_named():
+def test_a_mistake_is_named(box):
+    with pytest.raises(ValueError, match="embedded null byte"):
+        box.exec("echo \0")
+    with pytest.raises(TypeError):
+        box.exec("cat", input=5)
     with pytest.raises(TypeError, match="memroy"):
         Sandbox(memroy="1G")
     with pytest.raises(SandboxError, match="lots"):
