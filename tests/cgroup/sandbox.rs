@@ -8,7 +8,7 @@ use crate::{delegated, jails, system, turn};
 #[test]
 fn a_limit_kills_one_command_of_a_sandbox_on_a_host() {
     let (_turn, lab) = (turn(false), Lab::new());
-    let host = delegated(&lab, "a", "sandboxes = 1");
+    let _host = delegated(&lab, "a", "sandboxes = 1");
     let w = lab.sandbox("--host a --memory 64M --cpu 0.9 --pids 30");
     w.assert_verdicts_hit_one_command();
     let own = "cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat memory.max cpu.max";
@@ -16,7 +16,7 @@ fn a_limit_kills_one_command_of_a_sandbox_on_a_host() {
     let forks = "exec sh -c 'for i in $(seq 40); do sleep 60 & done'";
     w.exec("", forks).fails().reports("limits_hit", json!(["pids"]));
     w.exec("", "echo a command still starts").ok();
-    assert!(host.dago(&["ps", "--json"]).json()[0]["pids"].as_u64() > Some(20));
+    assert!(lab.dago(&["--home", "a", "ps", "--json"]).json()[0]["pids"].as_u64() > Some(20));
     w.remove().ok();
     assert_eq!(jails(), [""; 0]);
 
@@ -32,16 +32,17 @@ fn a_sandbox_outlives_the_login_that_made_it() {
     let (_turn, lab) = (turn(true), Lab::new());
     let settings =
         format!("UsePAM yes\nForceCommand none\nSetEnv HOME={}", lab.folder("home").display());
-    let login =
+    let mut login =
         lab.build_host("b").sshd(&settings).under(&["systemd-run", "--wait"]).as_root().start();
-    let host = system(&lab, "a", "sandboxes = 1");
+    let mut host = system(&lab, "a", "sandboxes = 1");
     let sandboxes = ["", "--host a", "--host b --bootstrap"]
         .map(|options| lab.sandbox(&format!("{options} --memory 32M")));
     // Its sessions end with their connections, and their scopes are stopped.
-    for server in [&login, &host] {
-        server.sshd_processes().iter().skip(1).for_each(|process| process.kill());
-    }
+    login.stop();
+    host.stop();
     std::process::Command::new("systemctl").args(["stop", "session-c*.scope"]).status().unwrap();
+    login.start();
+    host.start();
     for w in sandboxes {
         let hog = w.exec("", "head -c 60M /dev/zero | tail >/dev/null").exits(137);
         hog.reports("reason", "memory").reports("missing", json!([]));

@@ -109,7 +109,7 @@ fn a_full_disk_in_the_middle_of_a_snapshot_leaves_no_image_and_a_sandbox_that_wo
     let sandbox = |words: &str| machine.bash(&format!("dago sandbox {words}"));
     sandbox("create --name w").ok();
     sandbox("exec w -- sh -c 'head -c 20M /dev/zero >big; echo kept >small'").ok();
-    sandbox("snapshot w s").refuses("No space left");
+    sandbox("snapshot w s").refuses("has no room for the snapshot");
     machine.bash("find sender/images -mindepth 1").ok().prints("sender/images/.layers\n");
     sandbox("exec w rm big").ok();
     sandbox("snapshot w s").ok();
