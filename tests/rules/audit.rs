@@ -30,7 +30,7 @@ fn a_journey_is_on_record_from_arrival_to_hop() {
     let kinds: Vec<_> = lines.iter().map(|line| line["event"].as_str().unwrap()).collect();
     assert_eq!(
         kinds,
-        ["arrival", "start", "connection", "denial", "request", "request", "end", "hop"]
+        ["arrival", "start", "connection", "denial", "request", "request", "traffic", "end", "hop"]
     );
     for line in &lines {
         assert!(line["signer"] == *key && line["key"] == *key && line["version"] == 1, "{line}");
@@ -45,7 +45,7 @@ fn a_journey_is_on_record_from_arrival_to_hop() {
     host.feed("submit", "not a tar").fails();
     lab.dago(&["send", "first", "agent", "--memory", "1T"]).fails();
     assert_eq!(log(&lab, "first", &["--event", "refusal", "--key", &key]).len(), 2);
-    assert_eq!(log(&lab, "first", &[&lines[0]["journey"].as_str().unwrap()[..8]]).len(), 8);
+    assert_eq!(log(&lab, "first", &[&lines[0]["journey"].as_str().unwrap()[..8]]).len(), 9);
     assert_eq!(
         log(&lab, "first", &["--until", "1h"]).len() + log(&lab, "first", &["--uid", "1"]).len(),
         0
