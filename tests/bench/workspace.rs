@@ -23,7 +23,7 @@ pub fn main(lab: &Lab) {
     let w = lab.sandbox("--image debian --root --disk 1G");
     w.exec(
         "",
-        "for at in /opt .; do head -c 25000000 /dev/urandom | split -a 3 -b 25000 - $at/; done",
+        "set -e; for at in /usr/share .; do head -c 25000000 /dev/urandom | split -a 3 -b 25000 - $at/; done",
     )
     .ok();
     let took = time(&mut line(lab, &format!("dago sandbox snapshot {} changed", w.name)));
