@@ -4,6 +4,7 @@
 //! a program in the jail chose, or believe what PID 1 says about limits. It knows nothing of agents,
 //! archives or SSH.
 
+mod anew;
 mod attach;
 mod cgroup;
 mod commands;

@@ -3,9 +3,7 @@
 
 use std::io::{self, ErrorKind, Read};
 use std::net::TcpStream;
-use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 
 use anyhow::{Context, Result};
 use dago_wire::control::Channel;
@@ -64,14 +62,8 @@ pub struct Confined {
 
 impl Confined {
     pub fn start(flag: &str) -> Result<Self> {
-        let (channel, theirs) = Channel::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("dago-run").arg(flag).env_clear().process_group(0);
-        command
-            .stdin(theirs.as_fd().try_clone_to_owned()?)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        Ok(Self { child: command.spawn().context("can't start a confined child")?, channel })
+        let (child, channel) = crate::anew::start(flag).context("can't start a confined child")?;
+        Ok(Self { child, channel })
     }
 }
 

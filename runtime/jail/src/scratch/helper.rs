@@ -4,9 +4,8 @@
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 
 use anyhow::{Context, Result, anyhow, bail};
 use dago_wire::control::Channel;
@@ -44,15 +43,8 @@ pub(super) struct Helper {
 
 impl Helper {
     fn spawn() -> Result<Self> {
-        let (channel, theirs) = Channel::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        // In a group of its own, so that Ctrl-C leaves it to clean up.
-        command.arg0("dago-run").arg(FLAG).env_clear().process_group(0);
-        command
-            .stdin(theirs.as_fd().try_clone_to_owned()?)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        Ok(Self { child: command.spawn().context("can't start a helper")?, channel })
+        let (child, channel) = crate::anew::start(FLAG).context("can't start a helper")?;
+        Ok(Self { child, channel })
     }
 
     /// In a jail's user namespace.
