@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     keep_groups: bool
     image: str | None
     root: bool
+    observe: bool
     workdir: str | None
     seccomp: StrPath | None
 

@@ -9,7 +9,12 @@ use Socket qw(AF_UNIX MSG_NOSIGNAL SHUT_WR SOCK_STREAM pack_sockaddr_un);
 our @EXPORT    = qw(setdata getdata result sealed_result go mail_result query var unwind_agent agent_send attach why_denied);
 our @EXPORT_OK = qw(ask call);
 
-my $SOCKET = '/run/dago/socket';
+# Only a jail that observes the machine has this.
+my $ROOT = $ENV{DAGO_ROOT} // '';
+my $SOCKET = $ROOT ? '127.0.0.54' : '/run/dago/socket';
+my ($FAMILY, $ADDRESS) = $ROOT
+    ? (Socket::AF_INET(), Socket::pack_sockaddr_in(6154, Socket::inet_aton($SOCKET)))
+    : (AF_UNIX, pack_sockaddr_un($SOCKET));
 my $PIECE  = 1 << 20;
 
 # Sends one request and returns the body of its answer.
@@ -19,7 +24,7 @@ sub ask {
         if grep { /\0/ } $verb =~ /\A(?:result|seal|service|agent_send)\z/ ? @fields[0 .. $#fields - 1] : @fields;
     local $!;
     my $link;
-    socket($link, AF_UNIX, SOCK_STREAM, 0) && binmode($link) && connect($link, pack_sockaddr_un($SOCKET))
+    socket($link, $FAMILY, SOCK_STREAM, 0) && binmode($link) && connect($link, $ADDRESS)
         or _fail("$verb: can't reach DAGO at $SOCKET: $!");
     my $request = join "\0", $verb, @fields;
     while (length $request) {
@@ -128,7 +133,7 @@ sub unwind_agent {
         die $@ if $@;
         return $value;
     }
-    open my $program, '|-', '/dago/bin/unwind_agent', '--authkey', $fields[1] or _fail("unwind_agent: $!");
+    open my $program, '|-', "$ROOT/dago/bin/unwind_agent", '--authkey', $fields[1] or _fail("unwind_agent: $!");
     print {$program} $fields[4];
     return close($program) || _fail('unwind_agent: the agent inside failed with status ' . ($? >> 8));
 }

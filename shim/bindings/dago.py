@@ -33,7 +33,9 @@ __all__ = [
     "why_denied",
 ]
 
-_SOCKET = "/run/dago/socket"
+# Only a jail that observes the machine has this.
+_ROOT = os.environ.get("DAGO_ROOT", "")
+_SOCKET = ("127.0.0.54", 6154) if _ROOT else "/run/dago/socket"
 _PIECE = 1 << 20
 # The last field of these may hold any byte.
 _RAW = ("result", "seal", "service", "agent_send")
@@ -48,7 +50,7 @@ def ask(verb: str, *fields: str | bytes | float) -> bytes:
     encoded = [_encode(field) for field in (verb, *fields)]
     if any(b"\0" in field for field in (encoded[:-1] if verb in _RAW else encoded)):
         raise Error(f"{verb}: a value holds a NUL byte; encode it, or keep it in a file")
-    link = _socket.socket(_socket.AF_UNIX)
+    link = _socket.socket(_socket.AF_INET if _ROOT else _socket.AF_UNIX)
     try:
         link.settimeout(None)
         link.connect(_SOCKET)
@@ -183,7 +185,7 @@ def call(name: str, *arguments: str | bytes | float, stdin: str | bytes = b"") -
 
 def __getattr__(name: str) -> Callable[..., str | None]:
     """Each granted command is a function too."""
-    if not os.access(f"/run/dago/bin/{name}", os.F_OK):
+    if not os.access(f"{_ROOT}/run/dago/bin/{name}", os.F_OK):
         raise AttributeError(f"dago has no {name}, and no command of that name is granted")
     return lambda *arguments, stdin=b"": call(name, *arguments, stdin=stdin)
 
@@ -200,7 +202,7 @@ def unwind_agent(
     import subprocess
 
     sys.stdout.flush()
-    command = ["/dago/bin/unwind_agent", "--authkey", authkey]
+    command = [f"{_ROOT}/dago/bin/unwind_agent", "--authkey", authkey]
     status = subprocess.run(command, input=_encode(crypttext), check=False).returncode
     if status:
         raise Error(f"unwind_agent: the agent inside failed with status {status}")

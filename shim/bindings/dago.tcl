@@ -6,6 +6,11 @@ namespace eval dago {
         attach why_denied
 }
 
+# A jail that observes the machine has its own files under DAGO_ROOT.
+proc dago::Own {path} {
+    return [lindex [array get ::env DAGO_ROOT] 1]$path
+}
+
 # Sends one request and returns the body of its answer. Both are bytes.
 proc dago::ask {verb args} {
     set plain [if {$verb in {result seal service agent_send}} {lrange $args 0 end-1} {set args}]
@@ -13,7 +18,7 @@ proc dago::ask {verb args} {
         throw DAGO "$verb: a value holds a NUL byte; encode it, or keep it in a file"
     }
     # Tcl has no Unix sockets, so the shim carries the bytes.
-    set link [open {|/dago/dago-shim ask} r+b]
+    set link [open "|[Own /dago/dago-shim] ask" r+b]
     try {
         puts -nonewline $link [join [list $verb {*}$args] \0]
         close $link write
@@ -119,7 +124,7 @@ proc dago::call {name arguments {stdin ""}} {
 }
 
 apply {{} {
-    foreach name [glob -nocomplain -tails -directory /run/dago/bin *] {
+    foreach name [glob -nocomplain -tails -directory [Own /run/dago/bin] *] {
         # One that is named like a command of Tcl's or ours is left to dago::call.
         if {[namespace which $name] eq ""} {
             proc $name args "call [list $name] \$args"
@@ -136,7 +141,7 @@ proc dago::unwind_agent args {
         tailcall uplevel #0 [string range $answer 7 end]
     }
     flush stdout
-    exec /dago/bin/unwind_agent --authkey [string trim [lindex $fields 1]] \
+    exec [Own /dago/bin/unwind_agent] --authkey [string trim [lindex $fields 1]] \
         << [lindex $fields 4] >@ stdout 2>@ stderr
 }
 

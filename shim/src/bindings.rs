@@ -22,9 +22,11 @@ const SEARCH_PATHS: [(&str, &str); 3] =
 
 /// Lets `program`, and whatever it starts, find the libraries.
 pub fn provide(program: &mut Command) -> Result<()> {
-    write().context("can't write the language bindings; raise `storage` by 64KiB")?;
+    let folder = crate::layout::own(FOLDER);
+    write(Path::new(&folder))
+        .context("can't write the language bindings; raise `storage` by 64KiB")?;
     for (name, separator) in SEARCH_PATHS {
-        let mut path = OsString::from(FOLDER);
+        let mut path = OsString::from(&folder);
         if let Some(given) = std::env::var_os(name).filter(|given| !given.is_empty()) {
             path.extend([separator.into(), given]);
         }
@@ -37,9 +39,9 @@ pub fn is_search_path(name: &str) -> bool {
     SEARCH_PATHS.iter().any(|(path, _)| *path == name)
 }
 
-fn write() -> std::io::Result<()> {
-    fs::create_dir(FOLDER)?;
-    FILES.iter().try_for_each(|(name, text)| fs::write(Path::new(FOLDER).join(name), text))?;
+fn write(folder: &Path) -> std::io::Result<()> {
+    fs::create_dir(folder)?;
+    FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
     // Or Python would spend the agent's storage on a cache.
-    fs::set_permissions(FOLDER, Permissions::from_mode(0o555))
+    fs::set_permissions(folder, Permissions::from_mode(0o555))
 }

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -99,8 +98,8 @@ fn relay() -> Result<ExitCode> {
 }
 
 fn exchange(request: &[u8]) -> Result<Vec<u8>> {
-    let mut socket = UnixStream::connect(dago_wire::SOCKET)
-        .with_context(|| format!("can't reach DAGO at {}", dago_wire::SOCKET))?;
+    let mut socket = crate::layout::connect()
+        .with_context(|| format!("can't reach DAGO at {}", crate::layout::socket()))?;
     socket.write_all(request)?;
     socket.shutdown(Shutdown::Write)?;
     let mut answer = Vec::new();

@@ -60,7 +60,7 @@ fn lacks(role: &str, name: &OsStr) -> String {
 /// Whether `name` is no program of the image's.
 pub fn is_brought(name: &OsStr) -> bool {
     program::locate(name).is_some_and(|path| !path.starts_with("/"))
-        || Path::new(name).starts_with(dago_wire::HOME)
+        || Path::new(name).starts_with(crate::layout::own(dago_wire::HOME))
 }
 
 /// Whether a program may have ended with this `wait` status before its own code ran.

@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use dago_wire::{GRANTED, SHIM};
 
 use crate::commands::{ask, input};
+use crate::layout::own;
 
-const FOLDER: &str = dago_wire::GRANTED;
 /// Those of the agent's commands that make sense for what neither moves nor has a result.
 const IN_SANDBOX: [&str; 5] = ["attach", "why_denied", "query", "require", "var"];
 
 /// There if the command takes standard input.
 fn input_mark(name: &str) -> PathBuf {
-    Path::new(FOLDER).join(format!(".{name}"))
+    Path::new(&own(GRANTED)).join(format!(".{name}"))
 }
 
 /// Puts a link to the shim on `program`'s PATH for each of `services`.
@@ -26,7 +27,7 @@ pub fn provide(services: &[(String, bool)], program: &mut Command) -> io::Result
         return Ok(());
     }
     link(services)?;
-    let mut path = OsString::from(format!("{FOLDER}:"));
+    let mut path = OsString::from(own(GRANTED) + ":");
     path.extend(std::env::var_os("PATH"));
     program.env("PATH", path);
     Ok(())
@@ -35,20 +36,20 @@ pub fn provide(services: &[(String, bool)], program: &mut Command) -> io::Result
 /// The host has put the folder on the PATH of a sandbox's commands.
 pub fn provide_to_sandbox(services: &[(String, bool)]) -> io::Result<()> {
     link(services)?;
-    IN_SANDBOX.iter().try_for_each(|name| symlink(dago_wire::SHIM, Path::new(FOLDER).join(name)))
+    IN_SANDBOX.iter().try_for_each(|name| symlink(own(SHIM), Path::new(&own(GRANTED)).join(name)))
 }
 
 fn link(services: &[(String, bool)]) -> io::Result<()> {
-    fs::create_dir(FOLDER)?;
+    fs::create_dir(own(GRANTED))?;
     for (name, takes_input) in services {
-        symlink(dago_wire::SHIM, Path::new(FOLDER).join(name))?;
+        symlink(own(SHIM), Path::new(&own(GRANTED)).join(name))?;
         takes_input.then(|| fs::write(input_mark(name), "")).transpose()?;
     }
     Ok(())
 }
 
 pub fn exists(name: &str) -> bool {
-    Path::new(FOLDER).join(name).is_symlink()
+    Path::new(&own(GRANTED)).join(name).is_symlink()
 }
 
 pub fn run(name: &str, arguments: &[&[u8]]) -> Result<ExitCode> {

@@ -141,7 +141,7 @@ pub fn open_regular(path: impl AsRef<Path>, flags: OFlags) -> io::Result<File> {
         opened => File::from(opened?),
     };
     // A folder on the way may have just been replaced by a link.
-    let (found, home) = (file.metadata()?, fs::metadata(dago_wire::HOME)?);
+    let (found, home) = (file.metadata()?, fs::metadata(crate::layout::own(dago_wire::HOME))?);
     if found.is_file() && found.dev() == home.dev() { Ok(file) } else { Err(irregular()) }
 }
 

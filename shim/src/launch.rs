@@ -62,7 +62,7 @@ pub fn code(interpreter: Option<&str>) -> Result<Command> {
         command.arg(script);
         return Ok(command);
     };
-    let variables = format!("{RUN}/variables.{}", std::process::id());
+    let variables = crate::layout::own(&format!("{RUN}/variables.{}", std::process::id()));
     fs::write(&variables, assignments(&state::load_data()?, shell == "bash"))
         .context("can't write the agent's variables")?;
     command.arg("-c").arg(format!(". {variables}; . \"$0\"")).arg(script);

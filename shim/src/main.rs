@@ -13,6 +13,7 @@ mod granted;
 mod home;
 mod init;
 mod launch;
+mod layout;
 mod mend;
 mod negotiation;
 mod nested;

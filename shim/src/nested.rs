@@ -53,7 +53,7 @@ pub fn unwind(arguments: &[&[u8]]) -> Result<ExitCode> {
     else {
         bail!("no archive came");
     };
-    let folder = format!("/tmp/unwound.{}", std::process::id());
+    let folder = crate::layout::own(&format!("/tmp/unwound.{}", std::process::id()));
     fs::create_dir(&folder).and_then(|()| std::env::set_current_dir(&folder)).context(folder)?;
     Home::unpack(archive)?.mend()?;
     let mut program =

@@ -16,7 +16,8 @@ pub struct Score {
 impl Score {
     /// Only a dumpable process owns its files in /proc, so this comes first.
     pub fn open() -> io::Result<Self> {
-        let mut file = File::options().read(true).write(true).open("/proc/self/oom_score_adj")?;
+        let path = crate::layout::own("/proc/self/oom_score_adj");
+        let mut file = File::options().read(true).write(true).open(path)?;
         let mut usual = Vec::new();
         file.read_to_end(&mut usual)?;
         Ok(Self { file, usual })

@@ -24,7 +24,8 @@ const MAX_NAMED: usize = 100;
 /// Writes a tar. An agent that `is_over` can't make room any more, so what does not fit is then
 /// left behind, where before it is an error.
 pub fn pack(home: &Home, selection: Selection, pipe: File, is_over: bool) -> Result<Notice> {
-    let (storage, root) = (rustix::fs::statvfs(HOME)?, fs::metadata(HOME)?);
+    let place = &crate::layout::own(HOME);
+    let (storage, root) = (rustix::fs::statvfs(place)?, fs::metadata(place)?);
     let has_notes = is_over && selection != Selection::Result;
     let mut packer = Packer {
         home,
@@ -45,7 +46,7 @@ pub fn pack(home: &Home, selection: Selection, pipe: File, is_over: bool) -> Res
     if has_notes {
         packer.unseen.extend(home.unpacked.iter().map(|(path, stamp)| (&**path, stamp)));
     }
-    with_access(Path::new(HOME), &root, 0o500, || packer.add_all())
+    with_access(Path::new(place), &root, 0o500, || packer.add_all())
         // Dropping the builder would write the end marker, and make half an archive look whole.
         .inspect_err(|_| drop(packer.tar.get_mut().write_all(&[0xff; 512])))?;
     packer.tar.into_inner()?.flush()?;

@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use dago_wire::data;
 use dago_wire::request::{self, Request};
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::{SocketFlags, accept_with};
 
 use crate::state;
 
@@ -29,7 +30,7 @@ struct Caller {
 }
 
 pub struct Server {
-    listener: UnixListener,
+    listener: OwnedFd,
     callers: Vec<Caller>,
     /// Requests that the supervisor has not been given yet.
     queue: VecDeque<(UnixStream, Vec<u8>)>,
@@ -41,8 +42,8 @@ pub struct Server {
 
 impl Server {
     pub fn bind(mailbox: File, watched: Vec<String>) -> Result<Self> {
-        let listener = UnixListener::bind(dago_wire::SOCKET)?;
-        listener.set_nonblocking(true)?;
+        let listener = crate::layout::listen()?;
+        rustix::io::ioctl_fionbio(&listener, true)?;
         Ok(Self {
             listener,
             callers: Vec::new(),
@@ -69,10 +70,10 @@ impl Server {
     /// Does all that can be done without blocking. Returns whether the mailbox has a new request.
     pub fn serve(&mut self) -> Result<bool> {
         while self.has_room()
-            && let Ok((stream, _)) = self.listener.accept()
-            && stream.set_nonblocking(true).is_ok()
+            && let Ok(stream) =
+                accept_with(&self.listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
         {
-            self.callers.push(Caller { stream, stage: Stage::Asking(Vec::new()) });
+            self.callers.push(Caller { stream: stream.into(), stage: Stage::Asking(Vec::new()) });
         }
         for caller in std::mem::take(&mut self.callers) {
             self.advance(caller);

@@ -19,7 +19,8 @@ pub fn marked_by(path: &Path) -> Option<&Path> {
 
 /// The scripts of the environment in `folder` that have to change, with their new text.
 pub fn relocated(folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-    let (bin, here) = (folder.join("bin"), Path::new(dago_wire::HOME).join(folder));
+    let (bin, here) =
+        (folder.join("bin"), Path::new(&crate::layout::own(dago_wire::HOME)).join(folder));
     let activate = bin.symlink_metadata().ok().filter(|found| found.is_dir());
     let activate = activate.and_then(|_| read(&bin.join("activate"))).unwrap_or_default();
     let (Some(old), Some(new)) = (birthplace(&activate), here.to_str()) else { return Vec::new() };

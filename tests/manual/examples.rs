@@ -1,6 +1,6 @@
 //! The pages of examples/. Other suites try each example harder.
 
-use dago_tests::Lab;
+use dago_tests::{Lab, Run};
 
 use crate::page::Page;
 
@@ -54,16 +54,21 @@ fn fleet_audit() {
 fn enclave() {
     let lab = Lab::new();
     let mut page = Page::open(&lab, "examples/enclave/README.md");
-    let _enclave = lab.host("enclave", "");
+    let enclave = lab.host("enclave", "");
+    lab.person("rosa", "");
     lab.person("stranger", "");
     lab.person("ada", "");
     lab.bash("mkdir srv; cp -r examples/enclave srv; cp examples/enclave/* .").ok();
     let settings = lab.read("host.toml").replace("/srv/", &lab.at("srv/"));
     let settings = settings.replace("ADA'S PUBLIC KEY", lab.identity("ada").trim());
+    let settings = settings.replace("ROSA'S PUBLIC KEY", lab.identity("rosa").trim());
     lab.write("enclave/host.toml", format!("waive = ['cgroup']\naudit.syslog = ''\n{settings}"));
     page.step().ok();
     page.step().ok().never_says("oldest");
-    page.finish();
+    page.step().ok();
+    let id = page.command().0.run().line();
+    dago_tests::until("it was held", || enclave.dago(&["review"]).stdout.contains(&id));
+    page.stand_in("5d1e08c4b7a2f9360e4b", &id).finish();
 }
 
 #[test]

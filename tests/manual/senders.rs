@@ -6,7 +6,7 @@ use crate::page::{Page, assert_shows, read};
 use crate::{configure, journey};
 
 /// Logins with a shell and no DAGO, which are the lines of `hosts.txt`. They share one home.
-fn plain_servers<'a>(lab: &'a Lab, names: [&str; 2]) -> [Host<'a>; 2] {
+fn plain_servers<'a, const N: usize>(lab: &'a Lab, names: [&str; N]) -> [Host<'a>; N] {
     let settings = format!("ForceCommand none\nSetEnv HOME={}", lab.folder("login").display());
     lab.write("hosts.txt", names.join("\n"));
     names.map(|name| lab.build_host(name).sshd(&settings).start())
@@ -65,7 +65,7 @@ fn jail() {
 fn sending() {
     let lab = Lab::new();
     let mut page = Page::open(&lab, "docs/sending.md");
-    let _hosts = ["penne", "maccheroni", "spaghetti", "web1"].map(|name| lab.host(name, ""));
+    let _hosts = ["penne", "maccheroni", "spaghetti"].map(|name| lab.host(name, ""));
     lab.dago(&["new", "audit"]).ok();
     page.step().ok().says("hello from spaghetti");
     lab.write("data.csv", "1,2\n");
@@ -73,15 +73,39 @@ fn sending() {
     page.step().ok();
     assert_eq!(lab.read("results/copy"), "1,2\n");
 
-    let mut late = lab.build_host("web2").down();
-    lab.write("hosts.txt", "web1\nweb2\n");
-    page.step().exits(1);
-    late.start();
-    page.step().ok().says("web2  ok").never_says("web1");
-
     let _servers = plain_servers(&lab, ["db1", "db2"]);
     lab.write("srv/logs/access.log", "one\ntwo\n");
     page.finish();
+}
+
+#[test]
+fn fleet() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/fleet.md");
+    let _servers = plain_servers(&lab, ["web1", "web2", "web3"]);
+    let mut late = lab.build_host("web4").sshd("ForceCommand none").down();
+    lab.write("hosts.ini", "[web]\nweb[1:3]\n[db]\ndb1 ansible_host=web3\n");
+    lab.write("hosts.txt", "web1\nweb4\n");
+    (0..3).for_each(|_| drop(page.step().ok()));
+    page.step().exits(1);
+    late.start();
+    page.step().ok().says("web4  ok").never_says("web1");
+}
+
+#[test]
+fn review() {
+    let lab = Lab::new();
+    let mut page = Page::open(&lab, "docs/review.md");
+    lab.write("made-up/all.csv", "nobody\n");
+    lab.write("srv/private/records/all.csv", "ada\nbob\n");
+    lab.bash("chmod 700 srv/private").ok();
+    let clinic = lab.host("clinic", "");
+    let rosa = format!("[keys.rosa]\nkey = '{}'", lab.identity("sender").trim());
+    clinic.configure(&rosa, page.block("toml").strip_prefix("[tier.default]").unwrap());
+    (0..3).for_each(|_| drop(page.step().ok()));
+    let id = page.command().0.run().line();
+    clinic.await_state(&id, "held");
+    page.stand_in("1f0c39d2a7b84e65c0d1", &id).finish();
 }
 
 #[test]

@@ -74,7 +74,7 @@ fn a_read_only_disk_is_named_and_a_parked_agent_waits_for_it() {
     let agent = lab.agent("agent", "[ $DAGO_HOP = 1 ] || go --wait 1h b");
     let [kill, rm] = ["kill", "rm"].map(|verb| b.ssh(&format!("{verb} {done}")));
     for refused in [b.feed("submit", &agent), kill, rm, b.dago(&["host", "recover"])] {
-        refused.refuses(&lab.at("b/spool/")).says("mounted writable");
+        refused.refuses("/spool/").says("mounted writable");
     }
     let id = a.feed("submit", &agent).line();
     a.await_state(&id, "parked");

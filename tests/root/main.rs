@@ -3,6 +3,7 @@
 
 mod bootstrap;
 mod diagnoses;
+mod fleet;
 mod full_disk;
 mod machines;
 mod races;

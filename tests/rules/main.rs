@@ -2,6 +2,7 @@
 
 mod audit;
 mod checking;
+mod evidence;
 mod operators;
 mod records;
 mod review;

@@ -57,6 +57,7 @@ fn the_enclave_gives_a_stranger_an_aggregate_and_a_trusted_signer_the_share() {
     .ok();
     let settings = lab.read("srv/host.toml").replace("/srv/enclave", &lab.at("srv"));
     let settings = settings.replace("ADA'S PUBLIC KEY", lab.identity("sender").trim());
+    let settings = settings.replace("ROSA'S PUBLIC KEY", lab.identity("rosa").trim());
     lab.write(
         "enclave/host.toml",
         format!("waive = ['cgroup']\n{settings}{}", gateway.entry("peer = true")),

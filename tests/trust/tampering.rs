@@ -57,7 +57,7 @@ fn after(tampering: &str) -> (Ran, Ran) {
 #[test]
 fn a_host_that_changes_nothing_is_verified() {
     let (wait, verify) = after("save(1)");
-    wait.ok().prints("from a\nfrom b\nfrom c\n");
+    wait.ok().prints("from a\nfrom b\nfrom c\n").never_says("not checked");
     verify.ok().says("2    c     verified").says("with the code that SHA256:");
 }
 
@@ -84,7 +84,7 @@ fn another_command_is_refused() {
 #[test]
 fn an_earlier_result_that_is_dropped_names_the_host() {
     let (wait, verify) = after("run('sed -i 1d home/agent.result'); save(1)");
-    wait.ok();
+    wait.refuses("the trail was altered at b, hop 1");
     verify.exits(1).says("altered at b, hop 1").says("earlier results were changed here");
 }
 
@@ -102,7 +102,7 @@ fn a_dropped_visit_is_caught() {
 ticket, = glob.glob('b/spool/tickets/*'); os.rename(ticket, ticket.replace('.1.', '.0.'))
 for part in ['json', 'out.tar', 'log']: os.rename(f'{folder}/1.{part}', f'{folder}/0.{part}')";
     let (wait, verify) = after(shorten);
-    wait.ok();
+    wait.refuses("whose entry is missing");
     verify.exits(1).says("the agent was sent to a, whose entry is missing");
 }
 
@@ -110,7 +110,7 @@ for part in ['json', 'out.tar', 'log']: os.rename(f'{folder}/1.{part}', f'{folde
 fn a_whole_chain_that_is_signed_anew_is_caught() {
     let forge = "run('sed -i \"s/from a/from A/\" home/agent.result'); trail[0]['result'] = extent(b'from A\\n')";
     let (wait, verify) = after(&format!("{forge}; save(0)"));
-    wait.ok().says("from A");
+    wait.refuses("this entry was signed by b");
     verify.exits(1).says("this entry was signed by b");
     let (_, verify) = after(&format!(
         "{forge}; run('ssh-keygen -qN \"\" -t ed25519 -f fresh'); save(0, 'fresh')"
@@ -135,7 +135,7 @@ record = json.load(open(path)); record['checksums']['departure'] = {'bytes': 0, 
 json.dump(record, open(path, 'w'))";
     lab.command("python3").args(["-c", unchecked]).run().ok();
     edit("s/42 apples/13 apples/");
-    lab.dago(&["wait", &id]).ok().prints("13 apples\n");
+    lab.dago(&["wait", &id]).refuses("the trail was altered").prints("13 apples\n");
     edit("s/13 apples/42 apples/");
     lab.dago(&["verify", &id]).exits(1).says("the result that you were shown differs");
 }

@@ -58,7 +58,7 @@ fn a_share_that_the_agent_cannot_read_gets_a_fix_that_works() {
     let agent = lab.agent("agent", "cat /data/deep/file");
     lab.bash("chmod 700 my*; chmod 600 my*/deep/file").ok();
     let words = doctor(&lab, &host).only_failure("share", "unreadable_share", "chmod");
-    host.feed("run", &agent).refuses(&words);
+    host.feed("run", &agent).refuses("can't offer one of its shares");
 
     lab.bash("chmod 755 my*").ok();
     let found = doctor(&lab, &host);
@@ -66,6 +66,7 @@ fn a_share_that_the_agent_cannot_read_gets_a_fix_that_works() {
     host.feed("run", &agent).exits(1).says("Permission denied");
 
     lab.bash(words.split('`').nth(1).unwrap()).ok();
+    host.configure("", &format!("shares = ['{}:/data']\nkeep_groups = true", lab.at("my data")));
     doctor(&lab, &host).get("share", "ok");
     host.feed("run", &agent).ok().prints("read\n");
 }
@@ -78,7 +79,7 @@ fn a_share_behind_a_folder_that_is_closed_to_the_account_gets_a_fix() {
     lab.bash("chmod 0 outer").ok();
     let found = doctor(&lab, &host);
     lab.bash("chmod 755 outer").ok();
-    found.only_failure("tier", "unreadable_share", &format!("chmod o+x {}`", lab.at("outer")));
+    found.only_failure("tier", "unreadable_share", &format!("chmod g+x {}`", lab.at("outer")));
 }
 
 #[test]

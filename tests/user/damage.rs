@@ -24,7 +24,7 @@ impl Harm {
             Self::Empty => Vec::new(),
         };
         fs::write(lab.path(file), left).unwrap();
-        lab.at(file)
+        within_home(lab, &lab.at(file))
     }
 }
 
@@ -37,6 +37,12 @@ fn found_by_doctor(lab: &Lab, who: &str) -> Vec<String> {
         one["subject"].as_str().unwrap().to_owned()
     };
     sorted(damaged.map(subject).collect())
+}
+
+/// As a sender is told it.
+fn within_home(lab: &Lab, path: &str) -> String {
+    let in_lab = path.strip_prefix(&lab.at("")).unwrap();
+    in_lab[in_lab.find('/').unwrap()..].to_owned()
 }
 
 fn sorted(mut paths: Vec<String>) -> Vec<String> {

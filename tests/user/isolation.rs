@@ -169,7 +169,7 @@ fn a_share_is_read_only_and_can_be_placed() {
     lab.jail(&share, "echo x >/data/deep/file || touch /data/new").fails().says("Read-only");
     lab.jail(&["--share", "absent"], "true").refuses("can't share absent");
     lab.bash("chmod 700 data").ok();
-    lab.jail(&share, "true").refuses("chmod -R o+rX");
+    lab.jail(&share, "true").refuses("chmod -R g+rX").never_says("o+rX");
 }
 
 #[test]

@@ -111,7 +111,7 @@ fn each_ends_in_a_table_and_a_list_to_feed_back_in() {
     );
     assert_eq!(
         [lab.read("out/good/result"), lab.read("out/failed.txt")],
-        ["from good\n", "bad\ndown\n"]
+        ["from good\n", "down\n"]
     );
     assert_eq!(lab.read_json("out/bad/report.json")["exit_status"], 3);
     assert_eq!(lab.read_json("out/down/report.json")["reason"], "refused");
@@ -122,7 +122,7 @@ fn each_ends_in_a_table_and_a_list_to_feed_back_in() {
         .dago(&["send", "--each", "out/failed.txt", "agent", "--out", "out", "--json"])
         .ok()
         .json();
-    assert_eq!([&again[0]["host"], &again[1]["host"], &again[1]["outcome"]], ["bad", "down", "ok"]);
+    assert_eq!([&again[0]["host"], &again[0]["outcome"]], ["down", "ok"]);
     assert_eq!(lab.read("out/failed.txt"), "");
 }
 

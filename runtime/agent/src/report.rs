@@ -53,6 +53,9 @@ pub struct Report {
     /// Whether its jail was built, but the program could not be started there.
     #[serde(default)]
     pub never_started: bool,
+    /// Whether a steward has kept back how it ended. `reason` and `exit_status` then say nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub status_withheld: bool,
     pub limits_hit: Vec<Limit>,
     pub cpu_seconds: f64,
     pub peak_memory_bytes: u64,
@@ -80,6 +83,7 @@ impl Report {
             signal: None,
             message: Some(format!("{why:#}")),
             never_started: false,
+            status_withheld: false,
             limits_hit: Vec::new(),
             cpu_seconds: 0.0,
             peak_memory_bytes: 0,
@@ -114,9 +118,17 @@ impl Report {
         self.message.as_deref().filter(|_| self.reason == Reason::Refused || !quiet && !is_shown)
     }
 
+    /// Whether the program ran, however it ended.
+    pub fn has_run(&self) -> bool {
+        !self.never_started
+            && (self.uid.is_some() && self.wall_seconds > 0.0
+                || ![Reason::Refused, Reason::Killed].contains(&self.reason))
+    }
+
     /// A word or two for a table.
     pub fn outcome(&self) -> String {
         match (self.reason, self.exit_status, self.signal) {
+            _ if self.status_withheld && self.exit_status == 0 => "status withheld".to_owned(),
             (Reason::Exit, 0, _) => "ok".to_owned(),
             (Reason::Exit, status, _) => format!("exit {status}"),
             (Reason::Signal, _, Some(signal)) => format!("signal {signal}"),

@@ -63,6 +63,8 @@ pub struct Requests {
     /// Where a command starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub observe: bool,
 }
 
 impl Requests {
@@ -93,6 +95,7 @@ impl Requests {
             secrets: [&self.secrets[..], &over.secrets].concat(),
             disk: over.disk.or(self.disk),
             root: self.root || over.root,
+            observe: self.observe || over.observe,
             workdir: over.workdir.clone().or_else(|| self.workdir.clone()),
         }
     }

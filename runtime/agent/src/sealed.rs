@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, Read, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 // The crate would have us use its post-quantum keys, which only age 1.3 and later can open.
 pub use age::x25519::Identity;
@@ -11,6 +11,9 @@ pub type Recipient = age::x25519::Recipient;
 
 const BEGIN: &[u8] = b"-----BEGIN AGE ENCRYPTED FILE-----";
 const END: &[u8] = b"-----END AGE ENCRYPTED FILE-----";
+/// Around what is still in the clear, for a steward to read.
+const BEGIN_MARKED: &[u8] = b"-----BEGIN SEALED ON RELEASE-----\n";
+const END_MARKED: &[u8] = b"-----END SEALED ON RELEASE-----\n";
 /// Above the armour of the longest request.
 const MAX_BLOCK: usize = 24 << 20;
 
@@ -26,6 +29,50 @@ pub fn recipient(text: &str) -> Result<Recipient> {
 
 pub fn seal(recipient: &Recipient, bytes: &[u8]) -> Result<String> {
     Ok(age::encrypt_and_armor(recipient, bytes)?)
+}
+
+/// `bytes` in the clear, between lines that have [`seal_marked`] seal them later.
+pub fn mark(bytes: &[u8]) -> Result<Vec<u8>> {
+    let has_end = bytes.windows(END_MARKED.len()).any(|window| window == END_MARKED);
+    ensure!(!has_end, "what is to be sealed can't hold the line that ends a sealed part");
+    Ok([BEGIN_MARKED, bytes, END_MARKED].concat())
+}
+
+/// Copies `input` with each marked part sealed, and one that has no end sealed to the last byte.
+pub fn seal_marked(
+    recipient: &Recipient,
+    mut input: impl BufRead,
+    mut output: impl Write,
+) -> Result<()> {
+    let (mut line, mut part) = (Vec::new(), None::<Vec<u8>>);
+    while input.by_ref().take(MAX_BLOCK as u64).read_until(b'\n', &mut line)? > 0 {
+        match (&mut part, line.strip_suffix(BEGIN_MARKED), line.strip_suffix(END_MARKED)) {
+            (None, Some(before), _) => {
+                part = output.write_all(before).map(|()| Some(Vec::new()))?
+            }
+            (None, None, _) => output.write_all(&line)?,
+            (Some(clear), _, last) => {
+                clear.extend(last.unwrap_or(&line));
+                if last.is_some() || clear.len() > MAX_BLOCK / 2 {
+                    seal_in_blocks(recipient, &std::mem::take(clear), &mut output)?;
+                }
+                part.take_if(|_| last.is_some());
+            }
+        }
+        line.clear();
+    }
+    seal_in_blocks(recipient, &part.unwrap_or_default(), &mut output)?;
+    Ok(output.flush()?)
+}
+
+fn seal_in_blocks(recipient: &Recipient, clear: &[u8], output: &mut impl Write) -> Result<()> {
+    let write = |block| Ok(output.write_all(seal(recipient, block)?.as_bytes())?);
+    clear.chunks(MAX_BLOCK / 2).try_for_each(write)
+}
+
+/// Whether `bytes` have the start of something that is sealed already.
+pub fn has_armour(bytes: &[u8]) -> bool {
+    bytes.windows(BEGIN.len()).any(|window| window == BEGIN)
 }
 
 /// The armour may have been indented, as in a script.
@@ -69,4 +116,31 @@ pub fn open_all(
     output.write_all(&block)?;
     output.flush()?;
     Ok(closed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_marked_is_sealed_and_opens_byte_for_byte() {
+        let (identity, mut random) = (new_identity(), fastrand::Rng::with_seed(17));
+        for _ in 0..50 {
+            let (mut marked, mut clear) = (Vec::new(), Vec::new());
+            for _ in 0..random.usize(..5) {
+                let is_secret = random.bool();
+                let letters: &[u8] = if is_secret { b"\n\0\xff#" } else { b"\nab" };
+                let piece = Vec::from_iter(
+                    (0..random.usize(..9)).filter_map(|_| random.choice(letters).copied()),
+                );
+                marked.extend(if is_secret { mark(&piece).unwrap() } else { piece.clone() });
+                clear.extend(piece);
+            }
+            let (mut sealed, mut opened) = (Vec::new(), Vec::new());
+            seal_marked(&identity.to_public(), &*marked, &mut sealed).unwrap();
+            assert!(!sealed.contains(&b'#'));
+            assert_eq!(open_all(&identity, &*sealed, &mut opened).unwrap(), 0);
+            assert_eq!(opened, clear);
+        }
+    }
 }

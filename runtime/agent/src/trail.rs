@@ -88,10 +88,13 @@ impl Extent {
 
     /// For each of `extents`, whether the result in `archive` still starts with it.
     pub fn kept_in(archive: &File, extents: &[&Self]) -> Result<Vec<bool>> {
+        Self::kept_in_result(stored::result(archive)?, extents)
+    }
+
+    pub fn kept_in_result(mut result: impl Read, extents: &[&Self]) -> Result<Vec<bool>> {
         let mut order: Vec<usize> = (0..extents.len()).collect();
         order.sort_by_key(|&index| extents[index].bytes);
-        let (mut result, mut hasher, mut read) =
-            (stored::result(archive)?, sha256::Hasher::default(), 0);
+        let (mut hasher, mut read) = (sha256::Hasher::default(), 0);
         let mut kept = vec![false; extents.len()];
         for index in order {
             read += io::copy(&mut result.by_ref().take(extents[index].bytes - read), &mut hasher)?;

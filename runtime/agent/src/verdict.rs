@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
+use dago_archive::stored;
 use dago_common::destination::Destination;
 use serde::Serialize;
 
@@ -37,6 +39,16 @@ impl KnownHosts {
             known.0.entry(key).or_default().extend(names.map(str::to_ascii_lowercase));
         }
         Ok(known)
+    }
+
+    pub fn has(&self, key: Key) -> bool {
+        self.0.contains_key(&key)
+    }
+
+    /// Whether the list has a key for the host that `destination` names.
+    pub fn names(&self, destination: &str) -> bool {
+        let name = destination.parse::<Destination>();
+        name.is_ok_and(|name| self.0.keys().any(|&known| self.is_called(known, name.host())))
     }
 
     fn is_called(&self, key: Key, name: &str) -> bool {
@@ -86,21 +98,9 @@ pub fn judge(
     known: &KnownHosts,
     origin: Option<&str>,
 ) -> Result<Vec<Finding>> {
-    let mut findings: Vec<Finding> =
-        (0..envelope.trail.len()).map(|hop| judge_entry(envelope, hop, known, origin)).collect();
-    let born = envelope.trail.iter().rposition(|stop| stop.birth.is_some()).unwrap_or(0);
-    let stops = &envelope.trail[born..];
-    let last = stops.last().context("the trail is empty")?;
-
-    let extents: Vec<_> = stops.iter().map(|stop| &stop.result).collect();
-    let kept = Extent::kept_in(archive, &extents)?;
-    let by_the_end =
-        kept.iter().rposition(|kept| !kept).map(|index| (index + 1).min(stops.len() - 1));
-    let by_the_next_host =
-        (1..stops.len()).filter(|&index| !stops[index].came_whole).map(|index| index - 1);
-    for index in by_the_next_host.chain(by_the_end) {
-        findings[born + index].raise(Verdict::Altered, "earlier results were changed here".into());
-    }
+    let mut findings = judge_entries(envelope, known, origin);
+    let last = envelope.trail.last().context("the trail is empty")?;
+    judge_results(envelope, stored::result(archive)?, &mut findings)?;
 
     // Each host checks the files when they arrive, so only the last can have changed them unseen.
     let (files, finding) = (Inventory::of(archive)?, &mut findings[envelope.trail.len() - 1]);
@@ -122,6 +122,36 @@ pub fn judge(
         );
     }
     Ok(findings)
+}
+
+/// The part of [`judge`] that needs no archive: the signatures, and the order of the entries.
+pub fn judge_entries(
+    envelope: &Envelope,
+    known: &KnownHosts,
+    origin: Option<&str>,
+) -> Vec<Finding> {
+    (0..envelope.trail.len()).map(|hop| judge_entry(envelope, hop, known, origin)).collect()
+}
+
+/// The part of [`judge`] that needs only `result`: whether each host has kept what those before it wrote.
+pub fn judge_results(
+    envelope: &Envelope,
+    result: impl Read,
+    findings: &mut [Finding],
+) -> Result<()> {
+    let born = envelope.trail.iter().rposition(|stop| stop.birth.is_some()).unwrap_or(0);
+    let stops = &envelope.trail[born..];
+    let extents: Vec<_> = stops.iter().map(|stop| &stop.result).collect();
+    let kept = Extent::kept_in_result(result, &extents)?;
+    let by_the_end =
+        kept.iter().rposition(|kept| !kept).map(|index| (index + 1).min(stops.len() - 1));
+    let by_the_next_host =
+        (1..stops.len()).filter(|&index| !stops[index].came_whole).map(|index| index - 1);
+    for index in by_the_next_host.chain(by_the_end) {
+        findings[born + index].raise(Verdict::Altered, "earlier results were changed here".into());
+    }
+
+    Ok(())
 }
 
 fn judge_entry(

@@ -1,20 +1,18 @@
 //! One journey for each of many hosts.
 
-use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use dago_agent::{Id, Report};
 use dago_common::parallel;
 use dago_common::wait::until_interrupted;
 use dago_transport::{Destination, Fault, FaultKind};
 
+use crate::inventory::Target;
 use crate::send::Unsettled;
+use crate::verify::TrailCheck;
 use crate::{Finished, Observer, Packed};
-
-const MAX_HOSTS_FILE: u64 = 4 << 20;
 
 pub struct FanOut {
     /// How many hosts to work on at once.
@@ -27,6 +25,9 @@ pub struct FanOut {
 
 /// Takes what comes from one of the hosts.
 pub trait HostObserver: Observer {
+    /// What is kept of it until all hosts are done.
+    type Answer: Send;
+
     /// Nothing has been sent yet.
     fn begin(&mut self) -> Result<()>;
 
@@ -35,18 +36,26 @@ pub trait HostObserver: Observer {
 
     /// The host has no journey.
     fn refused(&mut self, report: &Report);
+
+    fn finish(self) -> Self::Answer;
 }
 
 /// What came of sending to one host.
 #[derive(serde::Serialize)]
 pub struct HostOutcome {
-    pub host: Destination,
+    /// What the list calls it.
+    pub host: String,
+    pub destination: Destination,
     pub id: Option<Id>,
     pub ok: bool,
+    /// Whether the program ran, however it ended.
+    pub ran: bool,
     pub outcome: String,
     pub seconds: f64,
     pub detail: Option<String>,
     pub report: Option<Report>,
+    #[serde(skip)]
+    pub trail: Option<TrailCheck>,
 }
 
 impl HostOutcome {
@@ -55,30 +64,10 @@ impl HostOutcome {
         !self.ok && self.id.is_some() && self.report.is_none()
     }
 
-    pub fn may_be_sent_again(&self) -> bool {
-        !self.ok
-            && !self.is_unfinished()
-            && self.report.as_ref().is_none_or(|report| report.exit_status != 0)
+    /// Whether the program has not run, and is not going to.
+    pub fn could_not_run(&self) -> bool {
+        !self.ok && !self.ran && !self.is_unfinished()
     }
-}
-
-/// One host a line. Blank lines, `#` comments and repeats are passed over.
-pub fn read_hosts(input: impl Read, shown: &str) -> Result<Vec<Destination>> {
-    let text = io::read_to_string(input.take(MAX_HOSTS_FILE + 1));
-    let text = text.with_context(|| format!("can't read {shown}"))?;
-    ensure!(
-        text.len() as u64 <= MAX_HOSTS_FILE,
-        "{shown} is over 4MiB, too long for a list of hosts"
-    );
-    let (mut hosts, mut seen) = (Vec::new(), BTreeSet::new());
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        let host = line.split('#').next().unwrap_or_default().trim();
-        if !host.is_empty() && seen.insert(host.to_ascii_lowercase()) {
-            hosts.push(host.parse().with_context(|| format!("{shown}, line {}", index + 1))?);
-        }
-    }
-    ensure!(!hosts.is_empty(), "{shown} names no host; write one a line");
-    Ok(hosts)
 }
 
 impl FanOut {
@@ -86,30 +75,36 @@ impl FanOut {
     pub fn send<O: HostObserver>(
         &self,
         packed: &Packed,
-        hosts: &[Destination],
-        observer: impl Fn(&Destination) -> O + Sync,
-    ) -> Vec<HostOutcome> {
-        parallel::map(hosts, self.jobs, |host| self.send_to(packed, host, &mut observer(host)))
+        hosts: &[Target],
+        observer: impl Fn(&Target) -> O + Sync,
+    ) -> Vec<(HostOutcome, O::Answer)> {
+        parallel::map(hosts, self.jobs, |host| {
+            let mut observer = observer(host);
+            (self.send_to(packed, host, &mut observer), observer.finish())
+        })
     }
 
     fn send_to(
         &self,
         packed: &Packed,
-        host: &Destination,
-        observer: &mut dyn HostObserver,
+        target: &Target,
+        observer: &mut impl HostObserver,
     ) -> HostOutcome {
         let start = Instant::now();
         let outcome = "sent".to_owned();
         let mut state = HostOutcome {
-            host: host.clone(),
+            host: target.name.clone(),
+            destination: target.destination.clone(),
             id: None,
             ok: true,
+            ran: false,
             outcome,
             seconds: 0.0,
             detail: None,
             report: None,
+            trail: None,
         };
-        if let Err(error) = self.run(packed, observer, &mut state) {
+        if let Err(error) = self.run(&packed.named(&target.name), observer, &mut state) {
             state.id = state.id.or(error.downcast_ref().map(|Unsettled(id)| id.clone()));
             let outcome = match Fault::kind_of(&error) {
                 _ if state.id.is_some() && state.report.is_none() => "unfinished",
@@ -121,7 +116,7 @@ impl FanOut {
             (state.ok, state.outcome, state.detail) =
                 (false, outcome.to_owned(), Some(format!("{error:#}")));
             if state.id.is_none() {
-                observer.refused(&Report::refusal(None, &host.to_string(), error));
+                observer.refused(&Report::refusal(None, &target.name, error));
             }
         }
         HostOutcome { seconds: start.elapsed().as_millis() as f64 / 1e3, ..state }
@@ -131,10 +126,10 @@ impl FanOut {
     fn run(
         &self,
         packed: &Packed,
-        observer: &mut dyn HostObserver,
+        observer: &mut impl HostObserver,
         state: &mut HostOutcome,
     ) -> Result<()> {
-        let host = state.host.clone();
+        let host = state.destination.clone();
         until_interrupted().context("nothing was sent")?;
         observer.begin()?;
         let finished = match packed.program() {
@@ -150,6 +145,7 @@ impl FanOut {
         let report = &finished.report;
         (state.ok, state.outcome, state.report) =
             (report.exit_status == 0, report.outcome(), Some(report.clone()));
+        (state.ran, state.trail) = (report.has_run(), finished.trail.clone());
         state.detail = report.message.as_ref().map(|message| format!("{}: {message}", report.host));
         observer.deliver(&finished, &packed.archive()?)?;
         state.id.iter().filter(|_| self.remove).try_for_each(|id| packed.remove(&host, id))

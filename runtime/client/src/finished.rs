@@ -12,12 +12,15 @@ use dago_host::Home;
 use dago_host::journey::protocol::{Phase, Status};
 use dago_host::services::keys;
 
+use crate::verify::TrailCheck;
 use crate::{MAX_ARCHIVE, Observer, temporary_file};
 
 /// A finished journey, collected.
 pub struct Finished {
     pub status: Status,
     pub report: Report,
+    /// `None` for a run that has no trail, or whose trail is this machine's own.
+    pub trail: Option<TrailCheck>,
     /// The final archive if that was asked for, or else only `agent.result`.
     pub(crate) payload: File,
     is_archive: bool,
@@ -29,7 +32,7 @@ pub struct Finished {
 
 impl Finished {
     pub(crate) fn new(status: Status, report: Report, payload: File, is_archive: bool) -> Self {
-        Self { status, report, payload, is_archive, original: None, opened: None }
+        Self { status, report, trail: None, payload, is_archive, original: None, opened: None }
     }
 
     /// Of a run that no spool knows.

@@ -6,6 +6,7 @@
 pub mod bootstrap;
 pub mod fanout;
 mod finished;
+pub mod inventory;
 mod journeys;
 pub mod sandbox;
 mod send;

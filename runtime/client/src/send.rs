@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_agent::inventory::Baseline;
@@ -21,8 +22,11 @@ use crate::sent::Sent;
 use crate::signing::Signing;
 use crate::{Finished, MAX_ARCHIVE, Observer, Sender, bootstrap, temporary_file};
 
+/// Ansible's word. Hosts take no variable from a sender that starts with `DAGO_`.
+const NAME_VARIABLE: &str = "INVENTORY_HOSTNAME";
+
 /// What is to run, apart from its files.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Job {
     pub name: String,
     /// Empty for an agent.
@@ -30,6 +34,8 @@ pub struct Job {
     pub requests: Requests,
     /// Whether to leave out DAGO's own words.
     pub quiet: bool,
+    /// Whether a bootstrap's own run says which protections it lacks.
+    pub warns: bool,
     /// Whether the home's files are to come back, and not only an agent's result.
     pub wants_files: bool,
     /// Only a bootstrap has any. A host takes its own from its tier.
@@ -59,12 +65,13 @@ pub enum Route<'a> {
 }
 
 /// A job with its files, packed once for any number of hosts.
+#[derive(Clone)]
 pub struct Packed<'a> {
     sender: &'a Sender,
     job: Job,
-    archive: File,
-    signature: Signature<'a>,
-    program: Option<Program>,
+    archive: Arc<File>,
+    signature: Arc<Signature<'a>>,
+    program: Option<Arc<Program>>,
 }
 
 enum Signature<'a> {
@@ -87,14 +94,14 @@ impl std::fmt::Display for Unsettled {
 
 impl<'a> Packed<'a> {
     pub fn new(sender: &'a Sender, job: Job, source: &Source, route: Route<'a>) -> Result<Self> {
-        let archive = temporary_file()?;
+        let archive = Arc::new(temporary_file()?);
         source.pack(&archive, MAX_ARCHIVE)?;
         let metadata = job.command.is_empty().then(|| Metadata::of(&archive)).transpose()?;
         let (signing, to_many) = match route {
             Route::Journey { signing, to_many } => (signing, to_many),
             // A local run needs no signature, and finds one that came with the archive by itself.
             Route::Bootstrap(program) => {
-                let (signature, program) = (Signature::None, Some(program));
+                let (signature, program) = (Signature::None.into(), Some(program.into()));
                 return Ok(Self { sender, job, archive, signature, program });
             }
         };
@@ -113,11 +120,18 @@ impl<'a> Packed<'a> {
                 Signature::Due(signing, Baseline::new(&archive, &state)?)
             }
         };
-        Ok(Self { sender, job, archive, signature, program: None })
+        Ok(Self { sender, job, archive, signature: signature.into(), program: None })
+    }
+
+    /// For the host that a list calls `name`.
+    pub(crate) fn named(&self, name: &str) -> Self {
+        let mut own = self.clone();
+        own.job.requests.env.0.entry(NAME_VARIABLE.into()).or_insert(name.into());
+        own
     }
 
     fn header(&self, host: &Destination) -> Result<Option<Signed<Header>>> {
-        let (signing, baseline) = match &self.signature {
+        let (signing, baseline) = match &*self.signature {
             Signature::None => return Ok(None),
             Signature::Made(header) => return Ok(Some(*header.clone())),
             Signature::Due(signing, baseline) => (signing, baseline.clone()),
@@ -132,7 +146,7 @@ impl<'a> Packed<'a> {
     }
 
     pub fn program(&self) -> Option<&Program> {
-        self.program.as_ref()
+        self.program.as_deref()
     }
 
     /// Makes a local run at `host`, with a copy of `program`.

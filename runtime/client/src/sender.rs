@@ -16,6 +16,7 @@ use dago_host::{Home, Host};
 use dago_transport::{Client, Destination};
 
 use crate::sent::{Sent, SentFolder};
+use crate::verify::{self, TrailCheck};
 use crate::{Finished, Journeys, Observer};
 
 /// A record that its host knows nothing of is kept this long, since its upload may still be going on.
@@ -46,7 +47,7 @@ impl Sender {
         Journeys::Remote(self.client.clone(), host.clone())
     }
 
-    /// Follows a journey to its end, records the result that is about to be shown, and opens what
+    /// Follows a journey to its end, checks its trail, records the result that is about to be shown, and opens what
     /// is sealed in it.
     pub fn wait(
         &self,
@@ -55,9 +56,24 @@ impl Sender {
         observer: &mut dyn Observer,
         with_files: bool,
     ) -> Result<Finished> {
-        let finished = journeys.follow(id, observer, with_files)?;
+        let mut finished = journeys.follow(id, observer, with_files)?;
         let record = self.sent().load(id).inspect_err(|why| observer.warn(&format!("{why:#}")));
         let record = record.unwrap_or_default();
+        if let Journeys::Remote(..) = journeys {
+            // The host's word for the ID would let it answer with another journey's trail.
+            finished.status.id = Some(id.clone());
+            let origin = record.as_ref().map(|record| &record.origin);
+            finished.trail = Some(verify::check_trail(self, journeys, origin, &finished, observer));
+        }
+        if let Some(TrailCheck::Altered(why)) = &finished.trail {
+            let why = format!(
+                "the trail was altered {why}. Trust nothing of it; `dago verify {id}` says more"
+            );
+            let first = finished.report.message.take().filter(|_| finished.report.exit_status != 0);
+            finished.report = finished
+                .report
+                .failed(first.map_or(why.clone(), |first| format!("{first}. Also, {why}")));
+        }
         if let Some(mut record) = record.filter(|_| !finished.status.is_command) {
             let result = Extent::of_result(finished.result()?)?;
             if !record.shown.contains(&result) {

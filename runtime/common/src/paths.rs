@@ -8,6 +8,12 @@ use anyhow::{Result, ensure};
 
 const MAX_LINKS: usize = 40;
 
+/// `path` with the account's home in place of a leading `~`.
+pub fn in_home(path: &Path) -> PathBuf {
+    let expand = || Some(crate::lookup::home_folder()?.join(path.strip_prefix("~").ok()?));
+    path.starts_with("~").then(expand).flatten().unwrap_or_else(|| path.to_owned())
+}
+
 /// Where `path` leads if `root` is taken for `/`: a relative path that holds no link and no `..`.
 /// It need not exist.
 pub fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {

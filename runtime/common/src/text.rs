@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::io::Write;
 
-/// Whether a terminal would act on `character`, or reorder the text around it.
+/// Whether a terminal would act on `character`, reorder the text around it, or show nothing for it.
 fn steers(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    character.is_control()
+        || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{200b}' | '\u{e0000}'..='\u{e01ef}')
 }
 
 /// `text` on one line, with whatever could steer a terminal spelled out.
@@ -20,12 +21,19 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// [`printable`], but tabs stay.
+pub fn printable_line(line: &str) -> String {
+    line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
+}
+
 /// The same JSON, with whatever could steer a terminal escaped. The line ends of its layout stay.
 pub fn printable_json(json: &str) -> String {
     let mut safe = String::with_capacity(json.len());
     for character in json.chars() {
         match character != '\n' && steers(character) {
-            true => safe += &format!("\\u{:04x}", u32::from(character)),
+            true => safe.extend(
+                character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")),
+            ),
             false => safe.push(character),
         }
     }

@@ -9,7 +9,7 @@ use std::io::{self, BufReader, Read};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Error, Result, anyhow};
 use dago_agent::{Id, Key};
 use dago_archive::scan;
 use dago_common::text::say;
@@ -17,7 +17,7 @@ use dago_common::wait::Timed;
 use dago_transport::{scp, sftp};
 
 use crate::journey::{arrival, protocol, serve};
-use crate::{Host, sandbox};
+use crate::{Home, Host, sandbox};
 
 /// All that a person can ask with stock ssh. The first is meant if no command is given.
 pub const VERBS: [&str; 10] =
@@ -50,14 +50,26 @@ impl Session<'_> {
 }
 
 /// Serves the request that sshd has put in the environment, and returns the exit status.
-pub fn serve(host: Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
-    let opened = dago_transport::callers_key().and_then(|(key, certificate)| {
-        let host = host?;
+pub fn serve(home: Home, load: impl FnOnce(Home) -> Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
+    let (caller, loaded) = (dago_transport::callers_key(), load(home.clone()));
+    let (host, loaded) =
+        loaded.map_or_else(|why| (Host::unconfigured(home), Err(why)), |host| (host, Ok(())));
+    let caller = caller.and_then(|(key, certificate)| {
+        loaded?;
         host.spool.host_id()?;
         let noted = host.note_login(key, certificate.as_ref());
-        noted.inspect_err(|why| host.refused(key, None, why))?;
-        Ok((host, key))
+        noted.inspect_err(|why| host.refused(key, None, why)).map(|()| key)
     });
+    let is_hang_up = |error: &Error| {
+        error
+            .downcast_ref()
+            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+    };
+    answer(&host, caller, verbs)
+        .map_err(|error| if is_hang_up(&error) { error } else { anyhow!(host.for_sender(&error)) })
+}
+
+fn answer(host: &Host, caller: Result<Key>, verbs: &dyn Verbs) -> Result<u8> {
     let command =
         std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default().to_string_lossy().into_owned();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -68,35 +80,37 @@ pub fn serve(host: Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
         Timed { file: &stdin, patience: PATIENCE, watch }.paced(),
     );
     if command == protocol::COMMAND {
-        return serve::converse(opened, input, stdout).map(|()| 0);
+        return serve::converse(host, caller, input, stdout).map(|()| 0);
     }
-    let opened = opened.and_then(|(host, key)| {
-        host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
-        Ok((host, key))
+    let caller = caller.and_then(|key| {
+        host.config
+            .check_not_revoked(key)
+            .inspect_err(|why| host.refused(key, None, why))
+            .map(|()| key)
     });
     if command == dago_wire::sandbox::SSH_COMMAND {
-        let caller = opened.map(|(host, key)| (host.home, sandbox::Owner::Key(key)));
-        return sandbox::relay::serve(caller).map(|()| 0);
+        let caller = caller.map(|key| (host.home.clone(), sandbox::Owner::Key(key)));
+        return sandbox::relay::serve(caller.map_err(|why| anyhow!(host.for_sender(&why))))
+            .map(|()| 0);
     }
-    let (host, key) = opened?;
+    let key = caller?;
     if scp::is_upload(&command) {
         let most = scan::most_bytes(host.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&host, key, name, body)
+            arrival::submit(host, key, name, body)
                 .map(|id| say(format_args!("{name} is journey {id}")))
         };
         return Ok(u8::from(!scp::serve(input, stdout, most, upload)?));
     }
     if is_sftp(&command) {
-        let upload = &mut |name: &str, body: &mut dyn Read| {
-            arrival::submit(&host, key, name, body).map(drop)
-        };
+        let upload =
+            &mut |name: &str, body: &mut dyn Read| arrival::submit(host, key, name, body).map(drop);
         return sftp::serve(input, stdout, upload).map(|()| 0);
     }
     let words: Vec<&str> = command.split_whitespace().collect();
     let words = if words.is_empty() { &VERBS[..1] } else { &words };
     if VERBS.contains(&words[0]) {
-        return verbs.answer(words, Session { host: &host, key, input: &mut input });
+        return verbs.answer(words, Session { host, key, input: &mut input });
     }
     if !words[0].starts_with('-') {
         host.refused(key, None, &anyhow!("no such verb: {command}"));

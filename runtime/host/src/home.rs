@@ -96,6 +96,11 @@ impl Home {
         self.state.join("audit")
     }
 
+    /// What ran under review, and what was released.
+    pub fn evidence(&self) -> PathBuf {
+        self.state.join("evidence")
+    }
+
     /// What the mechanisms remember of each journey.
     pub fn mechanisms(&self) -> PathBuf {
         self.state.join("mechanisms")

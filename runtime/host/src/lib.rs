@@ -8,6 +8,8 @@
 pub mod admission;
 pub mod audit;
 mod certificates;
+pub mod disclosure;
+pub mod evidence;
 pub mod gate;
 mod home;
 pub mod journey;
@@ -19,14 +21,15 @@ pub mod spool;
 pub mod upkeep;
 pub mod visit;
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use dago_common::grants::SecretValues;
+use dago_common::grants::{Protection, SecretValues, Share};
 use dago_common::{lookup, text};
-use dago_jail::{Machine, Missing};
+use dago_jail::{Machine, Spec};
 use dago_rules::Config;
 
 use self::certificates::CertificateFolder;
@@ -42,6 +45,8 @@ pub struct Host {
     pub spool: Spool,
     /// Those that a local caller has given.
     pub secret_values: SecretValues,
+    /// What a local caller offers to `attach`, beside the tier's.
+    pub attachable: BTreeMap<String, Share>,
 }
 
 /// Reads a `host.toml`, which may be absent, with no look at its mechanisms.
@@ -95,6 +100,7 @@ impl Host {
             home,
             config,
             secret_values: SecretValues::default(),
+            attachable: BTreeMap::new(),
         }
     }
 
@@ -120,23 +126,22 @@ impl Host {
         self.require_waivers(Machine::probe(self.config.uids, true)?)
     }
 
-    /// The machine for a local run. With no `host.toml`, whatever it has will do.
-    pub fn local_machine(&self) -> Result<Machine> {
-        self.own_machine(false)
-    }
-
-    /// As [`Self::local_machine`], for a jail that may have to outlast the login.
-    pub(crate) fn own_machine(&self, is_unattended: bool) -> Result<Machine> {
-        let machine = Machine::probe(self.config.uids, is_unattended)?;
-        if self.config.exists { self.require_waivers(machine) } else { Ok(machine) }
+    /// The machine for one jail. If that `is_own`, of an account with no `host.toml`, whatever the
+    /// machine has will do.
+    pub(crate) fn machine_for(
+        &self,
+        spec: &Spec,
+        is_own: bool,
+        is_unattended: bool,
+    ) -> Result<Machine> {
+        let machine = Machine::probe(self.config.uids, is_unattended)?.for_jail(spec);
+        if is_own && !self.config.exists { Ok(machine) } else { self.require_waivers(machine) }
     }
 
     /// What to tell somebody who has no `host.toml`, and so has waived nothing.
     pub(crate) fn warning_about(&self, machine: &Machine) -> Option<String> {
-        let loss = |one: &Missing| format!("{} ({})", one.protection, one.protection.loss());
-        let losses: Vec<_> = machine.missing.iter().map(loss).collect();
-        let is_news = !losses.is_empty() && !self.config.exists;
-        is_news.then(|| format!("running without {}", losses.join(" and ")))
+        let missing = Vec::from_iter(machine.missing.iter().map(|one| one.protection));
+        Protection::warning(&missing).filter(|_| !self.config.exists)
     }
 
     fn require_waivers(&self, machine: Machine) -> Result<Machine> {

@@ -81,6 +81,16 @@ pub fn quoted(word: impl AsRef<std::ffi::OsStr>) -> String {
     shlex::try_quote(&word).unwrap_or_default().into_owned()
 }
 
+/// How a jail gets to read `source`, while the machine's other users still don't.
+pub fn ways_to_share(source: &std::path::Path) -> String {
+    format!(
+        "let a group of the account read it, as with `chmod -R g+rX {}`, and add --keep-groups or \
+         `keep_groups = true`; or move it into a folder that only the account can enter, and open it \
+         to others there",
+        quoted(source)
+    )
+}
+
 /// `account` lacks a range, or has one in only one of the files.
 pub(super) fn no_range(account: &str) -> Diagnosis {
     let files = ["/etc/subuid", "/etc/subgid"];
@@ -107,6 +117,13 @@ fn first_free(taken: &str) -> u64 {
     ranges.into_iter().fold(100_000, |free, (first, count)| {
         if first < free + 65_536 { free.max(first + count) } else { free }
     })
+}
+
+pub(super) fn no_landlock() -> Diagnosis {
+    Cause::NoLandlock.told(
+        "this kernel has no Landlock",
+        "boot Linux 5.13 or later, with landlock among those in lsm= on its command line",
+    )
 }
 
 pub(super) fn no_newuidmap() -> Diagnosis {

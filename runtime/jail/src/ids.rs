@@ -81,25 +81,34 @@ impl Ids {
         }
     }
 
-    /// Maps one UID and GID into the user namespace of `pid`, where both are `inside`.
-    pub fn start_mapping(&self, pid: Pid, inside: u32, (uid, gid): (u32, u32)) -> Result<Mapping> {
+    /// Maps the `outside` UID and GID into the user namespace of `pid`, where both are `inside`.
+    /// `None` keeps their numbers, and maps every other ID too if we may.
+    pub fn start_mapping(
+        &self,
+        pid: Pid,
+        inside: Option<u32>,
+        outside: (u32, u32),
+    ) -> Result<Mapping> {
+        let maps_all = inside.is_none() && geteuid().is_root();
+        let inside = inside.map_or(outside, |id| (id, id));
+        let pairs = [(inside.0, outside.0), (inside.1, outside.1)];
         let helpers = match self {
-            Self::Leased { helpers, .. } if uid != geteuid().as_raw() => helpers,
+            Self::Leased { helpers, .. } if outside.0 != geteuid().as_raw() => helpers,
             _ => fs::write(format!("/proc/{pid}/setgroups"), "deny").map(|()| &None)?,
         };
         let Some(helpers) = helpers else {
-            for (map, id) in [("uid_map", uid), ("gid_map", gid)] {
-                fs::write(format!("/proc/{pid}/{map}"), format!("{inside} {id} 1")).with_context(
-                    || {
-                        format!(
-                            "can't map ID {id}; in a container, set `uids` to a range that it has"
-                        )
-                    },
-                )?;
+            for (map, (inside, id)) in ["uid_map", "gid_map"].into_iter().zip(pairs) {
+                let lines = match maps_all {
+                    true => every_id(map)?,
+                    false => format!("{inside} {id} 1"),
+                };
+                fs::write(format!("/proc/{pid}/{map}"), lines).with_context(|| {
+                    format!("can't map ID {id}; in a container, set `uids` to a range that it has")
+                })?;
             }
             return Ok(Mapping(Vec::new()));
         };
-        let start = |(helper, id): (&PathBuf, u32)| {
+        let start = |(helper, (inside, id)): (&PathBuf, (u32, u32))| {
             Command::new(helper)
                 .args([pid.as_raw_pid() as u32, inside, id, 1].map(|number| number.to_string()))
                 .env_clear()
@@ -108,6 +117,15 @@ impl Ids {
                 .spawn()
                 .with_context(|| format!("can't run {}", helper.display()))
         };
-        helpers.iter().zip([uid, gid]).map(start).collect::<Result<_>>().map(Mapping)
+        helpers.iter().zip(pairs).map(start).collect::<Result<_>>().map(Mapping)
     }
+}
+
+/// A map in which each ID that we have keeps its number, so that every owner can be named.
+fn every_id(map: &str) -> Result<String> {
+    let same = |line: &str| {
+        let [first, _, count] = *Vec::from_iter(line.split_whitespace()) else { return None };
+        Some(format!("{first} {first} {count}\n"))
+    };
+    Ok(fs::read_to_string(format!("/proc/self/{map}"))?.lines().filter_map(same).collect())
 }

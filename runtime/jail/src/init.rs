@@ -17,6 +17,7 @@ use nix::sys::signal::Signal;
 use rustix::event::PollFlags;
 
 use crate::host_image::HostImage;
+use crate::observation::Facts;
 use crate::scratch::Places;
 use crate::{Machine, Spec, landlock, mounts, net, privileges, rlimits, seccomp, shares};
 
@@ -27,8 +28,17 @@ pub(super) const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNS
     .union(CloneFlags::CLONE_NEWCGROUP)
     .union(CloneFlags::CLONE_NEWNET);
 
-/// What the supervisor has made ready: the folders, and the certificates of a jail with secrets.
-type Prepared<'a> = (&'a Places, Option<&'a [u8]>);
+/// What the supervisor has made ready.
+#[derive(Clone, Copy)]
+pub(super) struct Prepared<'a> {
+    pub places: &'a Places,
+    /// Only a jail with secrets has them.
+    pub certificates: Option<&'a [u8]>,
+    /// Only a jail that observes has them.
+    pub facts: Option<&'a Facts>,
+    /// The UID and GID to take.
+    pub ids: (u32, u32),
+}
 
 pub(super) fn run(spec: &Spec, machine: &Machine, prepared: Prepared, channel: &Channel) {
     let Err(error) = become_shim(spec, machine, prepared, channel);
@@ -38,23 +48,25 @@ pub(super) fn run(spec: &Spec, machine: &Machine, prepared: Prepared, channel: &
 fn become_shim(
     spec: &Spec,
     machine: &Machine,
-    (places, certificates): Prepared,
+    Prepared { places, certificates, facts, ids }: Prepared,
     channel: &Channel,
 ) -> Result<Infallible> {
+    facts.map(Facts::carry_over).transpose()?;
     // These need no ID map, so they overlap with its writing.
     nix::sched::unshare(NAMESPACES).context("can't make namespaces")?;
     nix::unistd::setsid()?;
     dago_sys::signals::reset();
     mounts::detach_from_host()?;
-    nix::unistd::sethostname(&spec.hostname[..spec.hostname.len().min(64)])?;
+    let view = facts.map(Facts::open).transpose().context("can't show the machine")?;
+    if view.is_none() {
+        nix::unistd::sethostname(&spec.hostname[..spec.hostname.len().min(64)])?;
+    }
     let listeners = net::set_up(&spec.reach).context("can't set up the network")?;
     // With the account's UID still: a share may lie inside one of its private folders, and an
     // image does.
     let sources = shares::Sources::open(&spec.shares)?;
     let attachable = spec.attachable.chunks(1).map(shares::Sources::open).collect::<Result<_>>()?;
-    let host_image = spec
-        .layers
-        .is_empty()
+    let host_image = (spec.layers.is_empty() && view.is_none())
         .then(HostImage::find)
         .transpose()
         .context("can't read the host's /etc")?;
@@ -63,7 +75,7 @@ fn become_shim(
     // The copies are made by now.
     let folders = places.open()?;
 
-    privileges::take_identity(spec, &machine.ids)?;
+    privileges::take_identity(spec, &machine.ids, ids)?;
     // Only now, since a change of UID clears it. The socket shows if the signal came too late.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     ensure!(
@@ -71,14 +83,9 @@ fn become_shim(
         "the supervisor is gone"
     );
 
-    let root = mounts::build_and_enter(
-        spec,
-        machine,
-        shim,
-        (host_image, folders, certificates),
-        sources,
-        attachable,
-    )?;
+    let parts =
+        mounts::Parts { shim, host_image, folders, certificates, sources, attachable, view };
+    let root = mounts::build_and_enter(spec, machine, parts)?;
     replace_standard_streams()?;
     rlimits::apply(spec, machine.cgroup.is_some())?;
     if spec.is_root {
@@ -87,15 +94,15 @@ fn become_shim(
         // Some limits of the IPC namespace are open to its UID 0, with no capability.
         mounts::bind_read_only("/proc/sys", "/proc/sys")?;
     }
-    privileges::drop_all(spec)?;
-    landlock::restrict(&root).context("can't apply Landlock")?;
+    privileges::drop_all(spec, &machine.ids)?;
+    landlock::restrict(spec, &root).context("can't apply Landlock")?;
     let calls = seccomp::load(spec).context("can't load the seccomp filter")?;
 
-    let outer = [&root.proc, &root.storage, &root.terminals].into_iter().chain(&root.attachments);
-    let outer = outer.chain(&listeners).chain(&calls);
+    let outer = [&root.proc, &root.storage, &root.terminals].into_iter().chain(&root.copies);
+    let outer = outer.chain(&root.attachments).chain(&listeners).chain(&calls);
     channel.send(&Notice::Built, &outer.map(AsFd::as_fd).collect::<Vec<BorrowedFd>>())?;
     dago_sys::keep_across_exec(channel, control::DESCRIPTOR)?;
-    nix::unistd::execve(&CString::new(dago_wire::SHIM)?, &[c"dago-shim"], &[c""; 0])
+    nix::unistd::execve(&CString::new(spec.own(dago_wire::SHIM))?, &[c"dago-shim"], &[c""; 0])
         .context("can't start the shim")
 }
 

@@ -20,8 +20,10 @@ pub mod live;
 mod logout;
 mod machine;
 mod meter;
+mod mount_table;
 mod mounts;
 pub mod net;
+mod observation;
 mod obstacles;
 mod privileges;
 mod processes;
@@ -56,6 +58,7 @@ use self::commands::Groups;
 use self::lease::Lease;
 use self::meter::Meter;
 use self::net::{Relay, Secrets};
+use self::observation::{Facts, Statuses};
 use self::processes::Processes;
 use self::scratch::{Changes, Scratch};
 
@@ -63,11 +66,12 @@ pub use attach::{Attachments, MAX_ATTACHABLE};
 pub use cgroup::remove_cgroup_of;
 pub use commands::Sweep;
 pub use dago_wire::control::{Exec, ExecId, Exit};
-pub use landlock::has_landlock;
+pub use landlock::{has_landlock, has_signal_scope};
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Missing, Route};
 pub use meter::Usage;
 pub use net::{MAX_PORTS, Reach};
+pub use observation::Observation;
 pub use rlimits::{inherited_limits, lift_own_limits};
 pub use seccomp::{Call, Calls, Denial, Filter, HeldCall, filter_of};
 pub use shares::OpenShare;
@@ -123,6 +127,8 @@ pub struct Spec {
     pub watched: Vec<Call>,
     /// Whether it runs many commands, each of which can be killed and counted apart.
     pub is_sandbox: bool,
+    /// With it, the root is the machine's. Such a jail has no layers, no disk and no UID 0.
+    pub observation: Option<Observation>,
 }
 
 /// A folder as overlayfs takes it, which never changes.
@@ -139,6 +145,15 @@ impl Spec {
     /// The UID and GID that the program sees.
     fn inside_id(&self) -> u32 {
         if self.is_root { 0 } else { AGENT_ID }
+    }
+
+    pub fn has_accounts_rights(&self) -> bool {
+        self.observation.as_ref().is_some_and(|observation| observation.has_accounts_rights)
+    }
+
+    /// Where the program finds what is at `path` in a jail that does not observe.
+    pub fn own(&self, path: &str) -> String {
+        [if self.observation.is_some() { dago_wire::OBSERVING_ROOT } else { "" }, path].concat()
     }
 
     /// Those of which the jail needs a copy that its UID owns, since it writes over them.
@@ -190,6 +205,7 @@ pub struct Jail {
     meter: Meter,
     /// The jail's own /dev/pts.
     terminals: OwnedFd,
+    statuses: Option<Statuses>,
     groups: Groups,
     command_limits: [(Rlimit, u64); 2],
     spawned: u64,
@@ -217,12 +233,23 @@ impl Jail {
             (!spec.reach.secret_ports.is_empty()).then(|| Secrets::start(&spec.reach.secrets));
         let (secrets, certificates) =
             secrets.transpose().context("can't prepare the secrets")?.unzip();
+        // One that observes keeps their numbers, so that the machine's tables name them rightly.
+        let (inside, outside) =
+            (spec.observation.is_none().then(|| spec.inside_id()), (lease.uid, lease.gid));
+        let facts = spec.observation.as_ref().map(|wanted| Facts::gather(wanted, lease.uid));
+        let facts = facts.transpose().context("can't look at the machine")?;
+        let prepared = init::Prepared {
+            places: &scratch.places,
+            certificates: certificates.as_deref(),
+            facts: facts.as_ref(),
+            ids: inside.map_or(outside, |id| (id, id)),
+        };
         let (channel, inner) = Channel::pair()?;
         // PID 1 makes the other namespaces itself, while its ID maps are written.
         let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWPID;
         let folder = cgroup.as_ref().map(Cgroup::as_fd);
         let init = dago_sys::clone(namespaces.bits(), folder, channel.as_fd(), || {
-            init::run(spec, machine, (&scratch.places, certificates.as_deref()), &inner);
+            init::run(spec, machine, prepared, &inner);
         })
         .context("can't make namespaces")?;
         drop(inner);
@@ -230,10 +257,7 @@ impl Jail {
         // The lease names PID 1 before PID 1 can have the UID.
         lease.record(init.pid())?;
         let explain = |error: anyhow::Error| if init.was_killed() { Killed.into() } else { error };
-        let mapping = machine
-            .ids
-            .start_mapping(init.pid(), spec.inside_id(), (lease.uid, lease.gid))
-            .map_err(explain)?;
+        let mapping = machine.ids.start_mapping(init.pid(), inside, outside).map_err(explain)?;
         let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
         mapping.wait().map_err(explain)?;
         scratch.prepare(spec, init.pid()).map_err(explain)?;
@@ -255,6 +279,8 @@ impl Jail {
         scratch.connect(&proc, &storage)?;
         let (processes, meter) = (Processes::new(proc), Meter::new(spec, clock, storage));
         let terminals = next()?;
+        let statuses =
+            facts.map(|facts| next().map(|copies| facts.into_statuses(copies))).transpose()?;
         if let Some(cgroup) = cgroup.as_ref().filter(|_| spec.is_sandbox) {
             cgroup.divide(init.pid(), spec).context("can't give each command a cgroup")?;
         }
@@ -275,6 +301,7 @@ impl Jail {
             processes,
             meter,
             terminals,
+            statuses,
             groups: Groups::default(),
             command_limits: rlimits::of_programs(spec, cgroup.is_some()),
             spawned: 0,
@@ -324,6 +351,7 @@ impl Jail {
     pub fn measure(&mut self) -> Result<&Usage> {
         self.meter.measure(self.cgroup.as_ref(), &self.processes)?;
         let awake = self.meter.awake;
+        self.statuses.iter_mut().for_each(Statuses::refresh);
         self.meter.usage.disk =
             self.scratch.disk.as_mut().map_or(Ok(None), |disk| disk.measure(awake))?;
         Ok(&self.meter.usage)

@@ -72,7 +72,8 @@ impl Snapshot {
             private += either(["Pss_Anon:", "RssAnon:"]).unwrap_or(0) * 1024;
             shared += either(["Pss_Shmem:", "RssShmem:"]).unwrap_or(0) * 1024;
         }
-        let storage = rustix::fs::statvfs(format!("/proc/{}/root/tmp", init.pid));
+        // PID 1 stays in the home.
+        let storage = rustix::fs::statvfs(format!("/proc/{}/cwd", init.pid));
         let stored = storage.map_or(0, |found| (found.f_blocks - found.f_bfree) * found.f_frsize);
         let ticks: u64 = all.iter().map(|process| process.ticks).sum();
         Live {

@@ -8,7 +8,7 @@ use dago_common::grants::Protection;
 use crate::diagnosis::{self, Cause, Diagnosis};
 use crate::ids::{self, Ids};
 use crate::subordinate::UidRange;
-use crate::{delegation, live, logout};
+use crate::{Spec, delegation, landlock, live, logout};
 
 /// A protection that is not in force.
 #[derive(Debug, Clone)]
@@ -56,9 +56,17 @@ impl Machine {
         Ok(Self { ids, cgroup, shim: super::shim::keep(), missing })
     }
 
-    /// Fails if the account has a range, and `uids` is not within it.
-    pub fn check_uids(uids: UidRange) -> Result<()> {
-        ids::find(Some(uids)).map(drop)
+    /// As it serves the jail of `spec`.
+    pub fn for_jail(mut self, spec: &Spec) -> Self {
+        if spec.has_accounts_rights() && !nix::unistd::geteuid().is_root() {
+            self.ids = Ids::Own;
+            self.missing.retain(|one| one.protection != Protection::Subuid);
+        }
+        if spec.observation.is_some() && !landlock::guards_fifos() {
+            self.missing
+                .push(Missing { protection: Protection::Landlock, why: diagnosis::no_landlock() });
+        }
+        self
     }
 
     /// Why an agent that came by `route` would lack `protection`. It starts in sshd's cgroup and
@@ -74,7 +82,7 @@ impl Machine {
         let cgroup = delegation::cgroup_of(pid).unwrap_or_default();
         match (protection, delegation::predict(&cgroup)) {
             (Protection::Cgroup, Some(predicted)) => predicted.err().map(Diagnosis::from),
-            (Protection::Cgroup, None) => own,
+            (Protection::Cgroup, None) | (Protection::Landlock, _) => own,
             (Protection::Linger, None) if self.cgroup.is_some() => self.login_ends(),
             (Protection::Linger, _) => logout::ends(&cgroup),
             (Protection::Subuid, _) => own.or_else(|| {

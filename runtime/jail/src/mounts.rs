@@ -5,13 +5,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dago_common::grants::Share;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::{CWD, Mode};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
 use crate::host_image::HostImage;
+use crate::observation::View;
 use crate::scratch::Folders;
 use crate::shares::{self, by_descriptor};
 use crate::storage::{self, STAGE, Storage};
@@ -21,15 +22,29 @@ pub(super) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+pub(super) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Files of /proc that tell the host's secrets, not the jail's.
 const MASKED: [&str; 2] = ["proc/keys", "proc/cmdline"];
+
+/// What the tree is made of. Each was opened while the account's UID could still reach it.
+pub(super) struct Parts<'a> {
+    pub shim: Option<OwnedFd>,
+    pub host_image: Option<HostImage>,
+    pub folders: Folders,
+    pub certificates: Option<&'a [u8]>,
+    pub sources: shares::Sources<'a>,
+    pub attachable: Vec<shares::Sources<'a>>,
+    pub view: Option<View<'a>>,
+}
+
 pub(super) struct Root {
     /// The supervisor measures the jail through these two.
     pub proc: OwnedFd,
     pub storage: OwnedFd,
     /// /dev/pts, in which the supervisor opens terminals.
     pub terminals: OwnedFd,
+    /// The copies of parts of /proc, in a jail that observes.
+    pub copies: Option<OwnedFd>,
     /// The only folders in which files can be made.
     pub writable: Vec<File>,
     /// What the supervisor needs to attach shares later.
@@ -42,32 +57,31 @@ pub(super) fn detach_from_host() -> Result<()> {
         .context("may not mount in a user namespace")
 }
 
-pub(super) fn build_and_enter(
-    spec: &Spec,
-    machine: &Machine,
-    shim: Option<OwnedFd>,
-    (host_image, folders, certificates): (Option<HostImage>, Folders, Option<&[u8]>),
-    sources: shares::Sources,
-    attachable: Vec<shares::Sources>,
-) -> Result<Root> {
+pub(super) fn build_and_enter(spec: &Spec, machine: &Machine, parts: Parts) -> Result<Root> {
+    let Parts { shim, host_image, folders, certificates, sources, attachable, view } = parts;
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    let own = new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?;
+    let own = match view {
+        // It has no size, so `df` leaves it out. Nothing in the jail can write to it.
+        Some(_) => new_mount("ramfs", &[("mode", "755")])?,
+        None => new_mount("tmpfs", &[("mode", "755"), ("size", "16m"), ("nr_inodes", "4096")])?,
+    };
     start_root(&own)?;
 
     // Our own files come first, and all mount points: an image's overlay can't be written to.
     lay_out().context("can't make the jail's folders")?;
     let image = (!folders.image.is_empty())
-        .then(|| view(&folders.image))
+        .then(|| files_of(&folders.image))
         .transpose()
         .context("can't mount the image")?;
     etc::write(spec, image.as_ref().map(by_descriptor).as_deref()).context("can't write /etc")?;
     drop(image);
     let mut storage = Storage::new(spec, &folders)?;
-    shim::write(shim.as_ref()).context("can't write the shim")?;
+    shim::write(spec, shim.as_ref()).context("can't write the shim")?;
     certificates.map(|bundle| fs::write(&dago_wire::CERTIFICATES[1..], bundle)).transpose()?;
     sizes::write(spec).context("can't write /sys")?;
     let root = match host_image {
         Some(image) => image.show().map(|()| own).context("can't show the host's /usr")?,
+        None if view.is_some() => own,
         None => {
             let (shares, upper) =
                 (attachable.iter().chain([&sources]), spec.is_root.then_some(&mut storage));
@@ -87,8 +101,15 @@ pub(super) fn build_and_enter(
 
     nix::unistd::pivot_root(".", ".").context("pivot_root failed")?;
     umount2(".", MntFlags::MNT_DETACH).context("can't let go of the host's root")?;
+    let copies = view.map(|view| view.enter(spec, &root));
+    let copies = copies.transpose().context("can't show the machine")?;
     // Only now, so that no link on the way to a mount point can lead out.
     for (place, share) in shares {
+        ensure!(
+            copies.is_none() || place.exists(),
+            "with --observe a share needs a place that the machine has, and {} is none",
+            place.display()
+        );
         add_share(&share, &place)
             .with_context(|| format!("can't put a share at {}", place.display()))?;
     }
@@ -97,8 +118,8 @@ pub(super) fn build_and_enter(
         true => writable.push(File::open("/")?),
         false => dago_sys::restrict_mount(&root, READ_ONLY)?,
     }
-    std::env::set_current_dir(dago_wire::HOME)?;
-    Ok(Root { proc, storage, terminals, writable, attachments })
+    std::env::set_current_dir(spec.own(dago_wire::HOME))?;
+    Ok(Root { proc, storage, terminals, copies, writable, attachments })
 }
 
 /// Mounts `root` over the host's, which absolute paths still lead into, and goes there.
@@ -151,7 +172,7 @@ pub(super) fn overlay(layers: &[&OwnedFd], upper: Option<[&Path; 2]>) -> Result<
 }
 
 /// The files of an image, to read them.
-fn view(layers: &[OwnedFd]) -> Result<OwnedFd> {
+fn files_of(layers: &[OwnedFd]) -> Result<OwnedFd> {
     match layers {
         [one] => Ok(one.try_clone()?),
         _ => overlay(&Vec::from_iter(layers), None),
@@ -254,8 +275,9 @@ fn add_dev(spec: &Spec) -> Result<OwnedFd> {
     }
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     // A terminal that the supervisor opens would otherwise be the account's.
-    let (id, most) = (spec.inside_id(), if spec.is_sandbox { 64 } else { 16 });
-    let options = format!("ptmxmode=666,uid={id},gid={id},max={most}");
+    let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
+    let most = if spec.is_sandbox { 64 } else { 16 };
+    let options = format!("ptmxmode=666,uid={uid},gid={gid},max={most}");
     mount(Some("devpts"), "dev/pts", Some("devpts"), flags, Some(options.as_str()))?;
     Ok(File::open("dev/pts")?.into())
 }

@@ -84,7 +84,7 @@ pub(super) fn of_programs(spec: &Spec, has_cgroup: bool) -> [(Rlimit, u64); 2] {
 /// Runs in the jail.
 pub(super) fn apply(spec: &Spec, has_cgroup: bool) -> Result<()> {
     for (budget, most) in SHARED_BUDGETS {
-        match fs::write(format!("/proc/sys/user/{budget}"), most.to_string()) {
+        match fs::write(spec.own(&format!("/proc/sys/user/{budget}")), most.to_string()) {
             // A kernel that lacks the feature has no budget for it.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             written => written.with_context(|| format!("can't set {budget}"))?,

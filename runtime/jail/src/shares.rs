@@ -4,9 +4,7 @@
 //! so each folder is shown through one. An overlay can't have mounts below it, so a folder that
 //! has some is rebuilt as a list of its entries, each shared in turn.
 
-use std::ffi::OsString;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -66,7 +64,8 @@ impl<'a> Sources<'a> {
         let mut opened = shares.iter().map(OpenShare::reopen).collect::<Result<Vec<_>>>()?;
         // A share inside another comes after it.
         opened.sort_by_key(|(share, _)| share.place());
-        let mount_points = if shares.is_empty() { Vec::new() } else { mount_points()? };
+        let mounts = if shares.is_empty() { Vec::new() } else { crate::mount_table::read()? };
+        let mount_points = mounts.into_iter().map(|mount| mount.point).collect();
         Ok(Self { opened, mount_points })
     }
 
@@ -86,9 +85,8 @@ impl<'a> Sources<'a> {
             let shown = share.source.display();
             ensure!(
                 is_readable(source)?,
-                "the agent's UID may not read the share {shown}; run `chmod -R o+rX {}`, or \
-                 let a group of the account read it and set keep_groups",
-                super::diagnosis::quoted(&share.source)
+                "the agent's UID may not read the share {shown}; {}",
+                super::diagnosis::ways_to_share(&share.source)
             );
             builder.add(source, &share.source, share.place())?;
         }
@@ -172,23 +170,4 @@ fn kind(file: &OwnedFd) -> Result<FileType> {
 fn is_readable(file: &OwnedFd) -> Result<bool> {
     let enter = if kind(file)?.is_dir() { Access::EXEC_OK } else { Access::empty() };
     Ok(rustix::fs::access(by_descriptor(file), Access::READ_OK | enter).is_ok())
-}
-
-fn mount_points() -> Result<Vec<PathBuf>> {
-    let table = fs::read("/proc/self/mountinfo")?;
-    let points = table
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
-    Ok(points.map(|point| OsString::from_vec(unescape(point)).into()).collect())
-}
-
-/// The kernel writes a space, a tab, a line feed or a backslash as `\` and three octal digits.
-fn unescape(field: &[u8]) -> Vec<u8> {
-    let mut pieces = field.split(|&byte| byte == b'\\');
-    let mut bytes = pieces.next().unwrap_or_default().to_vec();
-    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
-        bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | (digit & 7)));
-        bytes.extend(rest);
-    }
-    bytes
 }

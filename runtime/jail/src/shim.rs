@@ -13,8 +13,8 @@ use anyhow::Result;
 use rustix::fs::{CWD, StatVfsMountFlags};
 use rustix::mount::OpenTreeFlags;
 
-use crate::lease;
 use crate::mounts::{READ_ONLY, attach};
+use crate::{Spec, lease};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/dago-shim"));
 /// File systems that surely let another UID run a file: ext4, XFS, Btrfs, ZFS, tmpfs and overlay.
@@ -56,13 +56,13 @@ fn inside(path: &str) -> PathBuf {
 }
 
 /// Writes the links for the agent's commands, and the shim or else its mount point.
-pub(super) fn write(mount: Option<&OwnedFd>) -> Result<()> {
+pub(super) fn write(spec: &Spec, mount: Option<&OwnedFd>) -> Result<()> {
     fs::create_dir_all(inside(dago_wire::BIN))?;
     let mut file =
         File::options().write(true).create_new(true).mode(0o555).open(inside(dago_wire::SHIM))?;
     file.write_all(if mount.is_some() { &[] } else { SHIM })?;
     for command in dago_wire::COMMANDS {
-        symlink(dago_wire::SHIM, inside(dago_wire::BIN).join(command))?;
+        symlink(spec.own(dago_wire::SHIM), inside(dago_wire::BIN).join(command))?;
     }
     Ok(())
 }

@@ -45,7 +45,10 @@ pub(super) struct Storage<'a> {
 impl<'a> Storage<'a> {
     pub fn new(spec: &Spec, folders: &'a Folders) -> Result<Self> {
         let (size, inodes) = (spec.storage.0.to_string(), (spec.storage.0 / 4096 + 16).to_string());
-        Ok(Self { tmpfs: new_mount("tmpfs", &[("size", &size), ("nr_inodes", &inodes)])?, folders })
+        let mut options = vec![("size", &*size), ("nr_inodes", &inodes)];
+        // For `df`, which lists it among the machine's.
+        options.extend(spec.observation.is_some().then_some(("source", "dago-jail")));
+        Ok(Self { tmpfs: new_mount("tmpfs", &options)?, folders })
     }
 
     /// Makes one part's folder. If that is in the tmpfs, this must be at the [`STAGE`].

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use dago_common::units::Size;
+use dago_common::units::{Size, Span};
 use serde::Deserialize;
 
 #[derive(Debug, Clone, Deserialize)]
@@ -15,11 +15,21 @@ pub struct Auditing {
     pub keep: u32,
     /// A datagram socket. Empty for none.
     pub syslog: PathBuf,
+    /// How long the code of a reviewed visit is kept, with what was released.
+    pub evidence_retention: Span,
+    /// One sender may fill a quarter of it.
+    pub evidence_max_size: Size,
 }
 
 impl Default for Auditing {
     fn default() -> Self {
-        Self { max_size: Size::mebibytes(16), keep: 8, syslog: "/dev/log".into() }
+        Self {
+            max_size: Size::mebibytes(16),
+            keep: 8,
+            syslog: "/dev/log".into(),
+            evidence_retention: Span::seconds(365 * 86_400),
+            evidence_max_size: Size::mebibytes(32 << 10),
+        }
     }
 }
 

@@ -175,7 +175,10 @@ impl Config {
 
     fn check_tier(&self, tier: &Tier) -> Result<()> {
         for share in tier.shares.iter().chain(tier.attach.values()) {
-            ensure!(share.source.is_absolute(), "the share {share} must have an absolute path");
+            ensure!(
+                share.source.is_absolute() || share.source.starts_with("~"),
+                "the share {share} must have an absolute path"
+            );
         }
         if let Some(profile @ Profile::File(path)) = &tier.seccomp {
             ensure!(path.is_absolute(), "the seccomp profile {profile} must have an absolute path");

@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use dago_agent::{Address, Requests, Variables};
 use dago_common::destination::Destination;
 use dago_common::grants::{ImageName, Network, Port, Profile, Secret, Share};
+use dago_common::paths::in_home;
 use dago_common::units::{Cores, Size, Span};
 use dago_jail::{MAX_ATTACHABLE, MAX_PORTS};
 use wildmatch::WildMatch;
@@ -56,6 +57,7 @@ pub struct Terms {
     /// Like `root`, it is only for those who ask.
     pub disk: Option<Size>,
     pub root: bool,
+    pub observe: bool,
     pub workdir: Option<String>,
     /// A call must pass them all. The last is the one that messages name.
     pub seccomp: Vec<Profile>,
@@ -94,6 +96,7 @@ impl Terms {
             "disk is not granted here; that takes {}",
             grantor.remedy("--disk SIZE", "`disk`")
         );
+        asked.observe.then(|| check_observing(tier, asked, grantor)).transpose()?;
         let patterns = |granted: &Vec<String>, asked: &Vec<String>| {
             [granted]
                 .into_iter()
@@ -150,6 +153,7 @@ impl Terms {
             image: image(tier, asked, grantor)?,
             disk: asked.disk.map_or(Ok(None), |_| optional_limit("disk", tier.disk, asked.disk))?,
             root: asked.root,
+            observe: asked.observe,
             workdir: asked.workdir.clone(),
             seccomp: seccomp(tier, asked, grantor)?,
             rules: config.rules(tier)?.into(),
@@ -203,8 +207,9 @@ impl Terms {
             env: Variables::default(),
             ports: self.ports.clone(),
             networks: self.networks.clone(),
-            go: self.go.last().cloned().unwrap_or_default(),
-            mail: self.mail.last().cloned().unwrap_or_default(),
+            go: self.go.last().filter(|_| self.may_leave()).cloned().unwrap_or_default(),
+            mail: self.mail.last().filter(|_| self.may_mail()).cloned().unwrap_or_default(),
+            sandboxes: self.tier.sandboxes.filter(|_| !self.is_reviewed()),
             shares: self.shares.clone(),
             image: Some(self.image.clone()),
             seccomp: self.seccomp.last().cloned(),
@@ -267,6 +272,25 @@ impl Terms {
     }
 }
 
+fn check_observing(tier: &Tier, asked: &Requests, grantor: &Grantor) -> Result<()> {
+    ensure!(
+        tier.observe,
+        "observe is not granted here; that takes {}",
+        grantor.remedy("--observe", "`observe = true`")
+    );
+    let has_image = asked.image.as_ref().is_some_and(|image| *image != ImageName::host());
+    for (clashes, flag) in
+        [(has_image, "--image"), (asked.root, "--root"), (asked.disk.is_some(), "--disk")]
+    {
+        ensure!(!clashes, "--observe shows the machine's own files, read-only; leave out {flag}");
+    }
+    ensure!(
+        tier.attach.is_empty(),
+        "--observe would show the shares of `attach` before they are attached; grant the two in separate tiers"
+    );
+    Ok(())
+}
+
 fn limit<T: PartialOrd + Display>(key: &str, granted: T, asked: Option<T>) -> Result<T> {
     match asked {
         Some(asked) if asked > granted => {
@@ -316,8 +340,9 @@ fn shares(granted: &[Share], asked: &[Share], grantor: &Grantor) -> Result<Vec<S
     let mut chosen = if asked.is_empty() { granted.to_vec() } else { Vec::new() };
     for request in asked {
         // An agent may name a share by where the host keeps it, or by where it appears.
-        let names =
-            |share: &&Share| share.source == request.source || share.place() == request.source;
+        let names = |share: &&Share| {
+            [&share.source, share.place()].map(in_home).contains(&in_home(&request.source))
+        };
         match granted.iter().find(names) {
             Some(share) => {
                 chosen.push(Share { place: Some(request.place().into()), ..share.clone() })
@@ -334,6 +359,9 @@ fn shares(granted: &[Share], asked: &[Share], grantor: &Grantor) -> Result<Vec<S
 
 /// The store is not looked at, so a refusal does not tell what it holds.
 fn image(tier: &Tier, asked: &Requests, grantor: &Grantor) -> Result<ImageName> {
+    if asked.observe {
+        return Ok(ImageName::host());
+    }
     let usual = tier.image.clone().unwrap_or_else(ImageName::host);
     let name = asked.image.as_ref().unwrap_or(&usual);
     let listed = |pattern: &String| WildMatch::new(pattern).matches(name.as_str());

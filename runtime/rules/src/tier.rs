@@ -61,6 +61,8 @@ pub struct Tier {
     pub disk: Option<Size>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub root: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub observe: bool,
     /// Where a name that only a pattern allows may lead, besides public addresses.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub networks: Vec<Network>,
@@ -137,6 +139,7 @@ impl Tier {
             secrets: self.secrets.clone().into_iter().chain(given).collect(),
             disk: flags.disk.or(self.disk),
             root: self.root || flags.root,
+            observe: self.observe || flags.observe,
             ..self.clone()
         }
     }

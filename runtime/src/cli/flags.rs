@@ -108,7 +108,7 @@ pub struct Flags {
     )]
     services: Vec<String>,
 
-    /// Show a folder or a file of the host, read-only; 'SRC?' may be absent
+    /// Show a folder or a file of the host, read-only; 'SRC?' may be absent, and '~' is the home there
     #[arg(long = "share", value_name = "SRC[:DEST]", help_heading = "Grants")]
     shares: Vec<Share>,
 
@@ -123,6 +123,10 @@ pub struct Flags {
     /// Be UID 0 inside, with a stored image that can be written to; the changes end with the jail
     #[arg(long, help_heading = "Grants")]
     root: bool,
+
+    /// Show the machine itself, read-only: its files, processes and sockets. Here and with --bootstrap, that is all that your login can read but its keys
+    #[arg(long, help_heading = "Grants")]
+    observe: bool,
 
     /// Where a command starts [default: the home; with --root, the image's working folder]
     #[arg(long, value_name = "DIR", help_heading = "Grants")]
@@ -164,6 +168,7 @@ impl Flags {
             seccomp,
             disk,
             root,
+            observe,
             workdir,
             networks,
             secrets,
@@ -192,6 +197,7 @@ impl Flags {
             seccomp,
             disk,
             root,
+            observe,
             workdir,
             networks,
             secrets,

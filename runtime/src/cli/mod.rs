@@ -4,6 +4,7 @@
 //! `dago-run` links nothing that they alone need.
 
 pub mod flags;
+mod machine_questions;
 pub mod options;
 pub mod printer;
 pub mod run;

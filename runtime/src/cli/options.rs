@@ -15,7 +15,7 @@ use dago_client::temporary_file;
 use dago_common::text::say;
 
 use super::flags::Flags;
-use super::stdout;
+use super::{machine_questions, stdout};
 
 #[derive(clap::Args)]
 pub struct Work {
@@ -80,6 +80,15 @@ impl Work {
             set: &self.set,
             stdin: None,
         }
+    }
+
+    /// Says so, if the command `has_run` and asked about a machine that it could not see.
+    pub fn note_if_jail_was_asked(&self, has_run: bool) {
+        let requests = self.flags.requests();
+        let note = machine_questions::note(&self.command, requests.observe);
+        note.into_iter()
+            .filter(|_| has_run && !self.quiet && requests.image.is_none())
+            .for_each(say);
     }
 
     /// For a new journey.

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use dago_agent::Report;
 use dago_archive::returned::Returned;
+use dago_client::verify::TrailCheck;
 use dago_client::{Finished, Observer};
-use dago_common::text::{printable, say};
+use dago_common::text::{printable, printable_line, say};
 use dago_common::wait;
 use dago_wire::frames::Kind;
 use rustix::event::PollFlags;
@@ -74,6 +75,9 @@ impl Printer {
         original: Option<&File>,
         quiet: bool,
     ) -> Result<Report> {
+        if let Some(TrailCheck::Unverified(why)) = finished.trail.as_ref().filter(|_| !quiet) {
+            say(format_args!("{}: {why}", super::show::UNCHECKED));
+        }
         let mut report = finished.report.clone();
         let written = results.show_files(finished.run(original), &mut report, quiet);
         let report = written.as_ref().err().into_iter().fold(report, Report::failed);
@@ -142,10 +146,6 @@ impl Observer for Printer {
             false => Ok(()),
         }
     }
-}
-
-fn printable_line(line: &str) -> String {
-    line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
 }
 
 fn write(stream: usize, bytes: &[u8]) -> io::Result<()> {

@@ -3,13 +3,14 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::CommandFactory;
 use dago_agent::{Envelope, Report, Requests};
 use dago_archive::returned::Run;
 use dago_archive::stored;
 use dago_client::{Journeys, unseal};
-use dago_common::text::say;
+use dago_common::grants::Share;
+use dago_common::text::{is_plain_name, say};
 use dago_host::journey::local::{self, LocalRun, Ran};
 use dago_host::{Home, Host, gate, sandbox};
 use dago_rules::DEFAULT_TIER;
@@ -39,6 +40,10 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", default_value = DEFAULT_TIER)]
     tier: String,
 
+    /// Offer SRC to the agent's `attach NAME`, as a host would: to rehearse with stand-in data
+    #[arg(long, value_name = "NAME=SRC[:DEST]", value_parser = attachable)]
+    attach: Vec<(String, Share)>,
+
     /// For programs: serve the sandbox protocol on standard input and output
     #[arg(long)]
     sandbox_protocol: bool,
@@ -47,7 +52,13 @@ pub struct Arguments {
     work: Work,
 }
 
-pub fn main(Arguments { home, tier, sandbox_protocol, mut work }: Arguments) -> Result<u8> {
+fn attachable(text: &str) -> Result<(String, Share)> {
+    let (name, share) = text.split_once('=').context("write NAME=SRC, or NAME=SRC:DEST")?;
+    ensure!(is_plain_name(name.trim()), "{name:?} is not a plain name");
+    Ok((name.trim().to_owned(), share.parse()?))
+}
+
+pub fn main(Arguments { home, tier, attach, sandbox_protocol, mut work }: Arguments) -> Result<u8> {
     work.complete();
     if sandbox_protocol {
         ensure!(
@@ -58,27 +69,30 @@ pub fn main(Arguments { home, tier, sandbox_protocol, mut work }: Arguments) -> 
         return sandbox::relay::serve(caller).map(|()| 0);
     }
     let _reader = work.source().prepare();
-    let host = Home::find(home.as_deref()).and_then(Host::load);
+    let home = Home::find(home.as_deref());
     if work.is_empty() {
         if std::env::var_os("SSH_CONNECTION").is_none() || io::stdin().is_terminal() {
             eprint!("{}", Arguments::command().render_help());
             return Ok(Report::REFUSED);
         }
-        let host = host.and_then(|host| {
-            ensure!(
-                work.flags.requests() == Requests::default() && tier == DEFAULT_TIER,
-                "under sshd, limits and grants go in host.toml"
-            );
-            Ok(host)
-        });
-        return gate::serve(host, &SshVerbs);
+        let has_no_flags = work.flags.requests() == Requests::default()
+            && tier == DEFAULT_TIER
+            && attach.is_empty();
+        let load = |home| {
+            ensure!(has_no_flags, "under sshd, limits and grants go in host.toml");
+            Host::load(home)
+        };
+        return gate::serve(home?, load, &SshVerbs);
     }
 
+    let host = home.and_then(Host::load);
     let envelope = work.envelope(local::OWNER);
     let (id, name) =
         (envelope.id(), host.as_ref().map_or("localhost", |host| &host.config.name).to_owned());
     let outcome = work.results.prepare().and(host).and_then(|host| {
-        run(&Host { secret_values: work.flags.secret_values(), ..host }, &tier, &work, envelope)
+        let (secret_values, attachable) =
+            (work.flags.secret_values(), attach.into_iter().collect());
+        run(&Host { secret_values, attachable, ..host }, &tier, &work, envelope)
     });
     let report = outcome.unwrap_or_else(|error| Report::refusal(Some(&id), &name, error));
     if let Some(message) = report.message_to_show(work.quiet) {
@@ -87,13 +101,15 @@ pub fn main(Arguments { home, tier, sandbox_protocol, mut work }: Arguments) -> 
             if report.host == name { String::new() } else { format!("{}: ", report.host) }
         ));
     }
+    work.note_if_jail_was_asked(report.has_run());
     work.results.write_report(&report)?;
     Ok(report.exit_status)
 }
 
 fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Report> {
     let (quiet, wants_files) = (work.quiet, work.results.wants_files());
-    let run = LocalRun { host, tier, flags: &work.flags.requests(), quiet, wants_files };
+    let run =
+        LocalRun { host, tier, flags: &work.flags.requests(), quiet, warns: !quiet, wants_files };
     let Ran { id, original: archive, is_signed, end } =
         run.run(envelope, |archive, storage| work.source().pack(archive, storage))?;
     let mut printer = Printer::plain(quiet);

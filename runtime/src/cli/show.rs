@@ -85,6 +85,8 @@ pub fn killed(status: &Status) -> Result<String> {
     })
 }
 
+pub const UNCHECKED: &str = "the trail's signatures were not checked";
+
 /// Says why a journey failed, and gives its exit status.
 pub fn ending(finished: &Finished, quiet: bool) -> u8 {
     let report = &finished.report;

@@ -89,6 +89,12 @@ impl Jail {
         self
     }
 
+    /// Shows the machine itself, read-only, as `--observe` does.
+    pub fn observe(&mut self) -> &mut Self {
+        self.options.push("--observe".into());
+        self
+    }
+
     /// Where a command starts. A relative path starts at the home.
     pub fn workdir(&mut self, folder: &str) -> &mut Self {
         self.option("workdir", folder)

@@ -30,6 +30,10 @@ pub const RUN: &str = "/run/dago";
 pub const GRANTED: &str = "/run/dago/bin";
 /// Where an agent sends its requests.
 pub const SOCKET: &str = "/run/dago/socket";
+/// A jail that observes the machine has the machine's root. All paths above then lie under this.
+pub const OBSERVING_ROOT: &str = "/dev/shm/jail";
+/// Takes the place of [`SOCKET`] there, since such a jail has no Unix sockets.
+pub const OBSERVING_SOCKET: &str = "127.0.0.54:6154";
 /// The names under which the shim is one of the agent's commands.
 pub const COMMANDS: [&str; 12] = [
     "setdata",

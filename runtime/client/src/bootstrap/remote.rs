@@ -116,13 +116,14 @@ fn supervise<O: Observer>(answer: &File, observer: fn(bool) -> O) -> Result<()> 
 }
 
 fn run(job: &Job, input: File, observer: &mut dyn Observer) -> Result<(Report, File)> {
-    let &Job { ref requests, quiet, wants_files, .. } = job;
+    let &Job { ref requests, quiet, warns, wants_files, .. } = job;
     let home = std::env::var_os("DAGO_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
     let host = Host {
         secret_values: job.secret_values.clone(),
         ..Host::load(Home::find(home.as_deref())?)?
     };
-    let run = LocalRun { host: &host, tier: DEFAULT_TIER, flags: requests, quiet, wants_files };
+    let run =
+        LocalRun { host: &host, tier: DEFAULT_TIER, flags: requests, quiet, warns, wants_files };
     let ran = run.run(job.envelope(local::OWNER), |archive, storage| {
         scan::scan(IncomingFile::new(input), archive, storage)
     })?;

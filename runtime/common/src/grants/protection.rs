@@ -11,9 +11,17 @@ pub enum Protection {
     Cgroup,
     Subuid,
     Linger,
+    /// Only a jail that observes can't do without.
+    Landlock,
 }
 
 impl Protection {
+    /// For whoever has waived nothing. `None` if nothing is `missing`.
+    pub fn warning(missing: &[Self]) -> Option<String> {
+        let losses = Vec::from_iter(missing.iter().map(|one| format!("{one} ({})", one.loss())));
+        (!losses.is_empty()).then(|| format!("running without {}", losses.join(" and ")))
+    }
+
     /// What running without it means.
     pub fn loss(self) -> &'static str {
         match self {
@@ -23,6 +31,7 @@ impl Protection {
             }
             Self::Subuid => "the agent runs under the caller's own UID and groups",
             Self::Linger => "agents die when the account's last session ends",
+            Self::Landlock => "a program under --observe can write to the machine's FIFOs",
         }
     }
 }
@@ -33,6 +42,7 @@ impl fmt::Display for Protection {
             Self::Cgroup => "cgroup",
             Self::Subuid => "subuid",
             Self::Linger => "linger",
+            Self::Landlock => "landlock",
         })
     }
 }

@@ -2,6 +2,7 @@
 //! gets, and the plan for its jail. `dago_rules` decides; this looks at the disk for it.
 
 mod image;
+mod private;
 mod reach;
 mod shares;
 
@@ -12,10 +13,10 @@ use anyhow::{Result, ensure};
 use dago_agent::signed::{Signed, Signer};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_archive::Contents;
-use dago_common::grants::Profile;
+use dago_common::grants::{Profile, Share};
 use dago_common::units::{Size, Span};
 use dago_image::Image;
-use dago_jail::{OpenShare, Spec};
+use dago_jail::{Observation, OpenShare, Spec};
 use dago_rules::mechanisms::names;
 use dago_rules::{Storage, Terms, Tier, Trust};
 use dago_supervisor::Plan;
@@ -66,7 +67,9 @@ impl Submitter<'_> {
             }
             Self::Account { tier, flags } => {
                 envelope.signer().iter().try_for_each(|&key| host.config.check_not_revoked(key))?;
-                Ok((Trust::local(tier, envelope), host.config.tier(tier)?.with(flags)))
+                let mut granted = host.config.tier(tier)?.with(flags);
+                granted.attach.extend(host.attachable.clone());
+                Ok((Trust::local(tier, envelope), granted))
             }
         }
     }
@@ -121,21 +124,26 @@ impl Submitter<'_> {
         mut asked: Requests,
         output: Storage,
     ) -> Result<Admission> {
+        let is_callers_wish = matches!(self, Self::Account { flags, .. } if flags.observe);
         let snapshot = match self {
             Self::Key(key) => image::snapshot_of(host, key, &mut asked)?,
             Self::Account { flags, .. } => {
                 // A grant alone does not give these.
-                let Requests { disk, root, workdir, .. } = flags.clone();
-                asked = Requests { disk, root, workdir, ..Requests::default() }.overlaid(&asked);
+                let Requests { disk, root, workdir, observe, image, .. } = flags.clone();
+                let image = image.filter(|_| observe);
+                asked = Requests { disk, root, workdir, observe, image, ..Requests::default() }
+                    .overlaid(&asked);
                 None
             }
         };
-        Admission::prepare(
-            host,
-            trust,
-            Terms::decide(&host.config, tier, &asked, output)?,
-            snapshot,
-        )
+        let terms = Terms::decide(&host.config, tier, &asked, output)?;
+        let mut admission = Admission::prepare(host, trust, terms, snapshot)?;
+        if admission.terms.observe {
+            let hidden = private::all_for_observing(host)?;
+            admission.plan.jail.observation =
+                Some(Observation { hidden, has_accounts_rights: is_callers_wish });
+        }
+        Ok(admission)
     }
 
     /// Checks an `archive` that has passed the scanner, and admits its agent. A packed agent has its
@@ -250,6 +258,7 @@ impl Admission {
             filters: terms.seccomp.iter().map(dago_jail::filter_of).collect::<Result<_>>()?,
             watched: terms.watched_calls(),
             is_sandbox: false,
+            observation: None,
         };
         let (cpu_time, wall_time, max_output) = (terms.cpu_time, terms.wall_time, terms.max_output);
         let plan = Plan {
@@ -264,9 +273,12 @@ impl Admission {
         Ok(Self { trust, terms, plan, attachable, image, command: Vec::new(), stand_ins })
     }
 
-    /// The limits and grants in force, as a tier would state them.
+    /// The limits and grants in force, as a tier would state them. A share has only its place, since
+    /// where the host keeps it is no sender's business.
     pub fn as_tier(&self) -> Tier {
-        let shares = |all: &[OpenShare]| Vec::from_iter(all.iter().map(|one| one.share.clone()));
+        let shown =
+            |one: &OpenShare| Share { source: one.share.place().into(), ..one.share.clone() };
+        let shares = |all: &[OpenShare]| Vec::from_iter(all.iter().map(shown));
         let attach =
             self.attachable.iter().cloned().zip(shares(&self.plan.jail.attachable)).collect();
         Tier { shares: shares(&self.plan.jail.shares), attach, ..self.terms.as_tier() }

@@ -4,37 +4,24 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago_common::grants::Share;
-use dago_common::lookup::account;
+use dago_common::paths::in_home;
 use dago_jail::OpenShare;
 use dago_jail::diagnosis::{Cause, Diagnosis, quoted};
 use dago_rules::Tier;
 
-use crate::{Home, Host};
+use crate::Host;
+use crate::disclosure::ForOwner;
 
 /// Each with a canonical source and a place, less those that may be absent and are.
 pub(super) fn open_all(host: &Host, chosen: &[Share]) -> Result<Vec<OpenShare>> {
     let home = &host.home;
     let mut opened: Vec<OpenShare> = Vec::new();
     for share in chosen {
-        let source = match share.source.canonicalize() {
-            Err(error) if share.optional && error.kind() == ErrorKind::NotFound => continue,
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!(closed(&share.source))
-            }
-            found => found.with_context(|| format!("can't share {}", share.source.display()))?,
-        };
-        let place =
-            match share.place().is_absolute() && share.place().iter().all(|part| part != "..") {
-                true => share.place().to_owned(),
-                false => source.clone(),
-            };
-        let new = OpenShare::open(Share { source, place: Some(place), optional: false })
-            .with_context(|| format!("can't share {}", share.source.display()))?;
-        guard_secrets(host, &new)?;
+        let Some(new) = open(host, share).map_err(ForOwner::about_share)? else { continue };
         let place = new.share.place();
         Share::check_place(place)?;
         if opened.iter().all(|other| other.share != new.share) {
@@ -50,6 +37,20 @@ pub(super) fn open_all(host: &Host, chosen: &[Share]) -> Result<Vec<OpenShare>> 
     Ok(opened)
 }
 
+fn open(host: &Host, share: &Share) -> Result<Option<OpenShare>> {
+    let (named, place) = (in_home(&share.source), in_home(share.place()));
+    let failure = || format!("can't share {}", named.display());
+    let source = match named.canonicalize() {
+        Err(error) if share.optional && error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!(closed(&named)),
+        found => found.with_context(failure)?,
+    };
+    let is_plain = place.is_absolute() && place.iter().all(|part| part != "..");
+    let place = Some(if is_plain { place } else { source.clone() });
+    let opened = OpenShare::open(Share { source, place, optional: false }).with_context(failure)?;
+    guard_secrets(host, &opened).map(|()| Some(opened))
+}
+
 /// The same for the tier's `attach`. `shown` are the shares that are there anyway.
 pub(super) fn open_attachable(
     host: &Host,
@@ -62,12 +63,13 @@ pub(super) fn open_attachable(
         let others =
             shown.iter().chain(all.values()).map(|other| (other.pinned(), &*other.share.source));
         for (other, its_name) in others.chain([("/usr".into(), Path::new("/usr"))]) {
-            ensure!(
-                !holds(&other, &new.pinned()) && !holds(&new.pinned(), &other),
-                "an agent could read {} without `attach {name}`, through {}; keep them apart",
-                new.share.source.display(),
-                its_name.display()
-            );
+            if holds(&other, &new.pinned()) || holds(&new.pinned(), &other) {
+                return Err(ForOwner::about_share(anyhow!(
+                    "an agent could read {} without `attach {name}`, through {}; keep them apart",
+                    new.share.source.display(),
+                    its_name.display()
+                )));
+            }
         }
         all.insert(name.clone(), new);
     }
@@ -79,30 +81,16 @@ fn closed(source: &Path) -> Diagnosis {
     let folder = source.ancestors().find(|folder| folder.exists()).unwrap_or(source);
     Cause::UnreadableShare.told(
         format!("can't share {}: the account may not enter {}", source.display(), folder.display()),
-        format!("run `chmod o+x {}`, or move the data", quoted(folder)),
+        format!(
+            "let a group of the account enter it, as with `chmod g+x {}`, or move the data",
+            quoted(folder)
+        ),
     )
 }
 
 fn guard_secrets(host: &Host, opened: &OpenShare) -> Result<()> {
     let home = &host.home;
     let source = &opened.pinned();
-    let users = [dago_common::lookup::home_folder(), account().map(|user| user.dir.clone())];
-    let mut closed = vec![
-        home.spool(),
-        home.connections(),
-        home.sent(),
-        home.keys(),
-        home.credits(),
-        home.variables(),
-        home.audit(),
-        home.mechanisms(),
-        home.sandboxes(),
-        host.scratch(),
-    ];
-    closed.extend(users.iter().flatten().map(|folder| folder.join(".ssh")));
-    closed.extend(identity_files(home));
-    let secrets = host.config.tiers().flat_map(|(_, tier)| tier.secrets.values());
-    closed.extend(secrets.filter_map(|secret| Some(home.config.join(secret.file.as_ref()?))));
     let refusal = |secret: &Path| {
         format!(
             "can't share {}: DAGO's own keys or spool are in {}; share a folder beside it",
@@ -110,7 +98,7 @@ fn guard_secrets(host: &Host, opened: &OpenShare) -> Result<()> {
             secret.display()
         )
     };
-    for secret in &closed {
+    for secret in &super::private::places(host) {
         ensure!(!holds(source, secret) && !holds(secret, source), refusal(secret));
     }
     // A folder of data may lie inside the home, but the home's own files are keys.
@@ -133,19 +121,4 @@ fn holds(outer: &Path, inner: &Path) -> bool {
         && inner
             .canonicalize()
             .is_ok_and(|inner| inner.ancestors().any(|step| identity(step) == outer))
-}
-
-/// The keys that `ssh_config` names.
-fn identity_files(home: &Home) -> Vec<PathBuf> {
-    let text = fs::read_to_string(home.ssh_config()).unwrap_or_default();
-    let key = |line: &str| {
-        let (keyword, value) = line.trim().split_once([' ', '\t', '='])?;
-        let value = shlex::split(value.trim_start_matches([' ', '\t', '=']))?.into_iter().next()?;
-        let in_home = value.strip_prefix("~/").or(value.strip_prefix("%d/"));
-        let path = in_home
-            .and_then(|rest| Some(account()?.dir.join(rest)))
-            .unwrap_or(value.clone().into());
-        keyword.eq_ignore_ascii_case("IdentityFile").then_some(path)
-    };
-    text.lines().filter_map(key).collect()
 }

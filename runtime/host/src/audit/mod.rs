@@ -45,10 +45,11 @@ pub enum Kind {
     End,
     Release,
     Reject,
+    Evidence,
 }
 
 impl Kind {
-    pub const NAMES: [&str; 14] = [
+    pub const NAMES: [&str; 15] = [
         "arrival",
         "refusal",
         "start",
@@ -63,6 +64,7 @@ impl Kind {
         "end",
         "release",
         "reject",
+        "evidence",
     ];
 }
 

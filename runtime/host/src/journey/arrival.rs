@@ -83,10 +83,12 @@ pub fn submit(host: &Host, sender: Key, name: &str, archive: impl Read) -> Resul
             _ => Ok(id),
         }
     });
-    accepted.inspect_err(|why| {
-        host.refused(sender, None, why);
-        let refusal = Refusal { at: Time::now(), name, why: format!("{why:#}") };
+    accepted.map_err(|why| {
+        host.refused(sender, None, &why);
+        let why = host.for_sender(&why);
+        let refusal = Refusal { at: Time::now(), name, why: why.clone() };
         let _ = host.spool.add_refusal(&Sender::of(&sender.to_string()), refusal);
+        anyhow::Error::msg(why)
     })
 }
 

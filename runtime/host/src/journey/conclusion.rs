@@ -1,5 +1,6 @@
 //! What is kept of a visit that ends its journey, and who hears of it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -92,21 +93,21 @@ pub(super) fn merge(
     choose: &dyn Fn(&Entry) -> Option<Entry>,
     output: &File,
 ) -> Result<()> {
-    let (mut writer, mut taken) = (Writer::new(output, Size::ANY)?, Vec::<PathBuf>::new());
+    let (mut writer, mut taken) = (Writer::new(output, Size::ANY)?, BTreeSet::<PathBuf>::new());
     if let Some(new) = new {
         stored::entries(new, |entry, body| {
             let Some(entry) = choose(entry) else { return Ok(()) };
-            taken.push(entry.path.clone());
+            taken.insert(entry.path.clone());
             writer.add(&entry, body)
         })?;
     }
     if let Some(arrival) = arrival {
         stored::entries(arrival, |entry, body| {
-            let clashes = |path: &PathBuf| {
-                entry.path.starts_with(path)
-                    || entry.kind != Kind::Folder && path.starts_with(&entry.path)
-            };
-            if taken.iter().any(clashes) { Ok(()) } else { writer.add(entry, body) }
+            let next = taken.range(entry.path.clone()..).next();
+            let clashes = entry.path.ancestors().any(|path| taken.contains(path))
+                || entry.kind != Kind::Folder
+                    && next.is_some_and(|path| path.starts_with(&entry.path));
+            if clashes { Ok(()) } else { writer.add(entry, body) }
         })?;
     }
     writer.finish().map(drop)

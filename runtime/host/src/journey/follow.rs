@@ -50,6 +50,15 @@ impl Sink for Discard {
 
 /// Answers `query` from this host on, with `Status` or `Back`. Its offset follows the output.
 pub fn here(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) -> Result<Reply> {
+    Ok(match (answer(host, caller, query, sink)?, caller) {
+        (Reply::Status(status), Caller::Key(_)) => {
+            Reply::Status(host.status_for_sender(*status).into())
+        }
+        (reply, _) => reply,
+    })
+}
+
+fn answer(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) -> Result<Reply> {
     let id = match host.find(caller, &query.id) {
         Ok(id) => id,
         Err(unknown) => match through_family(host, caller, query, sink)? {
@@ -140,7 +149,14 @@ fn deliver(
 /// A journey whose files are damaged has failed, however well it ran.
 pub(super) fn with_damage(report: Report, damage: &Damaged) -> Report {
     let words = match report.message.as_ref().filter(|_| report.exit_status != 0) {
-        Some(first) if first.contains(&*damage.path.to_string_lossy()) => return report,
+        Some(first)
+            if first.contains(&format!(
+                "{} is damaged",
+                damage.path.file_name().unwrap_or_default().display()
+            )) =>
+        {
+            return report;
+        }
         Some(first) => format!("{first}. Also, {damage}"),
         None => damage.to_string(),
     };
@@ -442,6 +458,9 @@ pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
         ..Status::bare(Some(id), "-".into(), Phase::Refused, host.name(), made, why)
     }));
     listed.sort_by_key(|status| std::cmp::Reverse(status.sent));
+    if let Caller::Key(_) = caller {
+        listed = listed.into_iter().map(|status| host.status_for_sender(status)).collect();
+    }
     Ok((listed, more))
 }
 

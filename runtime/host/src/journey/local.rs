@@ -30,6 +30,8 @@ pub struct LocalRun<'a> {
     pub flags: &'a Requests,
     /// Whether to leave out DAGO's own words.
     pub quiet: bool,
+    /// Whether to say which protections are missing. The report has them in any case.
+    pub warns: bool,
     /// Whether the caller wants the home's files, and not only an agent's result.
     pub wants_files: bool,
 }
@@ -77,12 +79,12 @@ impl LocalRun<'_> {
         let (host, submitter) =
             (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
         dago_jail::lift_own_limits()?;
-        let (machine, original) = (host.local_machine(), self.new_archive()?);
+        let original = self.new_archive()?;
         let contents = pack(&original, submitter.tier(host, &envelope)?.1.room())?;
         let Received { admission, metadata, .. } =
             submitter.receive(host, &mut envelope, &original, &contents)?;
-        let machine = machine?;
-        host.warning_about(&machine).into_iter().filter(|_| !self.quiet).for_each(text::say);
+        let machine = host.machine_for(&admission.plan.jail, true, false)?;
+        host.warning_about(&machine).into_iter().filter(|_| self.warns).for_each(text::say);
         signals::catch_interrupts();
         let (id, mut record) = (envelope.id(), Record::new(envelope, metadata, 0));
         record.begin_attempt();

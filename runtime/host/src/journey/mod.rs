@@ -75,7 +75,7 @@ impl Host {
     }
 
     /// For an agent whose signatures have been checked.
-    fn audit(&self, envelope: &Envelope, sender: Option<Key>) -> Audit {
+    pub(crate) fn audit(&self, envelope: &Envelope, sender: Option<Key>) -> Audit {
         let Some(key) = sender else {
             return Audit::local(self, Subject::of(envelope, None, None));
         };

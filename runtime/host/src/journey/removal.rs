@@ -159,6 +159,7 @@ pub fn sweep(host: &Host, may_ask: bool) -> Result<usize> {
     let lock = host.spool.lock()?;
     host.spool.expire_refusals(retention)?;
     host.spool.expire_spent(&lock)?;
+    crate::evidence::Evidence::expire(host)?;
     let is_here =
         |name: &str| name.parse().is_ok_and(|id| host.spool.journey(&id).changed().is_ok());
     StateFile::expire(&host.home, retention + POINTER_GRACE, is_here)?;

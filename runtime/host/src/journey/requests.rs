@@ -1,6 +1,6 @@
 //! What an agent asks of its host. Every request is matched here, and put on record first.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use dago_agent::{Address, sealed};
 use dago_rules::mechanisms::{Event, names};
 use dago_rules::{Access, Scope, StandardVariable, Terms, Trust, Variable};
@@ -64,7 +64,12 @@ pub(crate) fn serve(visit: &mut Visit, record: &mut Record, folder: Folder) -> E
                     let detail = || json!({"what": "request", "why": format!("{why:#}")});
                     session.visit.audit.sample(Kind::Denial, "request", detail);
                 }
-                session.visit.answer(Err(why));
+                let is_own = session.record.sender.is_none();
+                session.visit.answer(Err(if is_own {
+                    why
+                } else {
+                    anyhow!(host.for_sender(&why))
+                }));
             }
         }
     };
@@ -180,7 +185,12 @@ impl<'a> Session<'_, 'a> {
         let header = self.record.envelope.header.as_ref().context(
             "only a signed agent has an owner to seal for; use `dago send`, or `dago pack --sign`",
         )?;
-        Ok(sealed::seal(&sealed::recipient(&header.recipient)?, bytes)?.into())
+        let recipient = sealed::recipient(&header.recipient)?;
+        match self.terms.is_reviewed() {
+            // The steward reads it first.
+            true => sealed::mark(bytes),
+            false => Ok(sealed::seal(&recipient, bytes)?.into()),
+        }
     }
 
     fn query(&self) -> Result<Vec<String>> {

@@ -1,12 +1,17 @@
 //! Review before release. What a held visit made lies in parts of the spool that no sender's
 //! request reads. A decision copies what may leave, and only then ends the journey.
 
+use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_agent::{Reason, Report};
-use dago_archive::{Entry, stored};
+use dago_agent::{Reason, Report, sealed};
+use dago_archive::stored::{self, Index};
+use dago_archive::{Entry, Kind as EntryKind, Writer};
+use dago_common::disk::temporary_beside;
+use dago_common::units::{Size, Time};
 use dago_wire::archive::Timestamp;
 use dago_wire::frames::{Frame, Kind as Stream, Log};
 use serde_json::json;
@@ -14,6 +19,8 @@ use serde_json::json;
 use super::{Caller, conclusion, dispatch, removal, trail};
 use crate::Host;
 use crate::audit::Kind;
+use crate::evidence::contents::{self, Digest};
+use crate::evidence::{Decided, Evidence};
 use crate::spool::{Journey, Part, Record, Sender, State};
 
 pub const HELD: &str = "held for review by the host's steward";
@@ -68,14 +75,71 @@ impl Held {
         Ok([stdout, stderr])
     }
 
-    /// The regular files in the agent's home at its end.
-    pub fn files(&self) -> Result<Vec<Entry>> {
-        let mut files = Vec::new();
-        stored::entries(&self.open(Part::Departure)?, |entry, _| {
-            files.extend(entry.size().map(|_| entry.clone()));
-            Ok(())
+    /// What the host keeps of it for good.
+    pub fn evidence(&self, host: &Host) -> Result<Evidence> {
+        Evidence::keep(host, &self.record)
+    }
+
+    fn require_files(&self, wanted: &BTreeSet<PathBuf>) -> Result<()> {
+        let archive = self.open(Part::Departure)?;
+        let (made, id) = (Index::of(&archive)?, self.record.envelope.id());
+        match wanted.iter().find(|file| made.entry(file).and_then(Entry::size).is_none()) {
+            Some(absent) => bail!(
+                "the agent left no file {}; `dago review {id}` lists its files",
+                absent.display()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Copies `clear`, with the parts sealed that the agent has marked for that.
+    fn seal(&self, mut clear: impl Read, mut output: impl Write) -> Result<()> {
+        match &self.record.envelope.header {
+            Some(header) => sealed::seal_marked(
+                &sealed::recipient(&header.recipient)?,
+                BufReader::new(clear),
+                output,
+            ),
+            None => Ok(io::copy(&mut clear, &mut output).map(drop)?),
+        }
+    }
+
+    /// Writes what the sender gets: what it sent, with the `clear` files and `streams`.
+    fn hand_out(&self, clear: &File, streams: &[Vec<u8>; 2]) -> Result<File> {
+        let (hop, sealed) = (self.record.envelope.hop, temporary_beside(clear)?);
+        let mut writer = Writer::new(&sealed, Size::ANY)?;
+        stored::entries(clear, |entry, body| {
+            if entry.size().is_none() {
+                return Ok(());
+            }
+            let mut file = temporary_beside(clear)?;
+            self.seal(body, BufWriter::new(&file))?;
+            let kind = EntryKind::File { size: file.stream_position()? };
+            file.rewind()?;
+            writer.add(&Entry { kind, ..entry.clone() }, file)
         })?;
-        Ok(files)
+        writer.finish()?;
+        let arrival = self
+            .record
+            .envelope
+            .command
+            .is_empty()
+            .then(|| self.open(Part::Arrival))
+            .transpose()?;
+        let released = self.journey.open_to_write(hop, Part::Released)?;
+        conclusion::merge(
+            arrival.as_ref(),
+            Some(&sealed),
+            &|entry| entry.size().map(|_| entry.clone()),
+            &released,
+        )?;
+        let mut log = Log::for_appending(self.journey.open_to_write(hop, Part::Output)?)?;
+        for (kind, clear) in [Stream::Stdout, Stream::Stderr].into_iter().zip(streams) {
+            let mut bytes = Vec::new();
+            self.seal(clear.as_slice(), &mut bytes)?;
+            bytes.chunks(PIECE).try_for_each(|piece| log.append(kind, piece))?;
+        }
+        Ok(released)
     }
 }
 
@@ -85,50 +149,55 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
     let lock = removal::await_workers(host, &id)?;
     let held = Held::find(host, id.as_str())?;
     let (journey, hop, size) = (&held.journey, held.record.envelope.hop, held.journey.size());
-    let (files, with_output, report, (kind, detail)) = match decision {
+    let is_release = matches!(decision, Decision::Release { .. });
+    let (files, output, status, reason) = match decision {
         Decision::Release { files, output, status } => {
-            let blank = Report {
-                reason: Reason::Exit,
-                exit_status: 0,
-                message: None,
-                ..held.report.withheld("")
-            };
-            let report = if status { held.report.clone() } else { blank };
-            let names: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
-            let detail = json!({"files": names, "output": output, "status": status});
-            (files, output, report, (Kind::Release, detail))
+            (BTreeSet::from_iter(files), output, status, None)
         }
-        Decision::Reject { reason } => {
-            let why = reason.as_ref().map(|reason| format!(": {reason:.1000}")).unwrap_or_default();
-            let report =
-                held.report.withheld(format!("the host's steward has released nothing{why}"));
-            (Vec::new(), false, report, (Kind::Reject, json!({"why": reason})))
-        }
+        Decision::Reject { reason } => (BTreeSet::new(), false, false, reason),
     };
     held.open(Part::Output)?;
-    let made = held.files()?;
-    if let Some(absent) = files.iter().find(|file| made.iter().all(|entry| entry.path != **file)) {
-        bail!("the agent left no file {}; `dago review {id}` lists its files", absent.display());
-    }
-    host.audit(&held.record.envelope, held.record.sender).require(kind, detail)?;
+    held.require_files(&files)?;
 
-    let released = journey.open_to_write(hop, Part::Released)?;
-    let arrival =
-        held.record.envelope.command.is_empty().then(|| held.open(Part::Arrival)).transpose()?;
+    // The evidence and the log come first: nothing leaves that they don't have.
+    let (mut evidence, streams) =
+        (held.evidence(host)?, if output { held.output()? } else { Default::default() });
     // The steward has seen names and contents, and not the modes and times that the agent chose.
     let mtime = Timestamp::now().coarse();
     let choose = |entry: &Entry| {
         files.contains(&entry.path).then(|| Entry { mode: 0o644, mtime, ..entry.clone() })
     };
-    conclusion::merge(arrival.as_ref(), Some(&held.open(Part::Departure)?), &choose, &released)?;
-    if with_output {
-        let to = journey.open_to_write(hop, Part::Output)?;
-        let mut log = Log::for_appending(to)?;
-        for (kind, bytes) in [Stream::Stdout, Stream::Stderr].into_iter().zip(held.output()?) {
-            bytes.chunks(PIECE).try_for_each(|piece| log.append(kind, piece))?;
-        }
-    }
-    let mut record = held.record.clone();
+    let clear = evidence.keep_released(&streams, |archive| {
+        conclusion::merge(None, Some(&held.open(Part::Departure)?), &choose, archive)
+    })?;
+    let (steward, code) = (steward(), &evidence.facts.code);
+    let (kind, detail) = if is_release {
+        let digests = contents::changes(None, &clear)?;
+        let names = Vec::from_iter(digests.iter().map(|file| &file.path));
+        let digests = Vec::from_iter(digests.iter().map(|file| &file.digest));
+        let [stdout, stderr] =
+            streams.each_ref().map(|bytes| Digest::of(&bytes[..]).ok().filter(|_| output));
+        let detail = json!({
+            "files": names, "digests": digests, "output": output, "stdout": stdout, "stderr": stderr,
+            "status": status, "code": code, "steward": steward,
+        });
+        (Kind::Release, detail)
+    } else {
+        (Kind::Reject, json!({"why": reason, "code": code, "steward": steward}))
+    };
+    host.audit(&held.record.envelope, held.record.sender).require(kind, detail)?;
+    let decided = Decided {
+        at: Time::now(),
+        steward,
+        is_release,
+        reason,
+        status,
+        report: held.report.clone(),
+    };
+    let report = report_for_sender(&decided);
+    evidence.note(decided)?;
+
+    let (released, mut record) = (held.hand_out(&clear, &streams)?, held.record.clone());
     journey.commit_parts(&mut record, &[Part::Released, Part::Output])?;
     trail::sign_end(host, &mut record, report, &released)?;
     record.state = State::Ended { kept: Part::Released, mail_due: None };
@@ -140,4 +209,25 @@ pub fn decide(host: &Host, prefix: &str, decision: Decision) -> Result<()> {
         journey.size() as i64 - size as i64,
     )?;
     dispatch::resume_locked(host, &lock).map(drop)
+}
+
+fn report_for_sender(Decided { is_release, reason, status, report, .. }: &Decided) -> Report {
+    match (is_release, status) {
+        (true, true) => report.clone(),
+        (true, false) => Report {
+            reason: Reason::Exit,
+            exit_status: 0,
+            status_withheld: true,
+            ..report.withheld("the host's steward has withheld how it ended, so it may have failed")
+        },
+        (false, _) => {
+            let why = reason.as_ref().map(|reason| format!(": {reason:.1000}")).unwrap_or_default();
+            report.withheld(format!("the host's steward has released nothing{why}"))
+        }
+    }
+}
+
+fn steward() -> String {
+    let own = || dago_common::lookup::account().map(|user| user.name.clone());
+    std::env::var("SUDO_USER").ok().or_else(own).unwrap_or_default()
 }

@@ -21,47 +21,45 @@ use crate::{Host, admission};
 
 const BEAT_INTERVAL: Duration = Duration::from_secs(5);
 
-/// `opened` is the host and the caller's key, or why there is none: the caller is told that too.
+/// `caller` is the caller's key, or why it can't be served: it is told that too.
 pub fn converse(
-    opened: Result<(Host, Key)>,
-    mut input: impl Read,
+    host: &Host,
+    caller: Result<Key>,
+    input: impl Read,
     mut output: impl Write,
 ) -> Result<()> {
     // The host's own faults may be mended, and a parked agent should wait for that.
-    let is_broken = opened.is_err();
-    let reply = opened.and_then(|(host, key)| {
-        let caller = Caller::Key(key);
-        host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
-        Ok(match protocol::read_request(&mut input)? {
-            Request::Offer(offer) => take_offer(&host, key, *offer, &mut input, &mut output)?,
-            Request::Follow(mut query) => follow::here(
-                &host,
-                &caller,
-                &mut query,
-                &mut Relay { output: &mut output, beaten: Instant::now() },
-            )?,
-            Request::List { prefix, all } => {
-                let (journeys, more) = follow::list(&host, &caller, &prefix, all)?;
-                Reply::Listing { journeys, more }
-            }
-            Request::Key => Reply::Key { key },
-            Request::Info => Reply::Info { info: info::info(&host, key)? },
-            Request::Locate { id, mut visited } => Reply::Located {
-                found: family::locate(&host, &caller, &id, &mut visited)?,
-                hosts: visited,
-            },
-            Request::Remove(removal) => {
-                Reply::Visited { hosts: removal::remove(&host, &caller, removal)? }
-            }
-        })
-    });
-    let refusal = |error: anyhow::Error| match Fault::kind_of(&error) {
-        Some(FaultKind::Unknown) => Reply::Unknown { why: format!("{error:#}") },
-        _ => {
-            Reply::Refused { passing: is_broken || !is_lasting(&error), why: format!("{error:#}") }
-        }
+    let is_broken = caller.is_err();
+    let refusal = |error: anyhow::Error| match (Fault::kind_of(&error), host.for_sender(&error)) {
+        (Some(FaultKind::Unknown), why) => Reply::Unknown { why },
+        (_, why) => Reply::Refused { passing: is_broken || !is_lasting(&error), why },
     };
+    let reply = caller.and_then(|key| answer(host, key, input, &mut output));
     Ok(stream::send(output, &reply.unwrap_or_else(refusal))?)
+}
+
+fn answer(host: &Host, key: Key, mut input: impl Read, output: impl Write) -> Result<Reply> {
+    let caller = &Caller::Key(key);
+    host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
+    Ok(match protocol::read_request(&mut input)? {
+        Request::Offer(offer) => take_offer(host, key, *offer, input, output)?,
+        Request::Follow(mut query) => {
+            follow::here(host, caller, &mut query, &mut Relay { output, beaten: Instant::now() })?
+        }
+        Request::List { prefix, all } => {
+            let (journeys, more) = follow::list(host, caller, &prefix, all)?;
+            Reply::Listing { journeys, more }
+        }
+        Request::Key => Reply::Key { key },
+        Request::Info => Reply::Info { info: info::info(host, key)? },
+        Request::Locate { id, mut visited } => Reply::Located {
+            found: family::locate(host, caller, &id, &mut visited)?,
+            hosts: visited,
+        },
+        Request::Remove(removal) => {
+            Reply::Visited { hosts: removal::remove(host, caller, removal)? }
+        }
+    })
 }
 
 fn take_offer(
@@ -140,7 +138,7 @@ fn is_lasting(error: &anyhow::Error) -> bool {
 
 /// Turns down for good a hop that `key` may have committed.
 fn deny(host: &Host, key: Key, envelope: &Envelope, why: &anyhow::Error) -> Result<Reply> {
-    let (id, hop, why) = (envelope.id(), envelope.hop, format!("{why:#}"));
+    let (id, hop, why) = (envelope.id(), envelope.hop, host.for_sender(why));
     let is_checked =
         envelope.check_signatures().is_ok() && admission::trust(host, envelope, key).is_ok();
     let lock = host.spool.lock()?;

@@ -26,13 +26,15 @@ pub(super) struct VisitEnd<'a> {
 /// Makes this visit the last of the trail, in place of an earlier account of it.
 pub(super) fn sign_entry(host: &Host, record: &mut Record, end: VisitEnd) -> Result<()> {
     let (key, hop) = (HostKey::of(&host.home)?, record.envelope.hop as usize);
+    let mut report = end.report;
+    report.message = report.message.map(|words| host.without_paths(&words));
     let stop = TrailEntry {
         arrived: record.arrived,
         started: record.started,
         ended: Time::now(),
         attempt: record.attempts,
         to: end.to,
-        report: end.report,
+        report,
         key: key.key(),
         doubtful_sender: record
             .sender

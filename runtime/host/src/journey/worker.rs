@@ -24,6 +24,7 @@ use super::protocol::Query;
 use super::requests::{self, Exit};
 use super::{Caller, conclusion, dispatch, removal, review, trail};
 use crate::admission::{self, Admission, Submitter};
+use crate::evidence::Evidence;
 use crate::services::keys::HostKey;
 use crate::services::mail;
 use crate::spool::{Journey, Part, Record, Stage, State, Ticket};
@@ -197,7 +198,10 @@ impl<'a> Worker<'a> {
             Err(error) if self.has_left => Err(error),
             Err(_) if self.journey.kill_mark().exists() => self.kill(),
             Err(error) if error.is::<Killed>() && self.has_attempts_left() => self.visit(false),
-            Err(error) => self.fail(error),
+            Err(error) => {
+                self.record_line(audit::Kind::Refusal, json!({"why": format!("{error:#}")}));
+                self.end_early(self.report_so_far().failed(self.host.for_sender(&error)))
+            }
             Ok(()) => Ok(()),
         }
     }
@@ -209,6 +213,9 @@ impl<'a> Worker<'a> {
         let admission = submitter.admit(self.host, envelope, metadata)?;
         self.host.config.check_signed(envelope, &admission.trust)?;
         let arrival = journey.open(hop, Part::Arrival)?;
+        if admission.terms.is_reviewed() {
+            retry_while_full(|| Evidence::keep(self.host, &self.record))?;
+        }
         let mut visit = self.start(&admission, &arrival)?;
         let exit = requests::serve(&mut visit, &mut self.record, &mut |_| Ok(journey.clone()));
         let is_cut_short = matches!(exit, Exit::Over { .. }) && visit.was_cut_short();
@@ -247,7 +254,8 @@ impl<'a> Worker<'a> {
     where
         'a: 'v,
     {
-        let (machine, attempt) = (self.host.unattended_machine()?, self.record.attempts);
+        let (machine, attempt) =
+            (self.host.machine_for(&admission.plan.jail, false, true)?, self.record.attempts);
         retry_while_full(|| Ok(self.log()?.append(Kind::Host, self.host.name().as_bytes())?))?;
         if attempt > 1 {
             let words = format!("the visit was cut short, and runs again (attempt {attempt})");
@@ -298,7 +306,7 @@ impl<'a> Worker<'a> {
 
     pub fn fail(&mut self, why: impl Display) -> Result<()> {
         self.record_line(audit::Kind::Refusal, json!({"why": format!("{why:#}")}));
-        self.end_early(self.report_so_far().failed(why))
+        self.end_early(self.report_so_far().failed(self.host.without_paths(&format!("{why:#}"))))
     }
 
     pub fn kill(&mut self) -> Result<()> {

@@ -21,6 +21,7 @@ use super::folder::{Folder, Record};
 use super::{Owner, Refusal, place, refusal, relay};
 use crate::admission::{Admission, Submitter};
 use crate::audit::{Audit, Kind, Subject};
+use crate::disclosure::ForOwner;
 use crate::journey::{local, requests};
 use crate::visit::{Check, Job, Standing, Visit, Work};
 use crate::{Home, Host, spool};
@@ -46,9 +47,15 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
             .0
             .extend(creation.secret_values.clone().into_iter().filter(|_| key.is_none()));
         let lived = live(&host, key, creation, &maker);
-        lived.inspect_err(|why| key.into_iter().for_each(|key| host.refused(key, None, why)))
+        lived
+            .inspect_err(|why| key.into_iter().for_each(|key| host.refused(key, None, why)))
+            .map_err(|why| if key.is_some() { for_sender(&host, &why) } else { why })
     });
     lived.or_else(|why| Ok(maker.write_all(&protocol::encode(SANDBOX, &refusal(&why))?)?))
+}
+
+fn for_sender(host: &Host, error: &anyhow::Error) -> anyhow::Error {
+    Refusal(super::cause_of(error), host.for_sender(error)).into()
 }
 
 fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -> Result<()> {
@@ -69,12 +76,12 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
             Submitter::Account { tier: tier.as_deref().unwrap_or(DEFAULT_TIER), flags: &requests }
         }
     };
-    let (admission, most) = submitter
-        .admit_sandbox(host, &envelope)
-        .map_err(|why| Refusal(Cause::Denied, format!("{why:#}")))?;
+    let (admission, most) = submitter.admit_sandbox(host, &envelope).map_err(|why| {
+        if why.is::<ForOwner>() { why } else { Refusal(Cause::Denied, format!("{why:#}")).into() }
+    })?;
     // It must keep no folder busy, now that relative paths have been followed.
     std::env::set_current_dir("/")?;
-    let machine = if key.is_some() { host.unattended_machine() } else { host.own_machine(true) }?;
+    let machine = host.machine_for(&admission.plan.jail, key.is_none(), true)?;
     let idle = idle_ms.map_or(DEFAULT_IDLE, Duration::from_millis);
     let record = Record {
         name,

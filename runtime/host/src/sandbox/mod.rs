@@ -59,9 +59,14 @@ impl std::fmt::Display for Refusal {
     }
 }
 
+fn cause_of(error: &anyhow::Error) -> Cause {
+    let usual =
+        if error.is::<crate::disclosure::ForOwner>() { Cause::Denied } else { Cause::Failed };
+    error.downcast_ref::<Refusal>().map_or(usual, |refusal| refusal.0)
+}
+
 fn refusal(error: &anyhow::Error) -> Tell {
-    let cause = error.downcast_ref::<Refusal>().map_or(Cause::Failed, |refusal| refusal.0);
-    Tell::Refused { cause, message: format!("{error:#}") }
+    Tell::Refused { cause: cause_of(error), message: format!("{error:#}") }
 }
 
 pub fn check_name(name: &str) -> Result<()> {

@@ -10,7 +10,7 @@ use dago_transport::Destination;
 use rustix::fs::Access;
 
 use super::findings::Findings;
-use crate::admission::Admission;
+use super::trial::Trials;
 use crate::{Home, Host};
 
 /// With no `peers`, all that are known are asked.
@@ -46,17 +46,13 @@ pub(super) fn load(home: &Home, findings: &mut Findings) -> Option<Host> {
 /// Looks for all that `host.toml` names. Returns the plans of the tiers that are sound.
 fn settings(host: &Host, findings: &mut Findings) -> Vec<Terms> {
     let config = &host.config;
-    if let Some(Err(why)) = config.uids.map(Machine::check_uids) {
-        findings.on("config").fail(why);
-    }
-    let mut plans = Vec::new();
-    for (name, tier) in config.tiers() {
-        let plan = Admission::of_tier(host, tier);
-        findings.on("tier").of(name).judge(plan.map(|plan| {
-            plans.push(plan.terms);
-            "its limits, shares, image and rules are sound"
-        }));
-    }
+    let machine = Machine::probe(config.uids, false).or_else(|wrong| {
+        findings.on("config").fail(wrong);
+        Machine::probe(None, false)
+    });
+    let plans =
+        machine.map(|machine| super::tiers::examine(host, &Trials::new(host, &machine), findings));
+    let plans = plans.map_err(|why| findings.on("jail").fail(why)).unwrap_or_default();
     for (name, service) in &config.service {
         let program = Path::new(&service.command[0]);
         findings.on("service").of(name).judge(runnable(program, "mend its `command`"));

@@ -1,12 +1,10 @@
 //! Builds jails, and says of each protection whether it is in force.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use dago_common::grants::{Protection, Share};
-use dago_common::units::Span;
+use dago_common::grants::Protection;
 use dago_jail::diagnosis::{Cause, Diagnosis};
 use dago_jail::{Machine, Route, live};
 use dago_rules::Tier;
@@ -14,12 +12,9 @@ use dago_rules::Tier;
 use super::findings::{Findings, State};
 use super::trial::{Trial, Trials};
 use super::{check, login};
-use crate::admission::Admission;
 use crate::{Home, Host};
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"];
-/// How long a share is searched for files that the agent can't read.
-const SEARCH_TIME: Span = Span::seconds(2);
 
 /// `sshd_config` has the settings of the sshd that agents come through, if those are in no usual place.
 pub fn examine(home: Home, sshd_config: Option<&Path>) -> Result<Findings> {
@@ -54,7 +49,7 @@ pub fn examine(home: Home, sshd_config: Option<&Path>) -> Result<Findings> {
         waivable(protection, &host, &machine, &routes, uid, &mut findings);
     }
     if trial.is_some() {
-        tiers(&host, &trials, &mut findings);
+        super::tiers::examine(&host, &trials, &mut findings);
     }
     Ok(findings)
 }
@@ -140,6 +135,7 @@ fn waivable(
             }
             (Protection::Cgroup, _) => "cpu, memory and pids are delegated to the host".into(),
             (Protection::Linger, _) => "agents outlive a logout".into(),
+            (Protection::Landlock, _) => "a jail that observes can't write to FIFOs".into(),
         });
     };
     if host.config.waive.contains(&protection) {
@@ -157,65 +153,4 @@ fn waivable(
     } else {
         check.fail(why);
     }
-}
-
-/// Each share is tried by itself, so that one does not hide the next.
-fn tiers(host: &Host, trials: &Trials, findings: &mut Findings) {
-    let mut tried = BTreeSet::new();
-    for (name, tier) in host.config.tiers().filter(|_| host.config.exists) {
-        let mut admission = match Admission::of_tier(host, tier) {
-            Ok(admission) => admission,
-            Err(why) => {
-                findings.on("tier").of(name).fail(why);
-                continue;
-            }
-        };
-        let jail = &mut admission.plan.jail;
-        let mut shares = jail.shares.iter().chain(&jail.attachable).map(|one| &one.share);
-        let mut are_readable = true;
-        for one in
-            shares.by_ref().filter(|one| tried.insert((one.source.clone(), tier.keep_groups)))
-        {
-            are_readable &= share(one, tier.keep_groups, trials, findings);
-        }
-        if !are_readable {
-            (jail.shares, jail.attachable) = Default::default();
-        }
-        let built = trials.build(jail).map(|()| match are_readable {
-            true => "its jail was built",
-            false => "its jail was built, without its shares",
-        });
-        findings.on("tier").of(name).judge(built);
-    }
-}
-
-/// Returns whether a jail can have it.
-fn share(share: &Share, keep_groups: bool, trials: &Trials, findings: &mut Findings) -> bool {
-    let (source, place) = (&share.source, "/share");
-    let granted = Tier {
-        shares: vec![Share { place: Some(place.into()), ..share.clone() }],
-        keep_groups,
-        wall_time: Some(SEARCH_TIME),
-        ..Tier::default()
-    };
-    let search = ["find", place, "!", "-type", "l", "!", "-readable", "-print", "-quit"];
-    let check = findings.on("share").of(source.display());
-    let trial = match trials.run(&granted, &search) {
-        Ok(trial) => trial,
-        Err(why) => {
-            let is_closed = why.to_string().contains("may not read");
-            let cause = if is_closed { Cause::UnreadableShare } else { Cause::Unclassified };
-            check.fail(cause.unless_known(why));
-            return false;
-        }
-    };
-    match trial.stdout.trim_end().strip_prefix(place) {
-        Some(closed) => check.warn(Cause::UnreadableShare.told(
-            format!("the agent's UID may not read {}{closed}", source.display()),
-            format!("if it should, run `chmod -R o+rX {}`", dago_jail::diagnosis::quoted(source)),
-        )),
-        None if trial.report.exit_status == 0 => check.pass("the agent can read all of it"),
-        None => check.pass("the agent can read it, as far as it was searched"),
-    }
-    true
 }

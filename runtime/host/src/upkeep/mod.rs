@@ -9,6 +9,7 @@ mod login;
 mod peers;
 mod shell;
 mod storage;
+mod tiers;
 mod trial;
 
 use anyhow::{Context, Result, ensure};

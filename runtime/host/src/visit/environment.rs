@@ -19,16 +19,21 @@ const FOR_CERTIFICATES: [&str; 7] = [
 
 pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String, String)> {
     let Admission { terms, plan, image, .. } = admission;
-    let user = if terms.root { "root" } else { "agent" };
-    let defaults = [
-        ("HOME", dago_wire::HOME),
-        ("USER", user),
-        ("LOGNAME", user),
-        ("LANG", "C.UTF-8"),
-        ("PATH", PATH),
-    ];
+    let own = |path| plan.jail.own(path);
+    let account = dago_common::lookup::account().filter(|_| plan.jail.has_accounts_rights());
+    let user = account.map_or(if terms.root { "root" } else { "agent" }, |user| &user.name);
+    let defaults = [("USER", user), ("LOGNAME", user), ("LANG", "C.UTF-8"), ("PATH", PATH)];
     let mut variables: BTreeMap<&str, String> =
         defaults.map(|(name, value)| (name, value.into())).into();
+    variables.insert("HOME", own(dago_wire::HOME));
+    if terms.observe {
+        // With `PROC_ROOT`, `ss` reads /proc/net and does not ask the jail's own network.
+        variables.extend([
+            ("TMPDIR", own("/tmp")),
+            ("DAGO_ROOT", own("")),
+            ("PROC_ROOT", "/proc".into()),
+        ]);
+    }
     // OpenMP and the BLAS libraries would start a thread for each of the machine's CPUs.
     variables.insert("OMP_NUM_THREADS", plan.jail.cpu_count().to_string());
     if terms.root {
@@ -54,7 +59,7 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
         .into_iter()
         .filter(|name| !terms.secrets.is_empty() && !terms.env.0.contains_key(*name))
     {
-        variables.insert(name, dago_wire::CERTIFICATES.into());
+        variables.insert(name, own(dago_wire::CERTIFICATES));
     }
     variables.extend([
         ("DAGO_HOST", plan.jail.hostname.clone()),
@@ -65,7 +70,7 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
     ]);
     // A plain command has no use for them, and `go` would hide the compiler of that name.
     if record.envelope.command.is_empty() {
-        let ours = if plan.jail.is_sandbox { dago_wire::GRANTED } else { dago_wire::BIN };
+        let ours = own(if plan.jail.is_sandbox { dago_wire::GRANTED } else { dago_wire::BIN });
         variables.entry("PATH").and_modify(|path| *path = format!("{ours}:{path}"));
     }
     variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()

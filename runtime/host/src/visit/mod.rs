@@ -45,6 +45,7 @@ pub use self::mechanisms::Denied;
 use crate::Host;
 use crate::admission::Admission;
 use crate::audit::{Audit, Kind, Subject};
+use crate::disclosure::ForOwner;
 use crate::services::granted;
 use crate::services::mechanism_state::StateFile;
 use crate::services::variables::Variables;
@@ -120,7 +121,15 @@ impl<'a> Visit<'a> {
             identity = granted::identity(host, trust, envelope, record.attempts);
         }
 
-        let mut jail = Jail::build(&plan.jail, machine)?;
+        let mut jail = Jail::build(&plan.jail, machine).map_err(|error| {
+            // PID 1 tells of a failure in words only.
+            let mut shares = plan.jail.shares.iter().chain(&plan.jail.attachable);
+            let words = error.to_string();
+            match shares.any(|one| words.contains(&*one.share.source.to_string_lossy())) {
+                true => ForOwner::about_share(error),
+                false => error,
+            }
+        })?;
         let (uid, is_observed, attachments) =
             (jail.uid(), jail.calls.is_some(), std::mem::take(&mut jail.attachments));
         ensure!(

@@ -64,7 +64,7 @@ impl Helper {
         let helper = Self::spawn()?;
         helper.channel.send(&(), &[])?;
         helper.answer::<()>()?;
-        ids.start_mapping(Pid::from_child(&helper.child), 0, owner)?.wait()?;
+        ids.start_mapping(Pid::from_child(&helper.child), Some(0), owner)?.wait()?;
         helper.channel.send(task, files).map(|()| helper)
     }
 

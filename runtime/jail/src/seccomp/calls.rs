@@ -11,7 +11,7 @@ use std::{fmt, io};
 use anyhow::{Context, Error, Result, ensure};
 use dago_common::grants::Port;
 use dago_sys::{Held, Listener};
-use libseccomp::{ScmpArch, ScmpSyscall};
+use libseccomp::ScmpSyscall;
 
 use super::{DEFAULT, Filter, program};
 use crate::{Spec, net};
@@ -30,12 +30,8 @@ pub struct Call(u32);
 impl Call {
     /// Whether `filter` denies it whatever its arguments are.
     pub fn is_denied_by(self, filter: &Filter) -> bool {
-        let architecture = match ScmpArch::native() {
-            ScmpArch::X8664 => 0xc000_003e,
-            ScmpArch::Aarch64 => 0xc000_00b7,
-            _ => return false,
-        };
-        program::denial(filter, self.0, architecture, None).is_some()
+        program::ARCHITECTURE
+            .is_some_and(|ours| program::denial(filter, self.0, ours, None).is_some())
     }
 }
 

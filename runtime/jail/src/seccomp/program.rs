@@ -18,6 +18,12 @@ const IF_EQUAL: u32 = BPF_JMP | BPF_JEQ;
 const IF_ABOVE: u32 = BPF_JMP | BPF_JGT;
 const IF_AT_LEAST: u32 = BPF_JMP | BPF_JGE;
 const IF_ANY_BIT: u32 = BPF_JMP | BPF_JSET;
+/// As `struct seccomp_data` names ours.
+pub(super) const ARCHITECTURE: Option<u32> = match () {
+    () if cfg!(target_arch = "x86_64") => Some(0xc000_003e),
+    () if cfg!(target_arch = "aarch64") => Some(0xc000_00b7),
+    () => None,
+};
 const SIZE: usize = 8;
 /// Where `struct seccomp_data` has its arguments.
 const ARGUMENTS: usize = 16;
@@ -40,7 +46,7 @@ fn errno(action: u32) -> Option<i32> {
 /// One filter that lets through what all of `filters` do. It notifies where they deny, and at the
 /// `watched` calls. ENOSYS and EPROTONOSUPPORT only make a program take another way, so they stay.
 pub(super) fn notifying(filters: &[Filter], watched: &[u32], spec: &Spec) -> Vec<u8> {
-    let mut program: Vec<Instruction> = Vec::new();
+    let mut program = denials(spec);
     for filter in filters {
         let end = program.len() + filter.len() / SIZE;
         for instruction in filter.chunks_exact(SIZE).map(decode) {
@@ -71,13 +77,44 @@ pub(super) fn notifying(filters: &[Filter], watched: &[u32], spec: &Spec) -> Vec
     for &number in watched {
         program.extend([(IF_EQUAL, 0, 1, number), (BPF_RET, 0, 0, SECCOMP_RET_USER_NOTIF)]);
     }
-    program.extend(own_rules(spec));
+    program.extend(for_ids(spec));
     dago_sys::encode_filter(program)
 }
 
-/// What holds under every profile.
+/// What holds under every profile, as a filter of its own.
 pub(super) fn own_rules(spec: &Spec) -> Vec<Instruction> {
-    spec.disk.iter().flat_map(|_| for_disk()).chain(for_ids(spec.is_root)).collect()
+    [denials(spec), for_ids(spec)].concat()
+}
+
+/// They come before all else, so that no mechanism that watches a call can allow it.
+fn denials(spec: &Spec) -> Vec<Instruction> {
+    let for_disk = spec.disk.iter().flat_map(|_| for_disk());
+    for_disk.chain(spec.observation.iter().flat_map(|_| for_observing())).collect()
+}
+
+/// The machine's Unix sockets are in sight, so the jail gets none that it could aim at one: a pair of
+/// streams stays connected to itself. Netlink would describe the jail's network as the machine's.
+fn for_observing() -> [Instruction; 16] {
+    const X32: u32 = 0x4000_0000;
+    let fail = |errno: i32| (BPF_RET, 0, 0, SECCOMP_RET_ERRNO | errno as u32);
+    [
+        (LOAD, 0, 0, 4),
+        (IF_EQUAL, 0, 3, ARCHITECTURE.unwrap_or(0)),
+        (LOAD, 0, 0, 0),
+        (IF_AT_LEAST, 1, 0, X32),
+        (IF_EQUAL, 0, 1, libc::SYS_io_uring_setup as u32),
+        fail(libc::ENOSYS),
+        (IF_EQUAL, 0, 3, libc::SYS_socket as u32),
+        (LOAD, 0, 0, lower_half(0)),
+        (IF_EQUAL, 6, 0, libc::AF_UNIX as u32),
+        (IF_EQUAL, 5, 6, libc::AF_NETLINK as u32),
+        (IF_EQUAL, 0, 5, libc::SYS_socketpair as u32),
+        (LOAD, 0, 0, lower_half(1)),
+        (AND, 0, 0, 0xf),
+        (IF_EQUAL, 2, 0, libc::SOCK_STREAM as u32),
+        (IF_EQUAL, 1, 0, libc::SOCK_SEQPACKET as u32),
+        fail(libc::EACCES),
+    ]
 }
 
 /// RLIMIT_FSIZE does not bound the room that is reserved past a file's end. So that fails, as it does on
@@ -105,7 +142,7 @@ fn for_disk() -> [Instruction; 11] {
 /// for any user without privileges, and `fakeroot` for one passes over nothing else.
 ///
 /// Root expects to succeed, so it is told that it has. Nothing changes.
-fn for_ids(is_root: bool) -> Vec<Instruction> {
+fn for_ids(spec: &Spec) -> Vec<Instruction> {
     let calls: &[(libc::c_long, Range<usize>)] = &[
         #[cfg(target_arch = "x86_64")]
         (libc::SYS_chown, 1..3),
@@ -122,13 +159,13 @@ fn for_ids(is_root: bool) -> Vec<Instruction> {
     ];
     let (allow, unchanged) = ((BPF_RET, 0, 0, SECCOMP_RET_ALLOW), u32::MAX);
     let mut program = vec![(LOAD, 0, 0, 0)];
-    if is_root {
+    if spec.is_root {
         let more = [libc::SYS_setgroups, libc::SYS_capset];
         for number in calls.iter().map(|call| call.0).chain(more) {
             program.extend([(IF_EQUAL, 0, 1, number as u32), (BPF_RET, 0, 0, SECCOMP_RET_ERRNO)]);
         }
     }
-    for (number, ids) in calls.iter().filter(|_| !is_root) {
+    for (number, ids) in calls.iter().filter(|_| !spec.is_root && spec.observation.is_none()) {
         program.push((IF_EQUAL, 0, 4 * ids.len() as u8 + 1, *number as u32));
         for index in ids.clone() {
             program.extend([

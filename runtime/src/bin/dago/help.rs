@@ -11,7 +11,7 @@ const GROUPS: [(&str, &[&str]); 5] = [
     ),
     ("Write agents", &["new", "pack", "inspect", "unseal", "wind"]),
     ("Look after a host", &["host", "ps", "log", "usage", "image", "policy", "var", "credits"]),
-    ("Review what a host holds", &["review", "release", "reject"]),
+    ("Review what a host holds", &["review", "release", "reject", "evidence"]),
 ];
 
 pub fn grouped(command: Command) -> Command {

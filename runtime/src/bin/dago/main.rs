@@ -4,6 +4,7 @@ mod author;
 mod fanout;
 mod help;
 mod hosting;
+mod html;
 mod image;
 mod log;
 mod manual;
@@ -190,12 +191,14 @@ enum Verb {
     /// Check and try out mechanisms, the rules over what an agent does
     #[command(subcommand)]
     Policy(policy::Verb),
-    /// Show what a held agent has made, or list those that are held
+    /// Show a held agent's code and what it has made, or list those that are held
     Review(review::Review),
     /// Let the sender of a held agent have some of what it made
     Release(review::Release),
     /// End a held journey, and give its sender nothing
     Reject(review::Reject),
+    /// Show what code ran under review and what was released, also after the sender's `rm`
+    Evidence(review::Review),
     /// Show this host's audit log
     Log(log::Log),
     /// Sum up what agents have used on this host, by signer and period
@@ -215,12 +218,13 @@ enum Verb {
 
 impl Verb {
     fn is_for_the_hosts_account(&self) -> bool {
-        use Verb::{Credits, Host, Image, Reject, Release, Review, Upkeep, Var};
+        use Verb::{Credits, Evidence, Host, Image, Reject, Release, Review, Upkeep, Var};
         matches!(
             self,
             Credits(_)
                 | Var(_)
                 | Review(_)
+                | Evidence(_)
                 | Release(_)
                 | Reject(_)
                 | Image(_)
@@ -319,13 +323,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         })),
         Verb::Trail { journey, html: None, format } => show::trail(&status(&journey)?, format.json),
         Verb::Trail { journey, html: Some(file), .. } => {
-            let page = timeline::page(&status(&journey)?)?;
-            let written = if stdout::is_meant(&file) {
-                cli::print(page)
-            } else {
-                std::fs::write(&file, page)
-            };
-            written.map(|()| 0).with_context(|| format!("can't write {}", file.display()))
+            html::write(&file, &timeline::page(&status(&journey)?)?).map(|()| 0)
         }
         Verb::Verify { journey, keys, save, format } => {
             save.iter()
@@ -355,6 +353,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         Verb::Review(what) => review::review(what, &Host::open(sender.home)?),
         Verb::Release(what) => review::release(what, &Host::open(sender.home)?),
         Verb::Reject(what) => review::reject(what, &Host::open(sender.home)?),
+        Verb::Evidence(what) => review::evidence(what, &Host::open(sender.home)?),
         Verb::Log(which) => log::log(which, &sender.home),
         Verb::Usage(which) => log::usage(which, &sender.home),
         Verb::Image(verb) => image::main(verb, sender),

@@ -1,5 +1,6 @@
 //! `dago send`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek};
 use std::os::fd::AsFd;
@@ -12,7 +13,7 @@ use dago::cli::printer::Printer;
 use dago::cli::{print, show};
 use dago_agent::Report;
 use dago_archive::source::Source;
-use dago_client::fanout::read_hosts;
+use dago_client::inventory::Inventory;
 use dago_client::{Job, MAX_ARCHIVE, Observer, Packed, Route, Sender, temporary_file};
 use dago_common::text::say;
 use dago_common::units::Span;
@@ -54,15 +55,27 @@ pub struct Arguments {
     #[arg(long, conflicts_with_all = ["detach", "rm", "expires"])]
     pub bootstrap: bool,
 
-    /// Send it to every host in this file or in -, one a line; --out then keeps a folder for each
+    /// Send it to every host in this file or in -: one a line, or an Ansible inventory. --out then keeps a folder for each
     #[arg(long, value_name = "HOSTS_FILE", conflicts_with_all = ["save", "report"])]
     each: Option<PathBuf>,
+
+    /// With --each: only the hosts and groups that match, as in Ansible: 'web,!web03'
+    #[arg(long, short, value_name = "PATTERN", requires = "each")]
+    limit: Option<String>,
+
+    /// With --each: show each answer once, with the hosts that gave it
+    #[arg(long, short = 'b', requires = "each", conflicts_with_all = ["json", "detach"])]
+    pub group: bool,
+
+    /// With --each and --out: replace a host's files of an earlier run, and don't move them to earlier/
+    #[arg(long, requires = "each", requires = "out")]
+    pub overwrite: bool,
 
     /// With --each: how many hosts to work on at once
     #[arg(long, short, value_name = "COUNT", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
     pub jobs: u16,
 
-    /// With --each: print the table as JSON, and nothing else
+    /// With --each: print each host's outcome, output and result as JSON, and nothing else
     #[arg(long, requires = "each")]
     pub json: bool,
 
@@ -91,13 +104,9 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
         ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
         arguments.work.agent = arguments.host.take().map(PathBuf::from);
         arguments.work.complete();
-        let hosts = match file.as_os_str() == "-" {
-            true => read_hosts(io::stdin(), "standard input")?,
-            false => {
-                let name = file.display().to_string();
-                read_hosts(File::open(&file).with_context(|| format!("can't read {name}"))?, &name)?
-            }
-        };
+        let mut warnings = BTreeSet::new();
+        let hosts = Inventory::read(&file)?.targets(arguments.limit.as_deref(), &mut warnings)?;
+        warnings.iter().for_each(say);
         sender.client.may_ask = false;
         return fanout::send(&pack(&arguments, &sender)?, &hosts, &arguments);
     }
@@ -115,8 +124,11 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
             true => Printer::among_many(host.to_string(), false, false),
             false => Printer::plain(work.quiet),
         };
-        let end = packed.bootstrap(program, &host, &mut printer).inspect_err(refused)?;
+        let end = packed.bootstrap(program, &host, &mut printer);
+        let end =
+            end.inspect_err(refused).inspect_err(|why| hint_at_home(work, &format!("{why:#}")))?;
         printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
+        work.note_if_jail_was_asked(end.report.has_run());
         return Ok(show::ending(&end, work.quiet));
     }
     let mut progress = Progress::new(work.quiet);
@@ -132,11 +144,26 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     printer.note(&format!("journey {id}"));
     let end = packed.wait(&host, &id, &mut printer)?;
     printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
+    work.note_if_jail_was_asked(end.report.has_run());
     let status = show::ending(&end, work.quiet);
     if arguments.rm {
         packed.remove(&host, &id)?;
     }
     Ok(status)
+}
+
+/// The user's shell puts this machine's home in place of a `~` that is not quoted.
+pub fn hint_at_home(work: &Work, refusal: &str) {
+    let Some(home) = dago_common::lookup::home_folder() else { return };
+    let shares = work.flags.requests().shares;
+    let refused = shares.iter().filter(|share| refusal.contains(&*share.source.to_string_lossy()));
+    if let Some(rest) = refused.filter_map(|share| share.source.strip_prefix(&home).ok()).next() {
+        say(format_args!(
+            "{} is your home here; for the one there, write --share '~/{}' in quotes",
+            home.display(),
+            rest.display()
+        ));
+    }
 }
 
 fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> {
@@ -160,6 +187,7 @@ fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> 
         command: work.command.clone(),
         requests: work.flags.requests(),
         quiet: work.quiet,
+        warns: !work.quiet && arguments.each.is_none(),
         wants_files: work.results.wants_files(),
         secret_values: if arguments.bootstrap {
             work.flags.secret_values()

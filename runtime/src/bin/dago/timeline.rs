@@ -1,33 +1,22 @@
-//! A journey as one web page that needs no other file and runs no script.
+//! A journey as one web page.
 
 use std::fmt::Write;
 
 use anyhow::Result;
 use dago::cli::show::{self, TRAIL_HEADING};
 use dago::cli::table::brief;
-use dago_common::text::printable;
 use dago_common::units::Time;
 use dago_host::journey::protocol::Status;
 
-const HEAD: &str = concat!(
-    "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n",
-    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n",
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n",
-    "<style>\n",
-    include_str!("timeline.css"),
-    "</style>\n",
-);
-const TICKS: u32 = 4;
+use crate::html::{self, cells, escape};
 
-fn escape(text: &str) -> String {
-    let text = printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    text.replace('"', "&quot;").replace('\'', "&#39;")
-}
+const TICKS: u32 = 4;
 
 pub fn page(status: &Status) -> Result<String> {
     let (name, id) = (escape(&status.name), status.id.as_ref().map_or("", |id| id.as_str()));
     let (state, host) = (escape(&show::state(status)), escape(&status.host));
-    let mut page = format!("{HEAD}<title>{name}: journey {id}</title>\n<h1>{name}</h1>\n");
+    let mut page = html::head(include_str!("timeline.css"));
+    page += &format!("<title>{name}: journey {id}</title>\n<h1>{name}</h1>\n");
     writeln!(
         page,
         "<p>Journey <code>{id}</code>, sent {}: <b>{state}</b> on {host}.</p>",
@@ -37,14 +26,7 @@ pub fn page(status: &Status) -> Result<String> {
         writeln!(page, "<p class=\"detail\">{}</p>", escape(detail))?;
     }
     draw_lanes(&mut page, status)?;
-    let cells = |tag: &str, row: &[String]| -> String {
-        row.iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell))).collect()
-    };
-    writeln!(
-        page,
-        "<div class=\"scroll\"><table>\n<tr>{}</tr>",
-        cells("th", &TRAIL_HEADING.map(String::from))
-    )?;
+    writeln!(page, "<div class=\"scroll\"><table>\n<tr>{}</tr>", cells("th", TRAIL_HEADING))?;
     for row in show::trail_rows(&status.trail) {
         writeln!(page, "<tr>{}</tr>", cells("td", &row))?;
     }
