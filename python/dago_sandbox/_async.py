@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import threading
 import contextlib
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -101,7 +103,7 @@ class AsyncSandbox(BaseSandbox):
         if self._is_starting:
             raise RuntimeError("the sandbox was awaited before; make a new one")
         self._is_starting = True
-        connecting = asyncio.get_running_loop().run_in_executor(None, self._connect)
+        connecting = self._start_connecting()
         try:
             connection = await asyncio.shield(connecting)
         except asyncio.CancelledError:
@@ -113,6 +115,21 @@ class AsyncSandbox(BaseSandbox):
             await (self.remove() if self._is_new else self.close())
             raise
         return self
+
+    def _start_connecting(self) -> asyncio.Future[Connection]:
+        """A Slurm job may be pending for hours, which the loop's few threads are not there for."""
+        if not self._options.get("slurm"):
+            return asyncio.get_running_loop().run_in_executor(None, self._connect)
+        done: concurrent.futures.Future[Connection] = concurrent.futures.Future()
+
+        def connect() -> None:
+            try:
+                done.set_result(self._connect())
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=connect, daemon=True).start()
+        return asyncio.wrap_future(done)
 
     def _discard(self, connecting: asyncio.Future[Connection]) -> None:
         if not connecting.cancelled() and connecting.exception() is None:

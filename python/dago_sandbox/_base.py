@@ -84,7 +84,9 @@ class BaseSandbox:
         _options.check(options)
         # One that ends with its program need not end when idle.
         self._options = {"idle": None if keep else "24h", **options}
-        self._place = _options.flags({key: options.get(key) for key in _options.PLACE})
+        if options.get("slurm") and options.get("host"):
+            self._options["bootstrap"] = True
+        self._place = _options.flags({key: self._options.get(key) for key in _options.PLACE})
         self._is_new, self._stays, self._is_strict = not attach, keep or attach, strict
         #: More flags for `dago sandbox create`.
         self._flags: list[str] = []
@@ -122,7 +124,7 @@ class BaseSandbox:
         if self._is_new:
             create = ["create", *_options.flags(self._options), *self._flags]
             if not self._stays:
-                return Connection(_program.open_link([*create, "--hand-over"]))
+                return Connection(_program.open_link([*create, "--hand-over"], _log))
             printed, notes = _program.call(create)
             name = printed.decode().strip()
             _log(notes)

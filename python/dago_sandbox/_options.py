@@ -15,6 +15,9 @@ class Options(TypedDict, total=False):
     name: str | None
     host: str | None
     bootstrap: bool
+    #: `True`, or a partition.
+    slurm: bool | str | None
+    slurm_option: str | Sequence[str]
     home: StrPath | None
     ssh_config: StrPath | None
     tier: str | None

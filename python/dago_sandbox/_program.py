@@ -7,16 +7,18 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ._results import SandboxError
 
+PENDING = re.compile(rb"^dago: Slurm job \S+ is pending: .*\n", re.MULTILINE)
 #: How `dago sandbox cp` ends a sentence about a path.
 CAUSES = {
     "is not there": errno.ENOENT,
@@ -81,8 +83,8 @@ class Link:
         self.control.close()
 
 
-def open_link(words: list[str]) -> Link:
-    """Runs a `dago sandbox` that hands its connection over."""
+def open_link(words: list[str], log: Callable[[list[str]], None] | None = None) -> Link:
+    """Runs a `dago sandbox` that hands its connection over. `log` hears why that has to wait."""
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, so that Ctrl-C is for this program to handle.
@@ -99,6 +101,9 @@ def open_link(words: list[str]) -> Link:
         while not streams:
             piece, streams, _, _ = socket.recv_fds(ours, 1 << 16, 2)
             said += piece
+            if log and (pending := PENDING.findall(said)):
+                log(messages(b"".join(pending)))
+                said = PENDING.sub(b"", said)
             for stream in streams:
                 os.set_inheritable(stream, False)
             if not piece:

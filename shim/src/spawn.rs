@@ -180,7 +180,9 @@ fn write(file: &File, start: &Start) -> Result<()> {
 /// PID 1's descriptors but `kept`. It becomes dumpable only with `exec`, which closes that one too.
 fn leave_init(exec: &Exec, stderr: &OwnedFd, cgroup: Option<&File>, kept: &File) -> Result<()> {
     rustix::stdio::dup2_stderr(stderr)?;
-    cgroup.map(|mut procs| procs.write_all(b"0")).transpose()?;
+    cgroup.map(|mut procs| procs.write_all(b"0")).transpose().context(
+        "can't join the jail's cgroup; that takes the fix of CVE-2021-4197, which Linux 5.15.14 and RHEL 9.0 have",
+    )?;
     for &(limit, value) in &exec.limits {
         let resource = match limit {
             control::Rlimit::Processes => Resource::Nproc,

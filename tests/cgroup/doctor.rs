@@ -54,8 +54,30 @@ fn a_controller_that_is_not_delegated() {
     let unit = [&unit[..], &["--collect", "--property=Delegate=memory pids"]].concat();
     let host = lab.build_host("a").settings("waive = []").under(&unit).as_root().start();
     let fix = "`systemctl edit narrow.service`";
-    let words = doctor(&lab).only_failure("cgroup", "controller_not_delegated", fix);
+    let words = doctor(&lab).only_failure("cpu", "controller_not_delegated", fix);
     host.feed("run", lab.agent("agent", "true")).refuses(&words).says("the cpu controller");
+    for waiver in ["cpu", "cgroup"] {
+        host.configure(&format!("waive = ['{waiver}']"), "");
+        // Polling does not see a file in memory that has no name.
+        let hog =
+            "import os; [os.posix_fallocate(os.memfd_create('a'), 0, 9 << 20) for _ in range(9)]";
+        let send = [
+            "send",
+            "a",
+            "--connect-timeout",
+            "2m",
+            "--memory",
+            "48M",
+            "--report",
+            "r.json",
+            "--",
+            "python3",
+            "-c",
+            hog,
+        ];
+        lab.dago(&send).exits(137);
+        assert_eq!(lab.read_json("r.json")["missing"], serde_json::json!(["cpu"]));
+    }
 }
 
 #[test]
@@ -99,13 +121,68 @@ fn an_apparmor_profile_that_forbids_mounts() {
     let rules = "file, capability, network, signal, ptrace,";
     let profile = format!("profile tight /share/bin/dago{{,-run}} {{ {rules} }}\n");
     let profile = lab.write("profile", profile);
-    let parser = format!("/opt/apparmor_parser --skip-cache {}", profile.display());
+    let parser = format!("apparmor_parser --skip-cache {}", profile.display());
     let _undo = Undo(format!("{parser} --remove"));
     root(&parser);
     lab.write("sender/host.toml", "waive = ['cgroup']");
     let found = lab.dago(&["doctor", "--json"]).findings();
     let words = found.only_failure("jail", "apparmor", "outside that profile");
     lab.dago_run(&["--", "true"]).refuses(&words);
+}
+
+/// The cgroups are laid out by hand as Slurm does it, and belong to root.
+#[test]
+fn what_a_slurm_jobs_cgroup_holds_is_not_called_missing() {
+    let (_turn, lab) = (turn(true), Lab::new());
+    let job = "/sys/fs/cgroup/slurmstepd.scope/job_7";
+    let _undo = Undo(format!("rmdir {job}/step_0 {job} /sys/fs/cgroup/slurmstepd.scope"));
+    root(&format!(
+        "mkdir -p {job}/step_0; echo +memory >{job}/../cgroup.subtree_control; echo 128M >{job}/memory.max"
+    ));
+    let enter = format!("echo $$ >{job}/step_0/cgroup.procs; exec \"$@\"");
+    for (memory, expected) in [("64M", r#"[["cpu"],["memory"]]"#), ("64M", r#"[["cgroup"],null]"#)]
+    {
+        let mut run = lab.command_under(&["sh", "-c", &enter, "sh"], "dago-run");
+        run.args(["--memory", memory, "--report", "r.json", "--", "true"]).run().ok();
+        let report = lab.read_json("r.json");
+        assert_eq!(
+            serde_json::json!([report["missing"], report["held_by_job"]]).to_string(),
+            expected
+        );
+        root(&format!("echo 900M >{job}/memory.max"));
+    }
+}
+
+/// This kernel has no such switch, so Debian's refuses the namespace and a file stands for Ubuntu's.
+#[test]
+fn the_packages_apparmor_profile_and_the_one_that_is_advised_load_and_attach() {
+    let (_turn, lab) = (turn(false), Lab::new());
+    let as_ubuntu = "mount -t tmpfs none /proc/sys/kernel; echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns; exec \"$@\"";
+    let copy = format!("my cache/{}/dago-run", "0".repeat(64));
+    lab.bash(&format!("install -D /share/bin/dago-run '{copy}'")).ok();
+    let words = {
+        let _undo = Undo("sysctl -w kernel.unprivileged_userns_clone=1".into());
+        root("sysctl -w kernel.unprivileged_userns_clone=0");
+        let mut run = lab
+            .command_under(&["unshare", "--mount", "sh", "-c", as_ubuntu, "sh"], lab.path(&copy));
+        run.args(["--", "true"]).run().refuses("AppArmor restricts user namespaces").stderr
+    };
+    let _undo = Undo("apparmor_parser --remove /etc/apparmor.d/dago-*".into());
+    root(words.split('`').nth(1).unwrap());
+    let label = |program: &str| {
+        lab.command(program).args(["--", "cat", "/proc/self/attr/apparmor/current"]).run().ok()
+    };
+    let later = copy.replace('0', "1");
+    lab.bash(&format!("install -D /share/bin/dago-run '{later}'")).ok();
+    assert!(label(&lab.at(&later)).stdout.starts_with("dago-"));
+
+    let _undo =
+        Undo("apparmor_parser --remove /tmp/deb/usr/share/dago/apparmor; umount /usr/bin".into());
+    root(
+        "dpkg-deb --extract /share/package/*.deb /tmp/deb; apparmor_parser /tmp/deb/usr/share/dago/apparmor
+         mount -t overlay -o lowerdir=/tmp/deb/usr/bin:/usr/bin none /usr/bin",
+    );
+    label("/usr/bin/dago-run").prints("dago (unconfined)\n");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `dago doctor` on machines that lack something. A run that fails there must say the same.
 
-use dago_tests::{ACCOUNT, Findings, Lab, account};
+use dago_tests::{ACCOUNT, Findings, Lab, Run, account};
 
 use crate::Machine;
 
@@ -38,11 +38,54 @@ fn user_namespaces_that_are_off() {
 }
 
 #[test]
-fn a_masked_proc() {
+fn a_masked_proc_can_be_waived_and_a_pod_is_told_its_settings() {
     for mask in ["mount --bind /dev/null /proc/version", "mount --bind -o ro /proc/sys /proc/sys"] {
         let lab = Lab::new();
-        diagnoses(&Machine::with(&lab, mask), "jail", "masked_proc", "systempaths=unconfined");
+        let machine = Machine::with(&lab, mask);
+        diagnoses(&machine, "proc", "masked_proc", "systempaths=unconfined");
+        let in_pod = machine
+            .bash("KUBERNETES_SERVICE_HOST=127.0.0.1 dago --home a doctor --json")
+            .findings();
+        in_pod.only_failure(
+            "proc",
+            "masked_proc",
+            "`hostUsers: false`, and its container `securityContext: {procMount: Unmasked",
+        );
+        machine.bash("dago-run -- true").ok().says("proc (the jail sees the names and arguments");
+
+        let host = machine.host("b").settings("waive = ['cgroup', 'proc']").start();
+        lab.dago(&["send", "b", "--report", "r.json", "--", "true"]).ok();
+        assert_eq!(lab.read_json("r.json")["missing"], serde_json::json!(["cgroup", "proc"]));
+        // Hosts and senders of the first release know only three names.
+        lab.bash(
+            "grep -l 'missing.\":\\[.\"cgroup.\"\\],.\"also_missing' b/spool/journeys/*/0.json",
+        )
+        .ok();
+        host.ssh("ls --json").says("\"proc\"").never_says("also_missing");
     }
+}
+
+#[test]
+fn with_a_masked_proc_the_limits_hold_and_hit_no_other_process() {
+    let lab = Lab::new();
+    let machine = Machine::with(
+        &lab,
+        "mount --bind /dev/null /proc/version; mount --bind /dev/null /etc/subuid",
+    );
+    let mut bystander = lab.command("env").args(["SECRET=1", "sleep", "600"]).start();
+    let pid = bystander.child.id();
+    let pry = format!(
+        "cat /proc/{pid}/comm; cat /proc/{pid}/environ; ls /proc/{pid}/root/; echo 9 >/proc/{pid}/oom_score_adj || kill {pid}"
+    );
+    machine.bash(&format!("dago-run -- sh -c '{pry}'")).fails().prints("sleep\n");
+    machine
+        .bash("dago-run --memory 32M -- sh -c 'head -c 200M /dev/zero | tail | sleep 20'")
+        .exits(137)
+        .says("memory limit");
+    let sandbox = "dago sandbox create --name w >/dev/null; dago sandbox exec w --timeout 1s -- sh -c 'setsid sleep 601 & wait'
+                   echo $?; pgrep -fxc 'sleep 601'; dago sandbox rm w";
+    machine.bash(sandbox).ok().prints("124\n0\n");
+    assert!(bystander.child.try_wait().unwrap().is_none());
 }
 
 #[test]

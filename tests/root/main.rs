@@ -5,6 +5,7 @@ mod bootstrap;
 mod diagnoses;
 mod fleet;
 mod full_disk;
+mod kernels;
 mod machines;
 mod races;
 mod subordinate;

@@ -104,13 +104,24 @@ fn review_shows_the_code_the_sender_and_only_what_changed_and_the_page_keeps_tex
         .says("  | echo 2 >data/1")
         .says("  | print(1)");
     let shown =
-        shown.says("1100 more files").says("data/1 (2B, changed)\n  | 2\n").never_says("data/2");
+        shown.says("1100 more files").says("data/1 (2B, changed)\n  | 2\n").never_says("data/2 (");
     shown.says("  | 10\n  … 60B not shown here");
 
     let page =
         host.dago(&["review", &id, "--html", "-"]).ok().says("<th>&lt;b&gt;n,m&lt;/b&gt;</th>");
     let page = page.says("src=\"data:image/png;base64,").says("src=\"data:image/svg+xml;base64,");
     page.never_says("<script").never_says("<svg").never_says("<i>").never_says("<b>");
+}
+
+#[test]
+fn no_odd_byte_or_large_file_hides_the_code_or_the_result() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "");
+    lab.write("study/steps.txt", b"# M\xfcller\nfor n in {1..9}; do head -c 4M /dev/zero >a$n; done; printf 'rows\\u200d' >agent.result");
+    let id = hold(&lab, &host, "bash steps.txt");
+    host.dago(&["review", &id]).says(r"  | # M\xfcller").says(r"  | rows\u{200d}");
+    host.dago(&["review", &id, "--html", "page"]).ok();
+    lab.bash("stat -c %a page").prints("600\n");
 }
 
 #[test]

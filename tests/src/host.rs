@@ -125,7 +125,12 @@ impl Host<'_> {
         let unless = |lines: &str, line: &'static str| {
             if lines.contains(line.split_once('=').unwrap().0) { "" } else { line }
         };
-        let (waive, go) = (unless(settings, "waive = ['cgroup']"), unless(tier, "go = ['*']"));
+        let waive = if settings.contains("waive") {
+            String::new()
+        } else {
+            format!("waive = {:?}", crate::missing())
+        };
+        let go = unless(tier, "go = ['*']");
         let name = &self.name;
         self.lab.write(
             &format!("{name}/host.toml"),

@@ -1,5 +1,6 @@
 //! What the suites share. `tests/run SUITE` runs one, with `dago` and `dago-run` on its PATH.
 
+mod cluster;
 mod echo;
 mod findings;
 mod gate;
@@ -12,6 +13,7 @@ mod sandbox;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 pub use echo::{ask, echo_server};
 pub use findings::Findings;
 pub use gate::Gate;
@@ -50,3 +52,13 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// The virtual environment that `tests/python/prepare` makes.
 pub const PYTHON_TOOLS: &str = "/var/cache/dago-tests/python";
+
+/// The protections that the machine lacks. See tests/machines.
+pub fn missing() -> Vec<String> {
+    std::env::var("DAGO_MISSING").unwrap_or("cgroup".into()).split(',').map(String::from).collect()
+}
+
+/// Without one, the jail sees the processes around it, and shares the account's budgets.
+pub fn has_own_proc() -> bool {
+    missing().iter().all(|protection| protection != "proc")
+}

@@ -52,7 +52,8 @@ fn a_manifest_may_narrow_its_limits_and_not_widen_them() {
 #[test]
 fn host_toml_gives_the_default_tier_and_its_errors_name_the_line() {
     let lab = Lab::new();
-    let config = "waive = ['cgroup']\n[tier.default]\nopen_files = 99\nenv = {SITE = 'lab'}\n";
+    let config =
+        "waive = ['cgroup', 'proc']\n[tier.default]\nopen_files = 99\nenv = {SITE = 'lab'}\n";
     lab.write("sender/host.toml", config);
     lab.jail(&[], "ulimit -n; echo $SITE").ok().prints("99\nlab\n");
     lab.jail(&["--open-files", "200"], "ulimit -n").ok().prints("200\n");

@@ -34,7 +34,7 @@ fn found_by_doctor(lab: &Lab, who: &str) -> Vec<String> {
     let damaged = all["checks"].as_array().unwrap().iter().filter(|one| one["cause"] == "damaged");
     let subject = |one: &serde_json::Value| {
         assert!(one["state"] == "failed" && one["fix"].is_string(), "{one}");
-        one["subject"].as_str().unwrap().to_owned()
+        within_home(lab, one["subject"].as_str().unwrap())
     };
     sorted(damaged.map(subject).collect())
 }

@@ -41,7 +41,7 @@ fn ctrl_c_reaches_the_program_and_ends_one_that_ignores_it() {
 fn with_one_uid(lab: &Lab, offset: u32) -> u32 {
     let first = lab.bash("grep \"^$USER:\" /etc/subuid | cut -d: -f2").line();
     let uid = first.parse::<u32>().unwrap() + offset + fastrand::u32(..1000);
-    lab.write("sender/host.toml", format!("uids = '{uid}-{uid}'\nwaive = ['cgroup']"));
+    lab.write("sender/host.toml", format!("uids = '{uid}-{uid}'\nwaive = ['cgroup', 'proc']"));
     uid
 }
 

@@ -45,6 +45,12 @@ fn only_a_host_that_could_not_run_it_is_tried_again_and_no_run_loses_anothers_fi
     assert_eq!(json!([lines[0]["ran"], lines[1]["ran"]]), json!([true, false]));
     assert_eq!(lab.read("out/failed.txt"), "down\n");
 
+    lab.write("out/unfinished.txt", "0123\n");
+    each(&lab, "hosts.txt -l up --out other", "true").ok();
+    lab.bash("cp out/*.txt other").ok();
+    each(&lab, "hosts.txt -l up --out other", "true").ok();
+    lab.bash("cat other/*.txt").prints("down\n0123\n");
+
     down.start();
     each(&lab, "out/failed.txt --out out", "true").ok();
     each(&lab, "out/failed.txt --out out", "true").ok().prints("").says("nothing to do");

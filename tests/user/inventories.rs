@@ -127,6 +127,13 @@ fn a_limit_picks_what_ansibles_does() {
         );
     }
     send(&lab, "--each hosts --limit 'prod,!wbe'").refuses("no host or group is called wbe");
+    send(&lab, "--each hosts --limit empty").refuses("picks no host");
+    lab.write("plain", "db01:2222\nweb01\nweb02:23");
+    lab.write("host_vars/web02", "ansible_user: bob");
+    assert_eq!(
+        Vec::from_iter(ours(&lab, "--each plain --limit '!*01'").into_values()),
+        ["bob@web02:23"]
+    );
 }
 
 #[test]
@@ -144,6 +151,7 @@ fn what_is_not_supported_is_named() {
         ("a ansible_host=-oProxyCommand=x", "is not a host"),
         ("a[0:999999]", "over 100000 hosts"),
         ("web1\nweb2 web3", "line 2"),
+        ("[web]\na\n[wbe:vars]\nansible_user=b", "the group wbe has no section"),
         (&format!("g0: &g0 x\n{laughs}"), "repetition limit"),
     ] {
         lab.write("hosts", text);

@@ -49,7 +49,8 @@ fn the_hosts_files_and_processes_do_not_show() {
     lab.jail(&["--share", "data"], &cat).ok().prints("public");
     lab.jail(&[], "cat /etc/passwd; ls /home").ok().never_says(dago_tests::ACCOUNT);
     lab.jail(&[], "ls /etc/ssh || ls /etc/shadow || ls /root || ls /var/log").fails();
-    lab.jail(&[], "cd /proc; echo [0-9]*").ok().prints("1 2\n");
+    let pids = lab.jail(&[], "cd /proc; echo [0-9]*").ok();
+    assert_eq!(pids.stdout == "1 2\n", dago_tests::has_own_proc());
     let devices = "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero\n";
     lab.jail(&[], "cd /dev; echo *").ok().prints(devices);
 }
@@ -68,7 +69,7 @@ fn only_the_storage_is_writable() {
 #[test]
 fn no_capability_is_held_or_can_be_gained() {
     let status =
-        Lab::new().jail(&[], "grep -hE '^(Cap|NoNewPrivs|Seccomp:)' /proc/{1,self}/status");
+        Lab::new().jail(&[], "read -r _ _ _ init _ </proc/self/stat; grep -hE '^(Cap|NoNewPrivs|Seccomp:)' /proc/{$init,self}/status");
     let lines: Vec<_> = status.stdout.lines().collect();
     assert_eq!(lines.iter().filter(|line| line.ends_with("\t0000000000000000")).count(), 10);
     assert_eq!(
@@ -82,7 +83,8 @@ fn no_user_namespace_can_be_nested() {
     let lab = Lab::new();
     lab.bash("unshare --user true").ok();
     lab.jail(&[], "unshare --user true").fails().says("Operation not permitted");
-    lab.jail(&[], "cat /proc/sys/user/max_user_namespaces").ok().prints("0\n");
+    let most = lab.jail(&[], "cat /proc/sys/user/max_user_namespaces").ok();
+    assert_eq!(most.stdout == "0\n", dago_tests::has_own_proc());
     lab.jail(&[], "echo 5 >/proc/sys/user/max_user_namespaces").fails();
 }
 
@@ -120,7 +122,8 @@ fn no_keyring_is_inherited() {
             "keyctl session - sh -c \"keyctl add user token hidden @s; {jail} {look}\""
         ))
     };
-    under("").says("hidden").says("token: ");
+    let control = under("").says("hidden");
+    assert_eq!(control.stdout.contains("token: "), dago_tests::has_own_proc());
     // With no filter, so that only the new keyring stands in the way.
     lab.write("open.json", r#"{"defaultAction": "SCMP_ACT_ALLOW"}"#);
     under("dago-run --seccomp ./open.json --")
@@ -207,7 +210,7 @@ fn a_share_that_holds_dagos_keys_is_refused() {
 #[test]
 fn the_jail_has_its_own_name_and_ipc() {
     let lab = Lab::new();
-    lab.write("sender/host.toml", "name = 'penne'\nwaive = ['cgroup']");
+    lab.write("sender/host.toml", "name = 'penne'\nwaive = ['cgroup', 'proc']");
     lab.jail(&[], "uname -n; echo $DAGO_HOST").ok().prints("penne\npenne\n");
     let holder = "ipcmk -M 4096 >/dev/null; ipcs -m | grep -c 4096; echo up; sleep 600";
     let holder = lab.command("dago-run").args(["--", "sh", "-c", holder]).start().hear("up");

@@ -112,7 +112,7 @@ fn budgets_shared_with_the_account_are_capped() {
         )
     };
     lab.python(&[], &take(8)).ok();
-    lab.python(&[], &take(9)).exits(1);
+    lab.python(&[], &take(9)).exits(dago_tests::has_own_proc().into());
     lab.jail(&[], "ulimit -Hi; ulimit -Hq; ulimit -Hl").ok().prints("1024\n102400\n64\n");
 }
 

@@ -78,7 +78,8 @@ fn the_accounts_keys_and_dagos_state_are_hidden() {
     ] {
         lab.write(file, format!("{file}\n"));
     }
-    lab.write("home/.ssh/config", format!("IdentityFile {}\n", lab.at("named")));
+    lab.write("home/.ssh/config", "Include config.d/*\n");
+    lab.write("home/.ssh/config.d/work", format!("IdentityFile {}\n", lab.at("n%h")));
     lab.bash("ln -s $PWD/linked home/.ssh/id_linked").ok();
     let read = "cat home/open home/.ssh/id_rsa home/.aws/credentials linked named sender/keys/k";
     lab.bash(&format!("HOME=$PWD/home dago-run -q --observe -- sh -c \"cd $PWD; {read}\""))

@@ -20,6 +20,10 @@ pub enum Reason {
     Disk,
     Killed,
     Policy,
+    /// These three end a Slurm job, whatever its program does.
+    SlurmCancelled,
+    SlurmTimeLimit,
+    SlurmNodeLost,
     /// DAGO refused the agent, or failed.
     Refused,
 }
@@ -61,6 +65,12 @@ pub struct Report {
     pub peak_memory_bytes: u64,
     pub wall_seconds: f64,
     pub missing: Vec<Protection>,
+    /// Between hosts, those of `missing` that DAGO's first release would fail to read there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also_missing: Vec<Protection>,
+    /// The limits that the cgroup of a Slurm job holds, in place of one of the jail's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_by_job: Vec<Protection>,
     /// The names, and the names with ports, that it tried to reach and was not allowed to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<String>,
@@ -89,6 +99,8 @@ impl Report {
             peak_memory_bytes: 0,
             wall_seconds: 0.0,
             missing: Vec::new(),
+            also_missing: Vec::new(),
+            held_by_job: Vec::new(),
             denied: Vec::new(),
             warnings: Vec::new(),
         }
@@ -114,8 +126,31 @@ impl Report {
 
     /// The message, unless the program's standard error has it already, or is to be all that shows.
     pub fn message_to_show(&self, quiet: bool) -> Option<&str> {
+        let is_dagos =
+            matches!(self.reason, Reason::Refused | Reason::SlurmCancelled | Reason::SlurmNodeLost);
         let is_shown = self.reason == Reason::Exit && self.never_started;
-        self.message.as_deref().filter(|_| self.reason == Reason::Refused || !quiet && !is_shown)
+        self.message.as_deref().filter(|_| is_dagos || !quiet && !is_shown)
+    }
+
+    /// For a trail, which hosts and senders of any release read. To the first, a part of the cgroup
+    /// counts as the whole.
+    pub fn split_missing(&mut self) {
+        use Protection::{Cgroup, Linger, Subuid};
+        self.also_missing
+            .extend(self.missing.extract_if(.., |one| ![Cgroup, Subuid, Linger].contains(one)));
+        if self.also_missing.iter().any(|one| one.is_part_of_cgroup())
+            && !self.missing.contains(&Cgroup)
+        {
+            self.missing.insert(0, Cgroup);
+        }
+    }
+
+    /// Undoes [`Self::split_missing`], for showing it.
+    pub fn join_missing(&mut self) {
+        if self.also_missing.iter().any(|one| one.is_part_of_cgroup()) {
+            self.missing.retain(|one| *one != Protection::Cgroup);
+        }
+        self.missing.append(&mut self.also_missing);
     }
 
     /// Whether the program ran, however it ended.

@@ -72,7 +72,7 @@ impl Journeys {
             Self::Remote(client, to) => follow::there(client, to, query, sink)?,
         };
         let Reply::Status(status) = reply else { bail!("the way to the agent runs in a circle") };
-        Ok(*status)
+        Ok(status.joined())
     }
 
     pub fn status(&self, id: &str) -> Result<Status> {
@@ -189,14 +189,17 @@ impl Journeys {
 
     /// The caller's journeys whose ID starts with `prefix`, and how many more there are.
     pub fn list(&self, prefix: &str, all: bool) -> Result<(Vec<Status>, usize)> {
-        let (client, to) = match self {
-            Self::Local(host, caller) => return follow::list(host, caller, prefix, all),
-            Self::Remote(client, to) => (client, to),
+        let (journeys, more) = match self {
+            Self::Local(host, caller) => follow::list(host, caller, prefix, all)?,
+            Self::Remote(client, to) => {
+                match protocol::ask(client, to, &Request::List { prefix: prefix.to_owned(), all })?
+                {
+                    Reply::Listing { journeys, more } => (journeys, more),
+                    _ => bail!(protocol::out_of_turn(to)),
+                }
+            }
         };
-        match protocol::ask(client, to, &Request::List { prefix: prefix.to_owned(), all })? {
-            Reply::Listing { journeys, more } => Ok((journeys, more)),
-            _ => bail!(protocol::out_of_turn(to)),
-        }
+        Ok((journeys.into_iter().map(Status::joined).collect(), more))
     }
 
     /// Of a journey that has ended.

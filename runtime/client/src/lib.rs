@@ -13,6 +13,7 @@ mod send;
 mod sender;
 mod sent;
 pub mod signing;
+pub mod slurm;
 pub mod verify;
 
 use std::fs::File;

@@ -17,6 +17,7 @@ use dago_host::journey::arrival::Replayed;
 use dago_host::journey::handover::{self, Offered, Outgoing, Settled};
 use dago_transport::Destination;
 use dago_transport::bootstrap::Program;
+use dago_wire::sandbox::Slurm;
 
 use crate::sent::Sent;
 use crate::signing::Signing;
@@ -41,6 +42,10 @@ pub struct Job {
     /// Only a bootstrap has any. A host takes its own from its tier.
     #[serde(default)]
     pub secret_values: SecretValues,
+    /// The account's tier that a bootstrap's or a Slurm job's run goes by, if not the default.
+    pub tier: Option<String>,
+    /// With it, the machine that takes the job hands it on to a node.
+    pub slurm: Option<Slurm>,
 }
 
 impl Job {
@@ -160,7 +165,8 @@ impl<'a> Packed<'a> {
         let link = program.start(client, host, |size| {
             observer.note(&format!("copying dago-run ({}) to {host}", size.rounded()))
         })?;
-        bootstrap::run(link, &self.job, &self.archive()?, observer)?.unsealed(home, observer)
+        bootstrap::run(link, home, self.job.clone(), &self.archive()?, observer)?
+            .unsealed(home, observer)
     }
 
     /// Starts a journey at `host`. `progress` hears how many bytes of how many have gone.

@@ -13,6 +13,7 @@ pub mod parallel;
 pub mod paths;
 pub mod random;
 pub mod sha256;
+pub mod sharing;
 pub mod tail;
 pub mod text;
 pub mod units;

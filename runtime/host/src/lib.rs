@@ -13,9 +13,11 @@ pub mod evidence;
 pub mod gate;
 mod home;
 pub mod journey;
+pub mod prelude;
 pub mod sandbox;
 pub mod services;
 pub mod setup;
+pub mod slurm;
 pub mod snapshots;
 pub mod spool;
 pub mod upkeep;
@@ -28,7 +30,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use dago_common::grants::{Protection, SecretValues, Share};
-use dago_common::{lookup, text};
+use dago_common::{lookup, sharing, text};
 use dago_jail::{Machine, Spec};
 use dago_rules::Config;
 
@@ -72,8 +74,10 @@ pub fn load_config(path: &Path) -> Result<Config> {
 
 /// What a host is called unless `host.toml` says otherwise.
 pub fn machine_name() -> String {
-    let name = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
-    name.filter(|name| text::is_plain_name(name)).unwrap_or("localhost".into())
+    let node = std::env::var(dago_transport::slurm::NODE_NAME)
+        .ok()
+        .filter(|name| text::is_plain_name(name));
+    node.unwrap_or_else(sharing::machine)
 }
 
 impl Host {
@@ -110,10 +114,14 @@ impl Host {
 
     /// Where jails keep their files on disk. Homes may share it.
     pub fn scratch(&self) -> PathBuf {
-        self.config
-            .scratch
-            .as_ref()
-            .map_or_else(|| self.home.state.join("scratch"), |folder| self.home.config.join(folder))
+        match &self.config.scratch {
+            Some(folder) => self.home.config.join(folder),
+            // An overlay can't keep its changes there, and each machine would sweep the other's away.
+            None if sharing::may_be_shared(&self.home.state) => {
+                format!("/var/tmp/dago-scratch-{}", nix::unistd::geteuid()).into()
+            }
+            None => self.home.state.join("scratch"),
+        }
     }
 
     /// Whom to ask about it.
@@ -146,7 +154,7 @@ impl Host {
 
     fn require_waivers(&self, machine: Machine) -> Result<Machine> {
         let unwaived =
-            machine.missing.iter().filter(|one| !self.config.waive.contains(&one.protection));
+            machine.missing.iter().filter(|one| !one.protection.is_among(&self.config.waive));
         let reasons: Vec<String> =
             unwaived.map(|one| format!("\"{}\" is missing: {}", one.protection, one.why)).collect();
         if !reasons.is_empty() {

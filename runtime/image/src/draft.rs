@@ -12,6 +12,8 @@ use dago_wire::tree::{OPAQUE_ATTRIBUTE, make_whiteout};
 use rustix::fs::{CWD, RenameFlags, XattrFlags};
 
 use crate::record::FORMAT;
+use rustix::io::Errno;
+
 use crate::store::{RECORD, Work};
 use crate::{Layer, Origin, Record, Role, Store, Tree, closed, tree};
 
@@ -98,6 +100,11 @@ impl<'a> Draft<'a> {
             layers: self.layers.iter().map(|(layer, _)| layer.clone()).collect(),
             base: self.base.clone(),
         };
+        self.store_as(record)
+    }
+
+    /// `record` names its layers.
+    pub(crate) fn store_as(self, record: Record) -> Result<Record> {
         let (store, image) = (self.store, self.scratch().join("image"));
         let write = || {
             fs::create_dir(&image)?;
@@ -112,12 +119,24 @@ impl<'a> Draft<'a> {
             new.iter().try_for_each(|folder| store.layers().add(folder, &layer.id))?;
         }
         self.held.sync_all()?;
-        let how = if old.is_some() { RenameFlags::EXCHANGE } else { RenameFlags::empty() };
-        rustix::fs::renameat_with(CWD, &image, CWD, store.folder(&self.name), how)
-            .with_context(|| format!("can't store \"{}\"; remove the old one first", self.name))?;
+        let place = store.folder(&self.name);
+        let stored = match old {
+            Some(_) => replace(&image, &place, &self.work.folder.path().join("old")),
+            None => fs::rename(&image, place),
+        };
+        stored.with_context(|| format!("can't store \"{}\"", self.name))?;
         File::open(&store.path)?.sync_all()?;
         drop(self.held);
         store.collect_into(&self.work);
         Ok(record)
     }
+}
+
+/// At one stroke where the file system can. NFS can't, so there the name is free for a moment.
+fn replace(new: &Path, place: &Path, aside: &Path) -> std::io::Result<()> {
+    match rustix::fs::renameat_with(CWD, new, CWD, place, RenameFlags::EXCHANGE) {
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => fs::rename(place, aside)?,
+        done => return Ok(done?),
+    }
+    fs::rename(new, place).inspect_err(|_| drop(fs::rename(aside, place)))
 }

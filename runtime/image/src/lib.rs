@@ -17,6 +17,7 @@ mod recipe;
 mod record;
 mod snapshot;
 mod store;
+pub mod transfer;
 mod tree;
 
 pub use draft::Draft;

@@ -10,6 +10,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub fn step(words: impl Display, bytes: Option<u64>) -> ProgressBar {
     let size = bytes.map(|bytes| format!(" ({})", Size(bytes).rounded()));
     say(format_args!("{words}{}", size.unwrap_or_default()));
+    bar(bytes)
+}
+
+pub(crate) fn bar(bytes: Option<u64>) -> ProgressBar {
     let (bar, template) = match bytes {
         Some(bytes) => (ProgressBar::new(bytes), "{wide_bar} {bytes}, {bytes_per_sec}, {eta} left"),
         None => (ProgressBar::no_length(), "{bytes}, {bytes_per_sec}"),

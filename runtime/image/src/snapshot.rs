@@ -49,8 +49,12 @@ impl Draft<'_> {
                 Record::Entry(entry) if entry.path.as_os_str().is_empty() => {}
                 Record::Entry(entry) => {
                     is_empty = false;
-                    self.add(&entry, input)
-                        .with_context(|| format!("{:.200}", entry.path.to_string_lossy()))?;
+                    self.add(
+                        &entry,
+                        Access::Opened { mode: entry.mode & 0o7777, uid: 0, gid: 0 },
+                        input,
+                    )
+                    .with_context(|| format!("{:.200}", entry.path.to_string_lossy()))?;
                 }
                 // The jail runs on meanwhile, and so its files come, go and shrink.
                 Record::Problem(Problem {
@@ -77,12 +81,12 @@ impl Draft<'_> {
         Ok(self.layers.last().map(|(layer, _)| layer))
     }
 
-    fn add(
+    pub(crate) fn add(
         &mut self,
         Entry { path, kind, mode, time }: &Entry,
+        access: Access,
         input: &mut impl BufRead,
     ) -> Result<()> {
-        let access = Access::Opened { mode: mode & 0o7777, uid: 0, gid: 0 };
         match kind {
             Kind::Folder => {
                 self.tree.add_folder(path, access)?;
@@ -92,7 +96,7 @@ impl Draft<'_> {
                 let time =
                     UNIX_EPOCH + Duration::new(time.0.clamp(0, u32::MAX.into()) as u64, time.1);
                 let written = self.tree.add_file(path, access, time, input.take(*size))?;
-                ensure!(written == *size, "the sandbox has ended");
+                ensure!(written == *size, "its sender has ended");
                 Ok(())
             }
             Kind::Link(target) => self.tree.add_symlink(path, target),

@@ -230,14 +230,17 @@ impl Store {
         // Held so that no other command meets our folder before it is locked.
         let store = File::open(&self.top)?;
         store.lock()?;
+        let own = format!("{WORK}{}@", dago_common::sharing::machine());
         for entry in fs::read_dir(&self.top)?.flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(WORK.as_bytes())
+            let name = entry.file_name().to_string_lossy().into_owned();
+            // The lock of another machine that shares the store does not show here.
+            if (name.starts_with(&own) || name.starts_with(WORK) && !name.contains('@'))
                 && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
             {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        let folder = TempDir::with_prefix_in(WORK, &self.top)
+        let folder = TempDir::with_prefix_in(own, &self.top)
             .with_context(|| format!("can't write in {}", self.top.display()))?;
         let lock = File::open(folder.path())?;
         lock.lock()?;

@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -27,15 +28,22 @@ const CPU_WEIGHT: u64 = 25;
 pub(super) struct Cgroup {
     path: PathBuf,
     folder: File,
+    /// Whether the controller is delegated. CPU time is counted without it too.
+    has_cpu: bool,
 }
 
 impl Cgroup {
     pub fn create(parent: &Path, spec: &Spec) -> Result<Self> {
         remove_abandoned(parent)?;
         let path = parent.join(format!("{PREFIX}{}-{:08x}", std::process::id(), fastrand::u32(..)));
-        fs::create_dir_all(path.join("agent"))
+        make(&path)
+            .and_then(|()| make(&path.join("agent")))
             .with_context(|| format!("can't make the cgroup {}", path.display()))?;
-        let cgroup = Self { folder: File::open(&path)?, path };
+        let cgroup = Self {
+            folder: File::open(&path)?,
+            has_cpu: delegation::require_cpu(parent).is_ok(),
+            path,
+        };
         cgroup.limit(spec).context("can't set the jail's cgroup limits")?;
         Ok(cgroup)
     }
@@ -59,12 +67,14 @@ impl Cgroup {
             );
         }
 
-        let cpu = CpuController::new(path(), root(), true);
-        let quota = (spec.cpu.0 * PERIOD_MICROS as f64).round() as i64;
-        cpu.set_cfs_quota_and_period(Some(quota), Some(PERIOD_MICROS))?;
-        self.confirm("cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
-        cpu.set_shares(CPU_WEIGHT)?;
-        self.confirm("cpu.weight", CPU_WEIGHT)?;
+        if self.has_cpu {
+            let cpu = CpuController::new(path(), root(), true);
+            let quota = (spec.cpu.0 * PERIOD_MICROS as f64).round() as i64;
+            cpu.set_cfs_quota_and_period(Some(quota), Some(PERIOD_MICROS))?;
+            self.confirm("cpu.max", format!("{quota} {PERIOD_MICROS}"))?;
+            cpu.set_shares(CPU_WEIGHT)?;
+            self.confirm("cpu.weight", CPU_WEIGHT)?;
+        }
 
         let with_init =
             i64::from(spec.pids) + 1 + i64::from(spec.is_sandbox) * SPARE_PROCESSES as i64;
@@ -97,10 +107,11 @@ impl Cgroup {
     /// Lets the children of `agent` count memory and CPU time, which no cgroup with a process of its
     /// own can allow.
     pub fn divide(&self, init: Pid, spec: &Spec) -> Result<()> {
-        fs::create_dir(self.path.join(INIT))?;
+        make(&self.path.join(INIT))?;
         fs::write(self.path.join(INIT).join("cgroup.procs"), init.as_raw_pid().to_string())?;
-        fs::write(self.path.join("cgroup.subtree_control"), "+memory +cpu +pids")?;
-        fs::write(self.path.join("agent/cgroup.subtree_control"), "+memory +cpu")?;
+        let counting = if self.has_cpu { "+memory +cpu" } else { "+memory" };
+        fs::write(self.path.join("cgroup.subtree_control"), format!("{counting} +pids"))?;
+        fs::write(self.path.join("agent/cgroup.subtree_control"), counting)?;
         // It stops forks, and not a command that joins.
         fs::write(self.path.join("agent/pids.max"), spec.pids.to_string())?;
         self.confirm("agent/pids.max", spec.pids)
@@ -110,10 +121,10 @@ impl Cgroup {
     /// `cgroup.procs`.
     pub fn add_child(&self, number: usize) -> Result<File> {
         let child = self.path.join(format!("agent/{number}"));
-        fs::create_dir_all(&child)?;
+        make(&child)?;
         fs::write(child.join("memory.oom.group"), "1")?;
         // Runtimes size themselves by their own cgroup.
-        for file in ["memory.max", "cpu.max"] {
+        for file in ["memory.max"].into_iter().chain(self.has_cpu.then_some("cpu.max")) {
             fs::write(child.join(file), self.read(file)?)?;
         }
         Ok(File::options().write(true).open(child.join("cgroup.procs"))?)
@@ -149,6 +160,12 @@ impl Drop for Cgroup {
     fn drop(&mut self) {
         remove(&self.path);
     }
+}
+
+/// Whatever the caller's umask is, since the jail reads its limits there.
+fn make(cgroup: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(cgroup)
+        .and_then(|()| fs::set_permissions(cgroup, fs::Permissions::from_mode(0o755)))
 }
 
 /// The kernel refuses while a process is inside.

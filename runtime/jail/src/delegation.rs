@@ -1,4 +1,5 @@
-//! Finds a cgroup under which the account may make its own, with cpu, memory and pids enabled.
+//! Finds a cgroup under which the account may make its own, with memory and pids enabled, and cpu
+//! if that can be had.
 
 use std::fmt::Display;
 use std::fs;
@@ -16,12 +17,20 @@ use crate::diagnosis::{Cause, quoted};
 use crate::ids::account_name;
 
 pub(super) const ROOT: &str = "/sys/fs/cgroup";
-const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const NEEDED: [&str; 2] = ["memory", "pids"];
 
 /// The error says why there is none, and how to get one.
 pub(super) fn find() -> Result<PathBuf> {
     require_v2()?;
     let own = cgroup_of("self")?;
+    // Slurm finds and limits a job's processes by its cgroup, so we must stay in that.
+    ensure!(
+        !super::job::is_of_a_job(&own),
+        Cause::NoDelegation.told(
+            "a Slurm job has no cgroup to hand on",
+            "have Slurm's cgroup.conf constrain memory and cores"
+        )
+    );
     if let Some(parent) = arrangeable_parent(&own)
         && enable_controllers(parent).is_ok()
     {
@@ -33,10 +42,15 @@ pub(super) fn find() -> Result<PathBuf> {
 }
 
 /// What [`find`] would come to in `cgroup`. `None` if it would have to ask systemd.
-pub(super) fn predict(cgroup: &Path) -> Option<Result<()>> {
-    let parent = arrangeable_parent(cgroup).filter(|parent| require_controllers(parent).is_ok());
+pub(super) fn predict(cgroup: &Path) -> Option<Result<&Path>> {
+    let parent = arrangeable_parent(cgroup).filter(|parent| require(parent, &NEEDED).is_ok());
     require_v2().ok()?;
-    parent.or(is_delegated(cgroup).then_some(cgroup)).map(require_controllers)
+    parent.or(is_delegated(cgroup).then_some(cgroup)).map(|top| require(top, &NEEDED).map(|()| top))
+}
+
+/// Fails if the jails under `top` can't be held to a share of the CPUs.
+pub(super) fn require_cpu(top: &Path) -> Result<()> {
+    require(top, &["cpu"])
 }
 
 pub(super) fn require_v2() -> Result<()> {
@@ -86,21 +100,25 @@ fn is_delegated(cgroup: &Path) -> bool {
 }
 
 fn enable_controllers(cgroup: &Path) -> std::io::Result<()> {
+    let has_cpu = lacking(&cgroup.join("cgroup.controllers"), &["cpu"])?.is_none();
+    let wanted = Vec::from_iter(NEEDED.into_iter().chain(has_cpu.then_some("cpu")));
     let control = cgroup.join("cgroup.subtree_control");
-    match lacking(&control)? {
+    match lacking(&control, &wanted)? {
         None => Ok(()),
         // In one write: cpu and pids alone would make a populated cgroup threaded.
-        Some(_) => fs::write(control, "+cpu +memory +pids"),
+        Some(_) => fs::write(control, format!("+{}", wanted.join(" +"))),
     }
 }
 
-fn lacking(list: &Path) -> std::io::Result<Option<&'static str>> {
+fn lacking<'a>(list: &Path, wanted: &[&'a str]) -> std::io::Result<Option<&'a str>> {
     let listed = fs::read_to_string(list)?;
-    Ok(CONTROLLERS.into_iter().find(|wanted| !listed.split_whitespace().any(|has| has == *wanted)))
+    Ok(wanted.iter().copied().find(|wanted| !listed.split_whitespace().any(|has| has == *wanted)))
 }
 
-fn require_controllers(top: &Path) -> Result<()> {
-    let Some(controller) = lacking(&top.join("cgroup.controllers"))? else { return Ok(()) };
+fn require(top: &Path, controllers: &[&str]) -> Result<()> {
+    let Some(controller) = lacking(&top.join("cgroup.controllers"), controllers)? else {
+        return Ok(());
+    };
     let mut units = top.iter().filter_map(|unit| unit.to_str());
     // The outermost counts: an account's own systemd can pass on only what it was given.
     let fix = match units.find(|unit| unit.ends_with(".service")) {
@@ -117,7 +135,7 @@ fn require_controllers(top: &Path) -> Result<()> {
 
 /// A cgroup with controllers enabled can hold no process, so those in `top` move to a leaf.
 fn vacate_and_enable(top: &Path) -> Result<()> {
-    require_controllers(top)?;
+    require(top, &NEEDED)?;
     let leaf = top.join("main");
     for _ in 0..100 {
         match enable_controllers(top) {

@@ -8,6 +8,7 @@ use serde::Serialize;
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
+    OldKernel,
     NamespacesOff,
     NamespacesFiltered,
     Apparmor,

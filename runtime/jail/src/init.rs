@@ -70,7 +70,8 @@ fn become_shim(
         .then(HostImage::find)
         .transpose()
         .context("can't read the host's /etc")?;
-    let shim = machine.shim.as_deref().and_then(super::shim::open);
+    // A bind would show as one more mount of the machine's disk.
+    let shim = machine.shim.as_deref().filter(|_| view.is_none()).and_then(super::shim::open);
     let Some((Order::Build, _)) = channel.receive()? else { bail!("the supervisor is gone") };
     // The copies are made by now.
     let folders = places.open()?;
@@ -87,8 +88,8 @@ fn become_shim(
         mounts::Parts { shim, host_image, folders, certificates, sources, attachable, view };
     let root = mounts::build_and_enter(spec, machine, parts)?;
     replace_standard_streams()?;
-    rlimits::apply(spec, machine.cgroup.is_some())?;
-    if spec.is_root {
+    rlimits::apply(spec, machine)?;
+    if spec.is_root && machine.has_own_proc() {
         // In its own network namespace, as in a container's.
         std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
         // Some limits of the IPC namespace are open to its UID 0, with no capability.

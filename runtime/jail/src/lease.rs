@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dago_common::disk::make_private_folder;
 use dago_common::lookup::{self, account};
+use dago_common::sharing;
 use nix::unistd::geteuid;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -78,6 +79,9 @@ pub(super) fn folder() -> Result<PathBuf> {
     let uid = geteuid().as_raw();
     let is_ours = |path: &Path| fs::metadata(path).is_ok_and(|found| found.uid() == uid);
     let folder = match account().map(|user| &user.dir).filter(|home| is_ours(home)) {
+        Some(home) if sharing::may_be_shared(home) => {
+            home.join(".local/state/dago/leases").join(sharing::machine())
+        }
         Some(home) => home.join(".local/state/dago/leases"),
         None => PathBuf::from(format!("/tmp/dago-leases-{uid}")),
     };

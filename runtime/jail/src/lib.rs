@@ -14,6 +14,7 @@ mod etc;
 mod host_image;
 mod ids;
 mod init;
+mod job;
 mod landlock;
 mod lease;
 pub mod live;
@@ -59,13 +60,14 @@ use self::lease::Lease;
 use self::meter::Meter;
 use self::net::{Relay, Secrets};
 use self::observation::{Facts, Statuses};
-use self::processes::Processes;
+use self::processes::{AmongOurs, Processes};
 use self::scratch::{Changes, Scratch};
 
 pub use attach::{Attachments, MAX_ATTACHABLE};
 pub use cgroup::remove_cgroup_of;
 pub use commands::Sweep;
 pub use dago_wire::control::{Exec, ExecId, Exit};
+pub use job::JOB_OVERHEAD;
 pub use landlock::{has_landlock, has_signal_scope};
 pub use lease::NoFreeUid;
 pub use machine::{Machine, Missing, Route};
@@ -221,6 +223,7 @@ impl Jail {
     }
 
     fn assemble(spec: &Spec, machine: &Machine) -> Result<Self> {
+        obstacles::old_kernel().map_or(Ok(()), Err)?;
         lift_own_limits()?;
         rlimits::check(spec)?;
         dago_sys::signals::keep_children();
@@ -256,6 +259,8 @@ impl Jail {
 
         // The lease names PID 1 before PID 1 can have the UID.
         lease.record(init.pid())?;
+        let among_ours =
+            (!machine.has_own_proc()).then(|| AmongOurs::of(init.pid())).transpose()?;
         let explain = |error: anyhow::Error| if init.was_killed() { Killed.into() } else { error };
         let mapping = machine.ids.start_mapping(init.pid(), inside, outside).map_err(explain)?;
         let clock = cgroup.is_none().then(|| TaskClock::attach(init.pid()).ok()).flatten();
@@ -277,7 +282,8 @@ impl Jail {
         let mut next = || files.next().context("the jail sent too few descriptors");
         let (proc, storage) = (next()?, next()?);
         scratch.connect(&proc, &storage)?;
-        let (processes, meter) = (Processes::new(proc), Meter::new(spec, clock, storage));
+        let processes = Processes::new(proc, among_ours);
+        let meter = Meter::new(spec, clock, storage);
         let terminals = next()?;
         let statuses =
             facts.map(|facts| next().map(|copies| facts.into_statuses(copies))).transpose()?;

@@ -8,7 +8,7 @@ use dago_common::grants::Protection;
 use crate::diagnosis::{self, Cause, Diagnosis};
 use crate::ids::{self, Ids};
 use crate::subordinate::UidRange;
-use crate::{Spec, delegation, landlock, live, logout};
+use crate::{Spec, delegation, job, landlock, live, logout, obstacles};
 
 /// A protection that is not in force.
 #[derive(Debug, Clone)]
@@ -33,6 +33,8 @@ pub struct Machine {
     /// The account's copy of the shim.
     pub(super) shim: Option<PathBuf>,
     pub missing: Vec<Missing>,
+    /// The limits that the cgroup of a Slurm job holds, where the jail has none of its own.
+    pub held_by_job: Vec<Protection>,
 }
 
 impl Machine {
@@ -44,6 +46,10 @@ impl Machine {
         let cgroup = delegation::find()
             .map_err(|why| lack(Protection::Cgroup, Cause::NoDelegation.unless_known(why)))
             .ok();
+        if let Some(Err(why)) = cgroup.as_deref().map(delegation::require_cpu) {
+            lack(Protection::Cpu, why.into());
+        }
+        obstacles::masked_proc().into_iter().for_each(|why| lack(Protection::Proc, why));
         if unattended
             && let Some(why) = delegation::cgroup_of("self").ok().and_then(|own| logout::ends(&own))
         {
@@ -53,7 +59,7 @@ impl Machine {
             lack(Protection::Subuid, why);
             Ids::Own
         });
-        Ok(Self { ids, cgroup, shim: super::shim::keep(), missing })
+        Ok(Self { ids, cgroup, shim: super::shim::keep(), missing, held_by_job: Vec::new() })
     }
 
     /// As it serves the jail of `spec`.
@@ -62,11 +68,26 @@ impl Machine {
             self.ids = Ids::Own;
             self.missing.retain(|one| one.protection != Protection::Subuid);
         }
+        if let Some(index) =
+            self.missing.iter().position(|one| one.protection == Protection::Cgroup)
+        {
+            self.held_by_job = job::holds(spec);
+            match self.held_by_job[..] {
+                [] => {}
+                [Protection::Memory] => self.missing[index].protection = Protection::Cpu,
+                [_] => self.missing[index].protection = Protection::Memory,
+                _ => drop(self.missing.remove(index)),
+            }
+        }
         if spec.observation.is_some() && !landlock::guards_fifos() {
             self.missing
                 .push(Missing { protection: Protection::Landlock, why: diagnosis::no_landlock() });
         }
         self
+    }
+
+    pub(super) fn has_own_proc(&self) -> bool {
+        self.missing.iter().all(|one| one.protection != Protection::Proc)
     }
 
     /// Why an agent that came by `route` would lack `protection`. It starts in sshd's cgroup and
@@ -82,7 +103,11 @@ impl Machine {
         let cgroup = delegation::cgroup_of(pid).unwrap_or_default();
         match (protection, delegation::predict(&cgroup)) {
             (Protection::Cgroup, Some(predicted)) => predicted.err().map(Diagnosis::from),
-            (Protection::Cgroup, None) | (Protection::Landlock, _) => own,
+            (Protection::Cpu, Some(top)) => {
+                delegation::require_cpu(top.ok()?).err().map(Diagnosis::from)
+            }
+            (Protection::Cgroup | Protection::Cpu, None)
+            | (Protection::Landlock | Protection::Memory | Protection::Proc, _) => own,
             (Protection::Linger, None) if self.cgroup.is_some() => self.login_ends(),
             (Protection::Linger, _) => logout::ends(&cgroup),
             (Protection::Subuid, _) => own.or_else(|| {

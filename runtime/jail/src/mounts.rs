@@ -91,8 +91,7 @@ pub(super) fn build_and_enter(spec: &Spec, machine: &Machine, parts: Parts) -> R
 
     shim::mount(shim.as_ref()).context("can't bind the shim")?;
     let terminals = add_dev(spec).context("can't make /dev")?;
-    let proc =
-        add_proc().context("can't mount /proc; a container must not mask parts of its own")?;
+    let proc = add_proc(machine).context("can't mount /proc")?;
     sizes::mount(spec, machine.cgroup.is_some()).context("can't make /sys")?;
     let (storage, mut writable) = storage.add().context("can't make the home")?;
     let empty = Path::new(STAGE).join("empty");
@@ -282,8 +281,13 @@ fn add_dev(spec: &Spec) -> Result<OwnedFd> {
     Ok(File::open("dev/pts")?.into())
 }
 
-fn add_proc() -> Result<OwnedFd> {
-    attach(&new_mount("proc", &[])?, Path::new("proc"))?;
+fn add_proc(machine: &Machine) -> Result<OwnedFd> {
+    match machine.has_own_proc() {
+        true => attach(&new_mount("proc", &[])?, Path::new("proc"))?,
+        // Few programs run without /proc/self. The user namespace keeps the jail out of the others'
+        // memory, environment and files.
+        false => bind_read_only("/proc", "proc")?,
+    }
     MASKED.into_iter().try_for_each(mask)?;
     Ok(File::open("proc")?.into())
 }

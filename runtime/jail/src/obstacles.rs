@@ -1,9 +1,10 @@
-//! Why no jail can be built here. It is found by trying the first steps one by one, and only after
-//! a jail has failed, so a run that succeeds pays nothing for it.
+//! Why no jail, or no whole one, can be built here. It is found by trying the first steps one by one,
+//! and only once there is a sign of trouble, so a run that succeeds pays nothing for it.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -26,10 +27,19 @@ enum Step {
 
 /// The machine's fault, if `error` came of one that is known; or else `error`.
 pub(super) fn explain(error: anyhow::Error) -> anyhow::Error {
-    if error.is::<Killed>() || error.is::<NoFreeUid>() {
+    if error.is::<Killed>() || error.is::<NoFreeUid>() || error.is::<Diagnosis>() {
         return error;
     }
     first_failure().and_then(|(step, errno)| diagnose(step, errno)).map_or(error, Into::into)
+}
+
+/// DAGO asks for no version, since distributions bring features back to old kernels.
+pub(super) fn old_kernel() -> Option<Diagnosis> {
+    let (feature, version) = dago_sys::lacking_call()?;
+    Some(Cause::OldKernel.told(
+        format!("this kernel lacks {feature}, or a filter around DAGO hides it"),
+        format!("Linux {version} has it, and so do RHEL 9 and Ubuntu 22.04"),
+    ))
 }
 
 fn first_failure() -> Option<(Step, Errno)> {
@@ -65,7 +75,8 @@ fn diagnose(step: Step, errno: Errno) -> Option<Diagnosis> {
             "this kernel lacks a kind of namespace",
             "boot one with CONFIG_USER_NS, CONFIG_PID_NS and CONFIG_NET_NS",
         )),
-        (Step::Proc, Errno::PERM) => masked_proc().or_else(|| filtered(errno)),
+        // A jail can do without, so it has failed for another cause.
+        (Step::Proc, Errno::PERM) if masked_proc().is_some() => None,
         (Step::Namespaces, Errno::PERM)
             if sysctl("kernel.unprivileged_userns_clone") == Some(0) =>
         {
@@ -116,19 +127,47 @@ fn apparmor() -> Option<Diagnosis> {
     if let Some(profile) = label().strip_suffix(" (enforce)") {
         return Some(Cause::Apparmor.told(
             format!("the AppArmor profile {profile} forbids namespaces or mounts"),
-            "run DAGO outside that profile; a container takes --security-opt apparmor=unconfined",
+            for_pod_or("run DAGO outside that profile; a container takes --security-opt apparmor=unconfined"),
         ));
     }
     let program = std::env::current_exe().ok().filter(|_| is_restricted())?;
     Some(Cause::Apparmor.told(
         format!("AppArmor restricts user namespaces ({APPARMOR_SWITCH} is 1)"),
-        format!(
-            "install DAGO's .deb; or as root, save `abi <abi/4.0>, profile dago-local \"{}\" \
-             flags=(unconfined) {{ userns, }}` as /etc/apparmor.d/dago-local and run \
-             `apparmor_parser -r /etc/apparmor.d/dago-local`",
-            program.with_file_name("dago{,-run}").display()
-        ),
+        format!("install DAGO's .deb, or allow this copy with `{}`", command_to_allow(&program)),
     ))
+}
+
+/// It loads a profile for `program` and its twin, now and at each boot.
+fn command_to_allow(program: &Path) -> String {
+    // The folder of a bootstrap's copy is named by a hash, which each release changes.
+    let is_hash =
+        |part: &str| part.len() == 64 && part.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let plain = |letter: char| {
+        if letter.is_alphanumeric() || " ._-+".contains(letter) { letter } else { '?' }
+    };
+    let part = |part: &str| {
+        if is_hash(part) { "*".into() } else { String::from_iter(part.chars().map(plain)) }
+    };
+    let folder = program.parent().unwrap_or(program).to_string_lossy();
+    let folder = Vec::from_iter(folder.split('/').map(part)).join("/");
+    let name = format!("dago-{}", &dago_common::sha256::of(&folder)[..8]);
+    format!(
+        "echo 'abi <abi/4.0>, profile {name} \"{folder}/dago{{,-run}}\" flags=(unconfined) {{ userns, }}' \
+         | sudo tee /etc/apparmor.d/{name} | sudo apparmor_parser --replace"
+    )
+}
+
+/// In Kubernetes one change mends all three of a container's obstacles.
+fn for_pod_or(elsewhere: &str) -> &str {
+    let is_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+        || Path::new("/var/run/secrets/kubernetes.io").exists();
+    match is_pod {
+        true => {
+            "give the pod `hostUsers: false`, and its container `securityContext: {procMount: Unmasked, \
+                 seccompProfile: {type: Unconfined}, appArmorProfile: {type: Unconfined}}`"
+        }
+        false => elsewhere,
+    }
 }
 
 fn filtered(errno: Errno) -> Option<Diagnosis> {
@@ -136,21 +175,25 @@ fn filtered(errno: Errno) -> Option<Diagnosis> {
     status.contains("\nSeccomp:\t2").then(|| {
         Cause::NamespacesFiltered.told(
             format!("a seccomp filter forbids namespaces or mounts ({})", io::Error::from(errno)),
-            "start the container with --security-opt seccomp=unconfined, or the unit without \
+            for_pod_or(
+                "start the container with --security-opt seccomp=unconfined, or the unit without \
              RestrictNamespaces= and SystemCallFilter=",
+            ),
         )
     })
 }
 
 /// The kernel gives a new /proc only to those who can see all of the old one.
-fn masked_proc() -> Option<Diagnosis> {
-    let table = fs::read("/proc/self/mountinfo").ok()?;
-    let table = String::from_utf8_lossy(&table);
-    let mut points = table.lines().filter_map(|line| line.split(' ').nth(4));
-    let covered = points.find(|point| point.starts_with("/proc/") && !point.ends_with("_misc"))?;
-    Some(Cause::MaskedProc.told(
-        format!("{covered} is masked, so the kernel gives a jail no /proc of its own"),
-        "start the container with --security-opt systempaths=unconfined (Podman: unmask=ALL), or \
-         the unit without ProtectKernelTunables= and ProtectKernelLogs=",
-    ))
+pub(super) fn masked_proc() -> Option<Diagnosis> {
+    let mut points = crate::mount_table::read().ok()?.into_iter().map(|mount| mount.point);
+    let is_harmless =
+        |point: &Path| point == "/proc" || point.starts_with("/proc/sys/fs/binfmt_misc");
+    let covered = points.find(|point| point.starts_with("/proc") && !is_harmless(point))?;
+    (first_failure()? == (Step::Proc, Errno::PERM)).then(|| {
+        Cause::MaskedProc.told(
+            format!("{} is masked, so the kernel gives a jail no /proc of its own", covered.display()),
+            for_pod_or("start the container with --security-opt systempaths=unconfined (Podman: unmask=ALL), or \
+             the unit without ProtectKernelTunables= and ProtectKernelLogs="),
+        )
+    })
 }

@@ -1,15 +1,35 @@
 //! A jail's processes, read and signalled from outside through its own /proc, which lists no others.
+//! Where it has none, they are picked from ours by their PID namespace.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::fs::{Dir, Mode, OFlags};
-use rustix::process::{Signal, pidfd_send_signal};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags};
+use rustix::process::{Pid, Signal, pidfd_send_signal};
 
-pub(super) struct Processes(OwnedFd);
+pub(super) struct Processes {
+    proc: OwnedFd,
+    among_ours: Option<AmongOurs>,
+}
+
+pub(super) struct AmongOurs {
+    namespace: u64,
+    /// Our number for each of the jail's, as of the last listing.
+    numbers: RefCell<HashMap<u32, u32>>,
+}
+
+impl AmongOurs {
+    /// `init` must still have our UID: from then until its `exec` it hides its namespaces.
+    pub fn of(init: Pid) -> Result<Self> {
+        let namespace = rustix::fs::stat(format!("/proc/{init}/ns/pid"))?.st_ino;
+        Ok(Self { namespace, numbers: HashMap::from([(1, init.as_raw_pid() as u32)]).into() })
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Count {
@@ -22,26 +42,46 @@ pub(super) struct Count {
 }
 
 impl Processes {
-    pub fn new(proc: OwnedFd) -> Self {
-        Self(proc)
+    /// `among_ours` is for a `proc` that is not the jail's own.
+    pub fn new(proc: OwnedFd, among_ours: Option<AmongOurs>) -> Self {
+        Self { proc, among_ours }
     }
 
+    /// As the jail numbers them.
     pub fn pids(&self) -> Result<Vec<u32>> {
-        let entries = Dir::read_from(&self.0)?.flatten();
-        Ok(entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
+        let entries = Dir::read_from(&self.proc)?.flatten();
+        let listed = entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok());
+        let Some(AmongOurs { numbers, .. }) = &self.among_ours else { return Ok(listed.collect()) };
+        let inner = |ours: u32| {
+            let status = read(open(self.folder(ours)?, "status"));
+            let line = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+            Some((line.split_whitespace().last()?.parse().ok()?, ours))
+        };
+        numbers.replace(listed.filter_map(inner).collect());
+        Ok(numbers.borrow().keys().copied().collect())
     }
 
-    fn open(&self, path: String) -> Option<OwnedFd> {
-        rustix::fs::openat(&self.0, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()
+    /// By its name in `proc`. Once it is open, it stays that process's.
+    fn folder(&self, name: u32) -> Option<OwnedFd> {
+        let folder = open(&self.proc, &name.to_string())?;
+        let is_inside = |among: &AmongOurs| {
+            rustix::fs::statat(&folder, "ns/pid", AtFlags::empty())
+                .is_ok_and(|found| found.st_ino == among.namespace)
+        };
+        self.among_ours.as_ref().is_none_or(is_inside).then_some(folder)
+    }
+
+    fn find(&self, pid: u32) -> Option<OwnedFd> {
+        self.folder(
+            self.among_ours
+                .as_ref()
+                .map_or(Some(pid), |among| among.numbers.borrow().get(&pid).copied())?,
+        )
     }
 
     /// Empty if the process has gone.
     fn read(&self, pid: u32, file: &str) -> String {
-        let mut bytes = Vec::with_capacity(2048);
-        if let Some(file) = self.open(format!("{pid}/{file}")) {
-            let _ = File::from(file).read_to_end(&mut bytes);
-        }
-        String::from_utf8_lossy(&bytes).into_owned()
+        read(self.find(pid).and_then(|folder| open(folder, file)))
     }
 
     /// The letter that `ps` shows.
@@ -58,7 +98,7 @@ impl Processes {
 
     pub fn signal_one(&self, pid: u32, signal: Signal) {
         // A process's folder serves as its pidfd.
-        self.open(pid.to_string()).map(|process| pidfd_send_signal(process, signal));
+        self.find(pid).map(|process| pidfd_send_signal(process, signal));
     }
 
     /// Its hard limits on file locks and on real-time CPU time. `None` if it has gone.
@@ -112,6 +152,16 @@ impl Processes {
         }
         (private, shared)
     }
+}
+
+fn open(folder: impl AsFd, name: &str) -> Option<OwnedFd> {
+    rustix::fs::openat(folder, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()
+}
+
+fn read(file: Option<OwnedFd>) -> String {
+    let mut bytes = Vec::with_capacity(2048);
+    let _ = file.map(|file| File::from(file).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 fn field(text: &str, key: &str) -> u64 {

@@ -10,8 +10,8 @@ use nix::sys::resource::Resource::{self, *};
 use nix::sys::resource::{RLIM_INFINITY, getrlimit, setrlimit};
 use rustix::process::{getpriority_process, setpriority_process};
 
-use crate::Spec;
 use crate::commands::{OPEN_FILES_OF_INIT, SPARE_PROCESSES};
+use crate::{Machine, Spec};
 
 const USUAL_STACK: u64 = 8 << 20;
 /// These would only get in the way of the jail's own limits. Each has its option of `ulimit`.
@@ -82,8 +82,9 @@ pub(super) fn of_programs(spec: &Spec, has_cgroup: bool) -> [(Rlimit, u64); 2] {
 }
 
 /// Runs in the jail.
-pub(super) fn apply(spec: &Spec, has_cgroup: bool) -> Result<()> {
-    for (budget, most) in SHARED_BUDGETS {
+pub(super) fn apply(spec: &Spec, machine: &Machine) -> Result<()> {
+    let has_cgroup = machine.cgroup.is_some();
+    for (budget, most) in SHARED_BUDGETS.into_iter().filter(|_| machine.has_own_proc()) {
         match fs::write(spec.own(&format!("/proc/sys/user/{budget}")), most.to_string()) {
             // A kernel that lacks the feature has no budget for it.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}

@@ -30,6 +30,7 @@ fn build() -> Jail {
         scratch: "/nonexistent".into(),
         seccomp: Profile::Default,
         filters: vec![filter_of(&Profile::Default).unwrap()],
+        observation: None,
         is_sandbox: false,
         watched: Vec::new(),
     };

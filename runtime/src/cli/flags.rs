@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use dago_agent::{Requests, Variables};
 use dago_common::grants::{ImageName, Network, Port, Profile, Secret, SecretValues, Share};
 use dago_common::units::{Cores, Size, Span};
+use dago_wire::sandbox::Slurm;
 
 #[derive(Clone, clap::Args)]
 pub struct Flags {
@@ -135,6 +136,40 @@ pub struct Flags {
     /// The system calls to allow: default, strict, or the path of an OCI profile [default: default]
     #[arg(long, value_name = "PROFILE", help_heading = "Grants")]
     seccomp: Option<Profile>,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct SlurmFlags {
+    /// Put the jail on a node that Slurm picks; with a host, that is the login node, reached as by --bootstrap
+    #[arg(long, value_name = "PARTITION", num_args = 0..=1, require_equals = true, default_missing_value = "", help_heading = "Slurm")]
+    slurm: Option<String>,
+
+    /// Give srun this option too, as in --slurm-option=--account=physics
+    #[arg(
+        long,
+        value_name = "ARG",
+        requires = "slurm",
+        allow_hyphen_values = true,
+        help_heading = "Slurm"
+    )]
+    slurm_option: Vec<String>,
+}
+
+impl SlurmFlags {
+    pub fn job(&self) -> Option<Slurm> {
+        let partition = self.slurm.as_ref()?.trim();
+        let words = self.slurm_option.iter().flat_map(|option| {
+            // '--account physics' is two words to srun.
+            let split = option
+                .split_once(' ')
+                .filter(|(name, _)| name.starts_with('-') && !name.contains('='));
+            split.map_or(vec![option.clone()], |(name, value)| {
+                vec![name.into(), value.trim().into()]
+            })
+        });
+        let partition = (!partition.is_empty()).then(|| format!("--partition={partition}"));
+        Some(Slurm { options: words.chain(partition).collect() })
+    }
 }
 
 impl Flags {

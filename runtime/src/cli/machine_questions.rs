@@ -15,10 +15,20 @@ pub fn note(command: &[String], observes: bool) -> Option<String> {
         list.split_whitespace().any(|one| one == word)
     });
     if observes {
-        let program = programs.iter().find(|program| is_among("mount findmnt", program))?;
-        return Some(format!(
-            "`{program}` showed the jail's read-only view of the mounts; /proc/mounts has the machine's own"
-        ));
+        let mut words = command.iter().flat_map(|word| word.split_whitespace());
+        let asks_owners = words.any(|word| {
+            is_among("-user -group -uid -gid -nouser -nogroup -ls", word)
+                || word.starts_with("-l")
+                || word.starts_with("-al")
+                || word.contains("%U")
+        });
+        return programs.iter().find_map(|&program| match program {
+            "mount" | "findmnt" => Some(format!("`{program}` showed the jail's read-only view of the mounts; /proc/mounts has the machine's own")),
+            "find" | "ls" | "stat" if asks_owners || program == "stat" => Some(format!(
+                "to `{program}`, files of others belong to nobody and nogroup, unless the login is root; the kernel hides their owners from a jail"
+            )),
+            _ => None,
+        });
     }
     let files = command.iter().flat_map(|word| word.split_whitespace());
     let mut files =

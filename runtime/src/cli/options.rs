@@ -1,20 +1,25 @@
 //! The options that `dago-run` and `dago send` share: what goes in, and what is to come out.
 
 use std::fs::{self, File};
-use std::io::{self, Seek};
+use std::io::{self, IsTerminal, Read, Seek};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use dago_agent::{Envelope, Report};
+use dago_agent::{Envelope, Id, Reason, Report};
 use dago_archive::out;
 use dago_archive::returned::{Returned, Run};
 use dago_archive::skip::Skip;
 use dago_archive::source::Source;
-use dago_client::temporary_file;
+use dago_client::{Job, MAX_ARCHIVE, temporary_file};
 use dago_common::text::say;
+use dago_common::wait::Timed;
+use dago_host::Host;
 
-use super::flags::Flags;
+use super::flags::{Flags, SlurmFlags};
+use super::printer::Printer;
 use super::{machine_questions, stdout};
 
 #[derive(clap::Args)]
@@ -51,6 +56,9 @@ pub struct Work {
 
     #[command(flatten)]
     pub flags: Flags,
+
+    #[command(flatten)]
+    pub slurm: SlurmFlags,
 }
 
 pub fn assignment(text: &str) -> Result<(String, String)> {
@@ -91,6 +99,72 @@ impl Work {
             .for_each(say);
     }
 
+    /// For another machine. Only the caller's own login `gets_secrets`.
+    pub fn job(&self, gets_secrets: bool) -> Job {
+        Job {
+            name: self.envelope("").name,
+            command: self.command.clone(),
+            requests: self.flags.requests(),
+            quiet: self.quiet,
+            warns: !self.quiet,
+            wants_files: self.results.wants_files(),
+            secret_values: if gets_secrets {
+                self.flags.secret_values()
+            } else {
+                Default::default()
+            },
+            tier: None,
+            slurm: self.slurm.job(),
+        }
+    }
+
+    /// What a command that runs elsewhere takes along as its input.
+    pub fn read_stdin(&self) -> Result<Option<File>> {
+        (!self.command.is_empty() && !io::stdin().is_terminal()).then(read_stdin).transpose()
+    }
+
+    /// Runs it in a job of this machine's Slurm.
+    pub fn run_by_slurm(
+        &self,
+        host: &Host,
+        tier: Option<String>,
+        stdin: Option<File>,
+    ) -> Result<Report> {
+        let archive = temporary_file()?;
+        Source { stdin: stdin.as_ref(), ..self.source() }.pack(&archive, MAX_ARCHIVE)?;
+        (&archive).rewind()?;
+        let mut printer = Printer::plain(self.quiet);
+        let end =
+            dago_client::slurm::run(host, Job { tier, ..self.job(true) }, &archive, &mut printer)?;
+        // The report is written once, by our caller.
+        let results = Results { report: None, ..self.results.clone() };
+        printer.deliver(&end.unsealed(&host.home, &printer)?, &results, Some(&archive), self.quiet)
+    }
+
+    /// Says how a run that started on the machine `name` has ended, and returns its exit status.
+    pub fn conclude(&self, outcome: Result<Report>, id: &Id, name: &str) -> Result<u8> {
+        let report = outcome.unwrap_or_else(|error| {
+            let refusal = Report::refusal(Some(id), name, error);
+            let interrupted = |signal| Report {
+                reason: Reason::Killed,
+                exit_status: 128 + signal as u8,
+                signal: Some(signal),
+                ..refusal.clone()
+            };
+            dago_sys::signals::interrupt()
+                .filter(|_| self.slurm.job().is_some())
+                .map(interrupted)
+                .unwrap_or(refusal)
+        });
+        if let Some(message) = report.message_to_show(self.quiet) {
+            let place =
+                if report.host == name { String::new() } else { format!("{}: ", report.host) };
+            say(format_args!("{place}{message}"));
+        }
+        self.note_if_jail_was_asked(report.has_run());
+        self.results.write_report(&report).map(|()| report.exit_status)
+    }
+
     /// For a new journey.
     pub fn envelope(&self, owner: &str) -> Envelope {
         let name = match self.flags.requests().image {
@@ -102,6 +176,26 @@ impl Work {
         envelope.command = self.command.clone();
         envelope
     }
+}
+
+/// All of it, since the command may wait in a queue, or run again after a crash.
+fn read_stdin() -> Result<File> {
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut copy, mut hint) = (temporary_file()?, Some(Instant::now() + Duration::from_secs(3)));
+    let watch = &mut || {
+        if hint.take_if(|due| Instant::now() > *due).is_some() {
+            say(
+                "reading standard input to its end, to send it along; if there is none, add -n to `dago send`, or </dev/null",
+            );
+        }
+        Ok(())
+    };
+    io::copy(
+        &mut Timed { file: &stdin, patience: Duration::MAX, watch }.take(MAX_ARCHIVE.0 + 1),
+        &mut copy,
+    )?;
+    copy.rewind()?;
+    Ok(copy)
 }
 
 #[derive(Clone, Default, clap::Args)]

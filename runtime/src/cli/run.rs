@@ -10,7 +10,7 @@ use dago_archive::returned::Run;
 use dago_archive::stored;
 use dago_client::{Journeys, unseal};
 use dago_common::grants::Share;
-use dago_common::text::{is_plain_name, say};
+use dago_common::text::is_plain_name;
 use dago_host::journey::local::{self, LocalRun, Ran};
 use dago_host::{Home, Host, gate, sandbox};
 use dago_rules::DEFAULT_TIER;
@@ -90,20 +90,18 @@ pub fn main(Arguments { home, tier, attach, sandbox_protocol, mut work }: Argume
     let (id, name) =
         (envelope.id(), host.as_ref().map_or("localhost", |host| &host.config.name).to_owned());
     let outcome = work.results.prepare().and(host).and_then(|host| {
+        if work.slurm.job().is_some() {
+            ensure!(
+                attach.is_empty(),
+                "--attach is for a rehearsal here; leave it out, or --slurm"
+            );
+            return work.run_by_slurm(&host, Some(tier.clone()), work.read_stdin()?);
+        }
         let (secret_values, attachable) =
             (work.flags.secret_values(), attach.into_iter().collect());
         run(&Host { secret_values, attachable, ..host }, &tier, &work, envelope)
     });
-    let report = outcome.unwrap_or_else(|error| Report::refusal(Some(&id), &name, error));
-    if let Some(message) = report.message_to_show(work.quiet) {
-        say(format_args!(
-            "{}{message}",
-            if report.host == name { String::new() } else { format!("{}: ", report.host) }
-        ));
-    }
-    work.note_if_jail_was_asked(report.has_run());
-    work.results.write_report(&report)?;
-    Ok(report.exit_status)
+    work.conclude(outcome, &id, &name)
 }
 
 fn run(host: &Host, tier: &str, work: &Work, envelope: Envelope) -> Result<Report> {

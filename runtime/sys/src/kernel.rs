@@ -91,6 +91,28 @@ pub fn restrict_mount_at(path: &str, flags: MountAttrFlags) -> io::Result<()> {
     mount_setattr(libc::AT_FDCWD, &CString::new(path)?, libc::AT_RECURSIVE, flags)
 }
 
+/// The newest of the calls that every jail needs and this kernel lacks, with the Linux that brought it.
+pub fn lacking_call() -> Option<(&'static str, &'static str)> {
+    let fails = |number, [first, second, third]: [libc::c_long; 3], errors: &[i32]| {
+        // SAFETY: each is given a null pointer or a descriptor that can't be, so it does nothing.
+        let result = check(unsafe { libc::syscall(number, first, second, third, 0usize, 0usize) });
+        result.is_err_and(|error| error.raw_os_error().is_some_and(|errno| errors.contains(&errno)))
+    };
+    let (none, absent) = (libc::c_long::from(i32::MAX), &[libc::ENOSYS]);
+    let on_exec = [none, none, libc::CLOSE_RANGE_CLOEXEC.into()];
+    let calls = [
+        (fails(libc::SYS_mount_setattr, [-1, 0, 0], absent), "mount_setattr", "5.12"),
+        (
+            fails(libc::SYS_close_range, on_exec, &[libc::ENOSYS, libc::EINVAL]),
+            "close_range with CLOSE_RANGE_CLOEXEC",
+            "5.11",
+        ),
+        (fails(libc::SYS_pidfd_open, [-1, 0, 0], absent), "pidfd_open", "5.3"),
+        (fails(libc::SYS_fsopen, [0, 0, 0], absent), "fsopen", "5.2"),
+    ];
+    calls.into_iter().find_map(|(is_lacking, name, version)| is_lacking.then_some((name, version)))
+}
+
 /// Brings up this network namespace's loopback.
 pub fn raise_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;

@@ -145,7 +145,12 @@ pub fn spawn_detached(command: &mut Command) -> io::Result<()> {
 
 /// Has the kernel kill `command` if we are killed.
 pub fn end_with_us(command: &mut Command) {
-    let prepare = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    signal_at_our_end(command, Signal::KILL);
+}
+
+/// The same with another signal. It comes when the calling thread ends.
+pub fn signal_at_our_end(command: &mut Command, signal: Signal) {
+    let prepare = move || Ok(rustix::process::set_parent_process_death_signal(Some(signal))?);
     // SAFETY: between fork and exec this makes one system call.
     unsafe { command.pre_exec(prepare) };
 }
@@ -245,7 +250,7 @@ pub fn reap() -> Option<Reaped> {
         Pid::from_raw(info.si_pid())?
     };
     // `wait4` would add its children's faults.
-    let facts = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let facts = std::fs::read(format!("/proc/{}/stat", name_in_proc(pid))).unwrap_or_default();
     let facts =
         String::from_utf8_lossy(facts.rsplit(|byte| *byte == b')').next().unwrap_or_default());
     let faults: u64 =
@@ -273,6 +278,20 @@ pub fn largest_child() -> u64 {
         libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
         usage.ru_maxrss as u64 * 1024
     }
+}
+
+/// It differs from `pid` where /proc is that of an outer PID namespace.
+fn name_in_proc(pid: Pid) -> String {
+    let is_ours = std::fs::read_link("/proc/self")
+        .is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string());
+    let outer = || {
+        let process =
+            rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()?;
+        let facts =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", process.as_raw_fd())).ok()?;
+        facts.lines().find_map(|line| Some(line.strip_prefix("Pid:")?.trim().to_owned()))
+    };
+    if is_ours { pid.to_string() } else { outer().unwrap_or_default() }
 }
 
 fn require_one_thread() -> io::Result<()> {

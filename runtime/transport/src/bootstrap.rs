@@ -17,9 +17,9 @@ pub const FLAG: &str = "--internal-bootstrap";
 /// Follows [`FLAG`] if the copy is to serve the sandbox protocol.
 pub const SANDBOX: &str = "sandbox";
 /// Starts each line that is ours, among whatever the login prints.
-const MARK: &str = "dago-bootstrap:";
+pub(crate) const MARK: &str = "dago-bootstrap:";
 /// The last line before the stream is the caller's.
-const READY: &str = concat!("dago-run ", env!("CARGO_PKG_VERSION"));
+pub(crate) const READY: &str = concat!("dago-run ", env!("CARGO_PKG_VERSION"));
 
 /// For `sh`, on one line. It passes through the login shell in single quotes, which csh and fish
 /// keep intact too as long as it has no `'`, `!` or backslash. Only the hash and the size go into it.
@@ -70,15 +70,7 @@ impl Program {
     }
 
     fn read(path: &Path, more: &str) -> Result<Self> {
-        let shown = path.display();
-        let bytes = std::fs::read(path).with_context(|| {
-            format!("--bootstrap copies {shown}, which can't be read; install both programs there")
-        })?;
-        ensure!(
-            is_static(&bytes) == Some(true),
-            "--bootstrap copies {shown}, which is not a statically linked program and so may not \
-             run elsewhere; put there the dago-run that was built with this dago"
-        );
+        let bytes = read_static(path)?;
         let (hash, size) = (sha256::of(&bytes), bytes.len());
         let script = SCRIPT.lines().map(str::trim).collect::<Vec<_>>().join(" ");
         let values = format!("mark={MARK} flag={FLAG} more={more} hash={hash} size={size};");
@@ -98,13 +90,15 @@ impl Program {
         let mut sent = send(&link, format!("echo; echo {MARK} replaced; exit\n").as_bytes())
             .and_then(|()| link.await_answer(&mut until_interrupted));
         loop {
-            let line = match sent.and_then(|()| read_marked_line(&link, &mut last_other)) {
+            let line = match sent.and_then(|()| {
+                read_marked_line(link.reader(&mut until_interrupted), &mut last_other)
+            }) {
                 Ok(line) => line,
                 Err(error) => return Err(explain(link, &error, &last_other)),
             };
             sent = match line.split_once(' ').unwrap_or((&line, "")) {
                 ("machine", machine) => {
-                    check_machine(host, machine)?;
+                    check_machine(&host.to_string(), machine)?;
                     send(&link, b"go\n")
                 }
                 ("copy", _) => {
@@ -125,6 +119,21 @@ impl Program {
     }
 }
 
+pub(crate) fn read_static(path: &Path) -> Result<Vec<u8>> {
+    let shown = path.display();
+    let bytes = std::fs::read(path).with_context(|| {
+        format!(
+            "--bootstrap and --slurm copy {shown}, which can't be read; install both programs there"
+        )
+    })?;
+    ensure!(
+        is_static(&bytes) == Some(true),
+        "--bootstrap and --slurm copy {shown}, which is not a statically linked program and so may not \
+         run elsewhere; put there the dago-run that was built with this dago"
+    );
+    Ok(bytes)
+}
+
 /// What the copy writes first, so that [`Program::start`] returns.
 pub fn announce(mut output: impl Write) -> io::Result<()> {
     output.write_all(format!("\n{MARK} {READY}\n").as_bytes())
@@ -139,10 +148,8 @@ fn send(link: &Link, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// The next marked line, without its mark. `last_other` gets the last of the others.
-fn read_marked_line(link: &Link, last_other: &mut String) -> io::Result<String> {
-    let watch = &mut until_interrupted;
-    let (mut input, mut line, mut byte) =
-        (link.reader(watch).take(MAX_LOGIN_OUTPUT), Vec::new(), [0]);
+pub(crate) fn read_marked_line(input: impl Read, last_other: &mut String) -> io::Result<String> {
+    let (mut input, mut line, mut byte) = (input.take(MAX_LOGIN_OUTPUT), Vec::new(), [0]);
     // A byte at a time, since frames follow the last line.
     while input.limit() > 0 {
         input.read_exact(&mut byte)?;
@@ -185,7 +192,7 @@ fn explain(mut link: Link, error: &io::Error, last_other: &str) -> anyhow::Error
 }
 
 /// `machine` is what `uname -sm` prints.
-fn check_machine(host: &Destination, machine: &str) -> Result<()> {
+pub(crate) fn check_machine(host: &str, machine: &str) -> Result<()> {
     let own = match std::env::consts::ARCH {
         "powerpc64" => "ppc64le",
         same => same,

@@ -230,7 +230,8 @@ impl Client {
     }
 
     /// The socket of a connection to keep warm. Its name depends on the settings, so an edit of
-    /// them takes effect at once, and on the environment, so that nobody gets another's login.
+    /// them takes effect at once, and on the environment, so that nobody gets another's login, and on
+    /// this machine, since ssh removes a socket that it can't connect to.
     /// `None` leaves the matter to a person's settings.
     pub fn control_path(&self, to: &Destination) -> Option<String> {
         let settings = match &self.config {
@@ -244,7 +245,8 @@ impl Client {
             Environment::Inherited => Some(environment::for_ssh()),
             Environment::With(variables) => Some(variables.clone()),
         };
-        let caller = format!("{to} {} {login:?}", self.for_person);
+        let caller =
+            format!("{to} {} {login:?} {}", self.for_person, dago_common::sharing::machine());
         let digest = sha256::of([settings, caller.into()].concat());
         let path = self.connections.join(&digest[..16]);
         let usable =

@@ -1,5 +1,5 @@
 //! Byte streams to other machines: the system's ssh as a client, a copy of `dago-run` on an account
-//! that has none, and the scp and SFTP that sshd hands to a forced command.
+//! that has none or in a Slurm job, and the scp and SFTP that sshd hands to a forced command.
 //!
 //! It must not decide who may do what, nor look into what it carries.
 
@@ -12,6 +12,7 @@ pub mod scp;
 mod settings;
 pub mod sftp;
 mod signer;
+pub mod slurm;
 
 use std::io::Read;
 

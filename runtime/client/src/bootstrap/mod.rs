@@ -7,11 +7,13 @@
 pub mod remote;
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 
 use anyhow::{Context, Result, bail};
 use dago_agent::Report;
 use dago_common::wait::until_interrupted;
+use dago_host::Home;
+use dago_host::prelude::{self, Place};
 use dago_transport::{Fault, FaultKind, Link};
 use dago_wire::frames::{Frame, Kind};
 use dago_wire::stream::{self, IncomingFile};
@@ -28,7 +30,7 @@ enum Answer {
     /// No program was started.
     Refused(String),
     Ended {
-        report: Report,
+        report: Box<Report>,
         /// Whether the final archive follows.
         has_archive: bool,
     },
@@ -37,21 +39,18 @@ enum Answer {
 /// Has the copy at the other end of `link` run `job`, with the files of `archive`.
 pub(crate) fn run(
     link: Link,
-    job: &Job,
+    home: &Home,
+    mut job: Job,
     archive: &File,
     observer: &mut dyn Observer,
 ) -> Result<Finished> {
-    let watch = &mut until_interrupted;
-    // A host that refuses stops reading, and its answer has the cause.
-    let sent = stream::send(link.writer(watch), job)
-        .and_then(|()| stream::send_file(link.writer(watch).paced(), archive))
-        .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
-    let ending = match sent {
-        Ok(()) => read_answers(BufReader::new(link.reader(watch)), observer)?,
-        Err(error) => Err(error),
-    };
-    observer.end_of_output()?;
-    match ending {
+    let (reading, writing) = (&mut until_interrupted, &mut until_interrupted);
+    let (to, streams) = (
+        Place { name: &link.to.to_string(), is_node: false },
+        (link.reader(reading), link.writer(writing)),
+    );
+    prelude::send(home, to, &mut job.requests.image, streams, &|words| observer.note(words))?;
+    match exchange((link.reader(reading), link.writer(writing).paced()), &job, archive, observer)? {
         Ok((report, archive)) => Finished::of_run(report, archive, !job.command.is_empty()),
         Err(error) => {
             until_interrupted().context("the run ends with its connection")?;
@@ -60,11 +59,26 @@ pub(crate) fn run(
     }
 }
 
-/// The inner error is the connection's.
-fn read_answers(
-    mut input: impl Read,
+/// The report and the final archive.
+type Ending = (Report, Option<File>);
+
+/// Hands `job` over, after the prelude, and waits for its end. The inner error is the connection's.
+pub(crate) fn exchange(
+    (input, mut output): (impl Read, impl Write),
+    job: &Job,
+    archive: &File,
     observer: &mut dyn Observer,
-) -> Result<io::Result<(Report, Option<File>)>> {
+) -> Result<io::Result<Ending>> {
+    let ending =
+        match stream::send(&mut output, job).and_then(|()| stream::send_file(output, archive)) {
+            // A host that refuses stops reading, and its answer has the cause.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error),
+            _ => read_answers(BufReader::new(input), observer)?,
+        };
+    Ok(observer.end_of_output().map(|()| ending)?)
+}
+
+fn read_answers(mut input: impl Read, observer: &mut dyn Observer) -> Result<io::Result<Ending>> {
     loop {
         let frame = match Frame::read(&mut input) {
             Ok(frame) => frame,
@@ -80,7 +94,7 @@ fn read_answers(
             Answer::Refused(why) => bail!(Fault { kind: FaultKind::Refused, why }),
             Answer::Ended { report, has_archive } => {
                 let archive = has_archive.then(|| scanned(IncomingFile::new(input))).transpose()?;
-                return Ok(Ok((report, archive)));
+                return Ok(Ok((*report, archive)));
             }
         }
     }

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -17,15 +17,17 @@ use dago_archive::scan;
 use dago_common::disk::in_memory;
 use dago_common::wait;
 use dago_host::journey::local::{self, LocalRun};
-use dago_host::{Home, Host, sandbox};
+use dago_host::{Home, Host, prelude, sandbox, slurm};
 use dago_rules::DEFAULT_TIER;
 use dago_transport::bootstrap::{FLAG, SANDBOX, announce};
+use dago_transport::slurm::NODE;
 use dago_wire::frames::{Kind, write_frame};
 use dago_wire::stream::{self, IncomingFile};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Answer;
+use crate::finished::scanned;
 use crate::{Job, Journeys, Observer};
 
 /// How long the sender may hear nothing.
@@ -34,26 +36,40 @@ const BEAT: Duration = Duration::from_secs(10);
 /// Both processes start here, with what follows [`FLAG`]. `observer` writes to the standard streams,
 /// and is told whether to be quiet.
 pub fn main<O: Observer>(arguments: &[OsString], observer: fn(bool) -> O) -> Result<()> {
-    match arguments {
-        [] => relay(),
-        [mode] if mode == SANDBOX => {
-            announce(File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?))?;
-            let home =
-                Home::find(std::env::var_os("DAGO_HOME").as_deref().map(std::path::Path::new));
+    let (node, mode) = match arguments {
+        [first, folder, mode @ ..] if first == NODE => (Some(Path::new(folder)), mode),
+        [answer, config, state] => {
+            let home = Home { config: config.into(), state: state.into() };
+            return supervise(home, &File::create(answer)?, observer);
+        }
+        mode => (None, mode),
+    };
+    let input = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0)?);
+    let output = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?);
+    announce(&output)?;
+    let home = prelude::receive(node, &input, &output)?;
+    match (mode, home) {
+        ([], Ok(home)) => relay(&home, output),
+        ([], Err(why)) => {
+            stream::send(&output, &Answer::Refused(format!("{why:#}")))?;
+            Ok(io::copy(&mut &input, &mut io::sink()).map(drop)?)
+        }
+        ([mode], home) if mode == SANDBOX && node.is_some() => {
+            slurm::node::serve(home, input, output)
+        }
+        ([mode], home) if mode == SANDBOX => {
             sandbox::relay::serve(home.map(|home| (home, sandbox::Owner::Account)))
         }
-        [answer] => supervise(&File::create(answer)?, observer),
         _ => bail!("{FLAG} is for DAGO's own use"),
     }
 }
 
-fn relay() -> Result<()> {
-    let mut output = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdout(), 0)?);
-    announce(&output)?;
+fn relay(home: &Home, mut output: File) -> Result<()> {
     let mut answer = in_memory()?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0("dago-run").arg(FLAG);
     command.arg(format!("/proc/{}/fd/{}", std::process::id(), answer.as_raw_fd()));
+    command.args([&home.config, &home.state]);
     dago_sys::end_with_us(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
     let mut supervisor = command.spawn().context("can't start the supervisor")?;
     let passed = pass_output(&mut supervisor, &output);
@@ -99,15 +115,15 @@ fn pass_output(supervisor: &mut Child, output: &File) -> io::Result<()> {
 }
 
 /// Takes the job and the archive from standard input, and writes the last frames to `answer`.
-fn supervise<O: Observer>(answer: &File, observer: fn(bool) -> O) -> Result<()> {
+fn supervise<O: Observer>(home: Home, answer: &File, observer: fn(bool) -> O) -> Result<()> {
     let input = File::from(rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0)?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let job: Job = stream::receive(&input)?;
-    match run(&job, input, &mut observer(job.quiet)) {
+    match run(home, &job, input, &mut observer(job.quiet)) {
         Err(why) => stream::send(answer, &Answer::Refused(format!("{why:#}")))?,
         Ok((report, mut archive)) => {
             let has_archive = archive.metadata()?.len() > 0;
-            stream::send(answer, &Answer::Ended { report, has_archive })?;
+            stream::send(answer, &Answer::Ended { report: report.into(), has_archive })?;
             archive.rewind()?;
             has_archive.then(|| stream::send_file(answer, archive)).transpose()?;
         }
@@ -115,15 +131,16 @@ fn supervise<O: Observer>(answer: &File, observer: fn(bool) -> O) -> Result<()> 
     Ok(())
 }
 
-fn run(job: &Job, input: File, observer: &mut dyn Observer) -> Result<(Report, File)> {
+fn run(home: Home, job: &Job, input: File, observer: &mut dyn Observer) -> Result<(Report, File)> {
     let &Job { ref requests, quiet, warns, wants_files, .. } = job;
-    let home = std::env::var_os("DAGO_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
-    let host = Host {
-        secret_values: job.secret_values.clone(),
-        ..Host::load(Home::find(home.as_deref())?)?
-    };
-    let run =
-        LocalRun { host: &host, tier: DEFAULT_TIER, flags: requests, quiet, warns, wants_files };
+    let host = Host { secret_values: job.secret_values.clone(), ..Host::load(home)? };
+    if job.slurm.is_some() {
+        let end =
+            crate::slurm::run(&host, job.clone(), &scanned(IncomingFile::new(input))?, observer)?;
+        return Ok((end.report.clone(), end.archive().map_or_else(in_memory, File::try_clone)?));
+    }
+    let tier = job.tier.as_deref().unwrap_or(DEFAULT_TIER);
+    let run = LocalRun { host: &host, tier, flags: requests, quiet, warns, wants_files };
     let ran = run.run(job.envelope(local::OWNER), |archive, storage| {
         scan::scan(IncomingFile::new(input), archive, storage)
     })?;

@@ -1,18 +1,26 @@
 //! Ansible's INI format.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail};
 
-use super::{Inventory, UNGROUPED, Variables};
+use super::{ALL, Inventory, UNGROUPED, Variables};
 
 pub(super) fn read(text: &str, inventory: &mut Inventory) -> Result<()> {
-    let mut section = (UNGROUPED, "hosts");
+    let (mut section, mut declared) = ((UNGROUPED, "hosts"), BTreeSet::from([ALL, UNGROUPED]));
     for (index, line) in text.lines().map(str::trim).enumerate() {
         if !line.is_empty() && !line.starts_with(['#', ';']) {
             read_line(line, &mut section, inventory)
                 .with_context(|| format!("line {}", index + 1))?;
+            declared.extend((section.1 != "vars").then_some(section.0));
         }
     }
-    Ok(())
+    match inventory.order.iter().find(|name| !declared.contains(name.as_str())) {
+        Some(name) => {
+            bail!("the group {name} has no section [{name}] or [{name}:children]; is it mistyped?")
+        }
+        None => Ok(()),
+    }
 }
 
 /// `section` is the group, and what its lines are.

@@ -26,6 +26,8 @@ pub(super) fn pick(inventory: &Inventory, limit: &str) -> Result<BTreeSet<usize>
     picked.retain(|host| {
         narrowing.iter().all(|(is_wanted, hosts)| hosts.contains(host) == *is_wanted)
     });
+    // An empty list of failures is nothing to do. Any other limit that picks nobody is a mistake.
+    ensure!(!picked.is_empty() || limit.contains('@'), "--limit {limit} picks no host");
     Ok(picked)
 }
 
@@ -76,9 +78,10 @@ fn hosts(inventory: &Inventory, term: &str) -> Result<Vec<usize>> {
     let groups = Vec::from_iter(inventory.order.iter().filter(|name| matches(name)));
     let mut found = Vec::from_iter(groups.iter().flat_map(|name| inventory.hosts_of(name)));
     if groups.is_empty() || pattern.starts_with('~') || pattern.contains(['.', '?', '*']) {
-        found.extend(
-            (0..inventory.hosts.len()).filter(|&index| matches(&inventory.hosts[index].name)),
-        );
+        found.extend((0..inventory.hosts.len()).filter(|&index| {
+            let host = &inventory.hosts[index];
+            matches(&host.name) || matches(&host.bare_name())
+        }));
     }
     // Ansible only warns, but a mistyped `!term` would reach the very hosts that it was to spare.
     ensure!(!groups.is_empty() || !found.is_empty(), "--limit: no host or group is called {term}");

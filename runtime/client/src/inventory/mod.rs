@@ -66,6 +66,13 @@ struct Host {
     destination: Option<Destination>,
 }
 
+impl Host {
+    /// In a plain list the port is part of the name, and to Ansible it is not.
+    fn bare_name(&self) -> String {
+        self.destination.as_ref().map_or(self.name.clone(), Destination::login)
+    }
+}
+
 #[derive(Default)]
 struct Group {
     hosts: Vec<usize>,

@@ -49,8 +49,7 @@ impl<'a> Resolver<'a> {
         self.warnings.extend(unused.map(|name| format!("the inventory's {name} is not supported and not used; set that in ssh's own configuration")));
 
         let listed = host.destination.as_ref();
-        let login = get("host")?
-            .map_or_else(|| listed.map_or(host.name.clone(), Destination::login), String::from);
+        let login = get("host")?.map_or_else(|| host.bare_name(), String::from);
         let (user, place) =
             login.rsplit_once('@').map_or((None, &*login), |(user, place)| (Some(user), place));
         let user = user.or(get("user")?).map(|user| format!("{user}@"));
@@ -94,7 +93,7 @@ impl<'a> Resolver<'a> {
             all.extend(self.of_groups[name].clone());
         }
         all.extend(host.variables.clone());
-        all.extend(self.stored(FOLDERS[1], &host.name)?);
+        all.extend(self.stored(FOLDERS[1], &host.bare_name())?);
         Ok(all)
     }
 

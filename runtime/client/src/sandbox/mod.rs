@@ -17,6 +17,7 @@ use dago_agent::Report;
 use dago_common::parallel;
 use dago_common::wait::until_interrupted;
 use dago_host::journey::handover::briefly;
+use dago_host::prelude::{self, Place};
 use dago_host::sandbox::{self as local, Answer, Owner, Refusal, check_name};
 use dago_transport::bootstrap::Program;
 use dago_transport::{Client, Destination, Fault, Link};
@@ -98,15 +99,36 @@ impl Sandboxes {
         };
         // Nothing has been done for good until there is an answer, so a fault can be tried again.
         briefly(&client, &mut until_interrupted, |watch| {
+            let mut opening = opening.clone();
             let link = match &program {
                 None => client.join(host, protocol::SSH_COMMAND, watch)?,
                 Some(program) => match program.start(&client, host, on_copy) {
-                    Ok(link) => link,
+                    Ok(link) => match self.begin(&link, &mut opening) {
+                        Ok(()) => link,
+                        Err(error) => return Ok(Err(error)),
+                    },
                     Err(error) => return error.downcast().map_or_else(|other| Ok(Err(other)), Err),
                 },
             };
             self.greet(link, name, &opening)
         })?
+    }
+
+    /// Says the first words to a bootstrap's copy, which bring along the image that `opening` names.
+    fn begin(&self, link: &Link, opening: &mut Opening) -> Result<()> {
+        let named = match &mut opening.purpose {
+            Purpose::Create(creation) => creation.requests.get_mut("image"),
+            _ => None,
+        };
+        let mut image = named.as_ref().and_then(|name| name.as_str()?.parse().ok());
+        let (reading, writing) = (&mut until_interrupted, &mut until_interrupted);
+        let (to, streams) = (
+            Place { name: &link.to.to_string(), is_node: false },
+            (link.reader(reading), link.writer(writing)),
+        );
+        prelude::send(&self.sender.home, to, &mut image, streams, &self.on_note)?;
+        named.zip(image).into_iter().for_each(|(named, image)| *named = image.to_string().into());
+        Ok(())
     }
 
     /// The outer error is one of the link.

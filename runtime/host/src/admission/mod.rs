@@ -185,7 +185,7 @@ impl Submitter<'_> {
 const OWN_ROOM: u64 = 64 << 10;
 
 /// A sandbox's `wall_time` and `cpu_time`, unless its tier or its maker says otherwise.
-const SANDBOX_TIME: Span = Span(std::time::Duration::from_secs(24 * 3600));
+pub(crate) const SANDBOX_TIME: Span = Span(std::time::Duration::from_secs(24 * 3600));
 /// The most memory that is kept from a sandbox's files.
 const SANDBOX_RESERVE: u64 = 32 << 20;
 

@@ -1,5 +1,6 @@
 //! What no jail may see: keys, and other agents' files.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -59,6 +60,7 @@ pub(super) fn all_for_observing(host: &Host) -> Result<Vec<PathBuf>> {
     }
     let is_host_key = |path: &PathBuf| path.to_string_lossy().ends_with("_key");
     closed.extend(entries(Path::new("/etc/ssh")).filter(is_host_key));
+    closed.extend(identity_files(Path::new("/etc/ssh/ssh_config")));
     // Tickets of Kerberos.
     closed.push(format!("/tmp/krb5cc_{}", nix::unistd::geteuid()).into());
     closed.extend(
@@ -73,18 +75,44 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The keys that a configuration of ssh's names.
+/// The keys that a configuration of ssh's names, or one that it includes.
 fn identity_files(config: &Path) -> Vec<PathBuf> {
-    let text = fs::read_to_string(config).unwrap_or_default();
-    let key = |line: &str| {
-        let (keyword, value) = line.trim().split_once([' ', '\t', '='])?;
-        let value = shlex::split(value.trim_start_matches([' ', '\t', '=']))?.into_iter().next()?;
-        let in_home = value.strip_prefix("~/").or(value.strip_prefix("%d/"));
-        let path = in_home
-            .and_then(|rest| Some(account()?.dir.join(rest)))
-            .unwrap_or(value.clone().into());
-        keyword.eq_ignore_ascii_case("IdentityFile").then_some(path)
-    };
+    let (mut due, mut seen, mut keys) = (vec![config.to_owned()], BTreeSet::new(), Vec::new());
+    while let Some(file) = due.pop() {
+        let is_new = file.is_file() && file.canonicalize().is_ok_and(|file| seen.insert(file));
+        let text =
+            if is_new { dago_common::lookup::table(&file.to_string_lossy()) } else { continue };
+        for (keyword, values) in
+            text.lines().filter_map(|line| line.trim().split_once([' ', '\t', '=']))
+        {
+            let values =
+                || shlex::split(values.trim_start_matches([' ', '\t', '='])).into_iter().flatten();
+            match &*keyword.to_ascii_lowercase() {
+                "identityfile" => keys.extend(values().flat_map(|value| matches(&value, config))),
+                "include" => due.extend(values().flat_map(|value| matches(&value, config))),
+                _ => {}
+            }
+        }
+    }
     // `IdentityFile /dev/null` is a way to name none.
-    text.lines().filter_map(key).filter(|path| !path.starts_with("/dev")).collect()
+    keys.retain(|path| path.is_file());
+    keys
+}
+
+/// The files that `value` may stand for in `config`, whatever host or user its tokens become.
+fn matches(value: &str, config: &Path) -> Vec<PathBuf> {
+    let in_home = ["~/", "%d/", "${HOME}/"].iter().find_map(|home| value.strip_prefix(home));
+    let mut pieces = in_home.unwrap_or(value).split('%');
+    let first = pieces.next().unwrap_or_default().to_owned();
+    let pattern = pieces.fold(first, |pattern, piece| {
+        pattern.trim_end_matches('*').to_owned() + "*" + piece.get(1..).unwrap_or_default()
+    });
+    let folders = homes().chain(config.parent().map(Path::to_owned).filter(|_| in_home.is_none()));
+    let patterns = folders
+        .map(|folder| Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(&pattern));
+    patterns
+        .filter_map(|pattern| glob::glob(&pattern.to_string_lossy()).ok())
+        .flatten()
+        .flatten()
+        .collect()
 }

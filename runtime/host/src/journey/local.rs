@@ -6,7 +6,7 @@ use std::io::{self, Seek};
 use anyhow::{Context, Result, ensure};
 use dago_agent::{Address, Envelope, Id, Report, Requests};
 use dago_archive::Contents;
-use dago_common::disk::{in_memory, make_private_folder};
+use dago_common::disk::in_memory;
 use dago_common::text;
 use dago_common::units::Size;
 use dago_sys::signals;
@@ -101,7 +101,8 @@ impl LocalRun<'_> {
             return Ok(in_memory()?);
         }
         let scratch = self.host.scratch();
-        let file = make_private_folder(&scratch).and_then(|()| tempfile::tempfile_in(&scratch));
+        let file =
+            dago_jail::scratch::prepare(&scratch).and_then(|()| tempfile::tempfile_in(&scratch));
         file.with_context(|| {
             format!(
                 "can't write in {}; name another folder as `scratch` in host.toml",

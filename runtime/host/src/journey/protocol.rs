@@ -196,6 +196,13 @@ pub struct Status {
 }
 
 impl Status {
+    /// As it is shown, and no longer passed on.
+    pub fn joined(mut self) -> Self {
+        let in_trail = self.trail.iter_mut().map(|stop| &mut stop.report);
+        in_trail.chain(&mut self.report).for_each(Report::join_missing);
+        self
+    }
+
     /// Without the trail. `None` if a peer has made even that too long to keep.
     pub fn summary(&self) -> Option<Self> {
         let summary = Self { trail: Vec::new(), ..self.clone() };

@@ -85,7 +85,7 @@ impl Held {
         let (made, id) = (Index::of(&archive)?, self.record.envelope.id());
         match wanted.iter().find(|file| made.entry(file).and_then(Entry::size).is_none()) {
             Some(absent) => bail!(
-                "the agent left no file {}; `dago review {id}` lists its files",
+                "the agent left no file {}, or only as a link; `dago review {id}` lists its files",
                 absent.display()
             ),
             None => Ok(()),

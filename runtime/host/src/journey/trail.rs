@@ -28,6 +28,7 @@ pub(super) fn sign_entry(host: &Host, record: &mut Record, end: VisitEnd) -> Res
     let (key, hop) = (HostKey::of(&host.home)?, record.envelope.hop as usize);
     let mut report = end.report;
     report.message = report.message.map(|words| host.without_paths(&words));
+    report.split_missing();
     let stop = TrailEntry {
         arrived: record.arrived,
         started: record.started,

@@ -14,7 +14,7 @@ use anyhow::{Context, Error, Result, bail};
 use dago_agent::{Id, Key};
 use dago_common::disk::{self, writing};
 use dago_common::units::Time;
-use dago_wire::sandbox::{Cause, End, Listed};
+use dago_wire::sandbox::{Cause, Creation, End, Listed};
 use serde::{Deserialize, Serialize};
 
 use super::{Owner, Refusal, check_name};
@@ -22,6 +22,7 @@ use crate::Home;
 use crate::spool::Sender;
 
 const VERSION: u32 = 1;
+const DEFAULT_IDLE: Duration = Duration::from_secs(30 * 60);
 /// Past this size, the older half of `ended` is dropped. It then still has some 800 lines.
 const MAX_ENDED: usize = 256 << 10;
 /// The folder of [`Owner::Account`]. No key has this name.
@@ -58,6 +59,22 @@ struct Ended {
 }
 
 impl Record {
+    /// Of the account's own sandbox, whose process this is.
+    pub(crate) fn of(creation: &Creation, id: Id, tier: String, memory: u64) -> Self {
+        Self {
+            name: creation.name.clone(),
+            id,
+            created: Time::now(),
+            idle_ms: creation.idle_ms.unwrap_or(DEFAULT_IDLE.as_millis() as u64),
+            key: None,
+            tier,
+            memory,
+            machine: crate::machine_name(),
+            pid: std::process::id(),
+            cgroup: None,
+        }
+    }
+
     pub(super) fn listed(&self) -> Listed {
         let Self { name, id, created, idle_ms, .. } = self;
         Listed {
@@ -237,7 +254,7 @@ pub fn taken(name: &str) -> Error {
 }
 
 /// A name that is ours.
-pub(super) struct Claim {
+pub(crate) struct Claim {
     folder: Folder,
     name: String,
     file: File,

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_common::units::Time;
 use dago_rules::{DEFAULT_TIER, Terms};
@@ -28,7 +28,6 @@ use crate::{Home, Host, spool};
 
 /// The first argument of this process. Then come the home's two folders, and the owner's key, if any.
 pub const FLAG: &str = "--internal-sandbox";
-const DEFAULT_IDLE: Duration = Duration::from_secs(30 * 60);
 /// How well the time of a killed supervisor's end is known.
 const SIGN_OF_LIFE: Duration = Duration::from_secs(10);
 
@@ -59,12 +58,18 @@ fn for_sender(host: &Host, error: &anyhow::Error) -> anyhow::Error {
 }
 
 fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -> Result<()> {
-    let Creation { name, idle_ms, requests, tier, .. } = creation;
-    let requests: Requests =
-        serde_json::from_value(requests.into()).context("the limits and grants are not valid")?;
+    if let Some(slurm) = &creation.slurm.clone() {
+        ensure!(
+            key.is_none(),
+            "a host runs its sandboxes itself; --slurm takes a login with a shell"
+        );
+        return crate::slurm::keeper::live(host, creation, slurm, maker);
+    }
+    let Creation { name, requests, tier, .. } = &creation;
+    let requests: Requests = serde_json::from_value(requests.clone().into())
+        .context("the limits and grants are not valid")?;
     let asked_storage = requests.storage;
-    let mut envelope =
-        Envelope::new(&key.map_or(local::OWNER.into(), |key| key.to_string()), &name);
+    let mut envelope = Envelope::new(&key.map_or(local::OWNER.into(), |key| key.to_string()), name);
     let submitter = match key {
         Some(_) if tier.is_some() => bail!("a host picks the tier by the key; leave out --tier"),
         Some(key) => {
@@ -82,19 +87,13 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
     // It must keep no folder busy, now that relative paths have been followed.
     std::env::set_current_dir("/")?;
     let machine = host.machine_for(&admission.plan.jail, key.is_none(), true)?;
-    let idle = idle_ms.map_or(DEFAULT_IDLE, Duration::from_millis);
+    let (tier, memory) = (admission.trust.tier.clone(), admission.terms.memory.0);
     let record = Record {
-        name,
-        id: envelope.id(),
-        created: Time::now(),
-        idle_ms: idle.as_millis() as u64,
         key,
-        tier: admission.trust.tier.clone(),
-        memory: admission.terms.memory.0,
-        machine: crate::machine_name(),
-        pid: std::process::id(),
         cgroup: machine.cgroup.clone(),
+        ..Record::of(&creation, envelope.id(), tier, memory)
     };
+    let idle = Duration::from_millis(record.idle_ms);
     let folder = Folder::of(&host.home, key.map_or(Owner::Account, Owner::Key));
     let (claim, listener) = folder.claim(&record)?;
 

@@ -18,7 +18,8 @@ use anyhow::{Context, Result, ensure};
 use dago_agent::Key;
 use dago_common::text;
 use dago_wire::sandbox::{
-    self as protocol, Ask, Cause, Decoder, Frame, Opening, Purpose, SANDBOX, Tell, VERSION,
+    self as protocol, Ask, Cause, Creation, Decoder, Frame, Opening, Purpose, SANDBOX, Tell,
+    VERSION,
 };
 use rustix::process::{Signal, kill_process};
 
@@ -65,7 +66,7 @@ fn cause_of(error: &anyhow::Error) -> Cause {
     error.downcast_ref::<Refusal>().map_or(usual, |refusal| refusal.0)
 }
 
-fn refusal(error: &anyhow::Error) -> Tell {
+pub(crate) fn refusal(error: &anyhow::Error) -> Tell {
     Tell::Refused { cause: cause_of(error), message: format!("{error:#}") }
 }
 
@@ -111,7 +112,7 @@ fn other_version(theirs: u32) -> anyhow::Error {
 }
 
 /// `dago-run` is the smaller program, and a sandbox keeps it in memory.
-fn program() -> PathBuf {
+pub(crate) fn program() -> PathBuf {
     let Some(own) = std::env::current_exe().ok().filter(|path| path.exists()) else {
         return "/proc/self/exe".into();
     };
@@ -122,12 +123,23 @@ fn start(home: &Home, owner: Owner, opening: &Opening) -> Result<UnixStream> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let mut command = Command::new(program());
     command.arg0("dago-run").arg(life::FLAG).arg(&home.config).arg(&home.state);
-    command.env_clear().envs(dago_common::environment::fixed());
+    // `srun` goes by the caller's environment. The jail sees none of it.
+    if owner != Owner::Account
+        || !matches!(&opening.purpose, Purpose::Create(Creation { slurm: Some(_), .. }))
+    {
+        command.env_clear().envs(dago_common::environment::fixed());
+    }
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
     if owner == Owner::Account {
-        let for_network = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE"];
-        command
-            .envs(for_network.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        let passed = [
+            "HTTPS_PROXY",
+            "https_proxy",
+            "NO_PROXY",
+            "no_proxy",
+            "SSL_CERT_FILE",
+            dago_transport::slurm::NODE_NAME,
+        ];
+        command.envs(passed.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     }
     if let Owner::Key(key) = owner {
         command.arg(key.to_string());
@@ -167,6 +179,13 @@ fn remove(folder: &Folder, name: &str) -> Result<Tell> {
         Found::Ended(end) => Ok(Tell::Ended(end)),
         Found::Alive(_) => anyhow::bail!("another sandbox has taken the name {name} meanwhile"),
     }
+}
+
+pub(crate) fn claim_own(
+    home: &Home,
+    record: &Record,
+) -> Result<(folder::Claim, std::os::unix::net::UnixListener)> {
+    Folder::of(home, Owner::Account).claim(record)
 }
 
 /// Lets the account's own list of endings answer for a sandbox that was on another machine.

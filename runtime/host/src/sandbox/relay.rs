@@ -20,7 +20,7 @@ pub const FLAG: &str = "--sandbox-protocol";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// `None` if the stream ends before it.
-pub(super) fn read_opening(input: impl Read) -> Result<Option<Opening>> {
+pub(crate) fn read_opening(input: impl Read) -> Result<Option<Opening>> {
     #[derive(serde::Deserialize)]
     struct Version {
         version: u32,

@@ -45,7 +45,13 @@ pub fn examine(home: Home, sshd_config: Option<&Path>) -> Result<Findings> {
         network(&trials, &mut findings);
     }
     let uid = trial.as_ref().and_then(|trial| trial.report.uid);
-    for protection in [Protection::Subuid, Protection::Cgroup, Protection::Linger] {
+    for protection in [
+        Protection::Subuid,
+        Protection::Cgroup,
+        Protection::Cpu,
+        Protection::Proc,
+        Protection::Linger,
+    ] {
         waivable(protection, &host, &machine, &routes, uid, &mut findings);
     }
     if trial.is_some() {
@@ -60,7 +66,10 @@ fn isolation(seen: &str, findings: &mut Findings) {
     findings.on("privileges").judge(privileges(seen));
     findings.on("seccomp").judge(seccomp(seen));
     match dago_jail::has_landlock() {
-        true => findings.on("landlock").pass("writing is confined to the jail's own storage"),
+        true if dago_jail::has_signal_scope() => findings.on("landlock").pass("writing is confined to the jail's own storage"),
+        true => findings.on("landlock").pass(
+            "writing is confined to the jail's own storage; its scope for signals, which Linux 6.12 has, is left to the PID namespace",
+        ),
         false => findings.on("landlock").warn(Cause::NoLandlock.told(
             "not in force, so the mounts have no second wall behind them",
             "boot Linux 5.19 or later, with landlock among those in lsm= on its command line",
@@ -124,21 +133,26 @@ fn waivable(
         [] => machine.lack(protection, None),
         _ => routes.iter().find_map(|&one| machine.lack(protection, Some(one))),
     };
+    // The line on the cgroup has said all.
+    if protection.is_part_of_cgroup() && lack.is_none() {
+        return;
+    }
     let check = findings.on(protection);
     let Some(why) = lack else {
         let is_ours = machine.lack(protection, None).is_none();
         return check.pass(match (protection, uid) {
             (Protection::Subuid, Some(uid)) => format!("each agent has its own UID, such as {uid}"),
             (Protection::Subuid, None) => "the account has UIDs for its agents".into(),
-            (Protection::Cgroup, Some(_)) if is_ours => {
-                "the limits on memory, CPU and processes were set, and read back".into()
+            (Protection::Cgroup, Some(_)) if is_ours => "its limits were set, and read back".into(),
+            (Protection::Proc, _) => "each jail has a /proc of its own".into(),
+            (Protection::Cgroup | Protection::Cpu | Protection::Memory, _) => {
+                "one is delegated to the host".into()
             }
-            (Protection::Cgroup, _) => "cpu, memory and pids are delegated to the host".into(),
             (Protection::Linger, _) => "agents outlive a logout".into(),
             (Protection::Landlock, _) => "a jail that observes can't write to FIFOs".into(),
         });
     };
-    if host.config.waive.contains(&protection) {
+    if protection.is_among(&host.config.waive) {
         let what = format!("{}, so {}", why.what, protection.loss());
         check.note(
             State::Waived,

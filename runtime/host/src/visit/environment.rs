@@ -35,7 +35,9 @@ pub(super) fn environment(admission: &Admission, record: &Record) -> Vec<(String
         ]);
     }
     // OpenMP and the BLAS libraries would start a thread for each of the machine's CPUs.
-    variables.insert("OMP_NUM_THREADS", plan.jail.cpu_count().to_string());
+    // `nproc` goes by it too, which an observer asks about the machine.
+    variables
+        .extend((!terms.observe).then(|| ("OMP_NUM_THREADS", plan.jail.cpu_count().to_string())));
     if terms.root {
         // The system is the jail's own, and nobody is there to answer a package's questions.
         let quiet = [

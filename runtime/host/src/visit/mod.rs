@@ -78,6 +78,7 @@ pub struct Visit<'a> {
     number: u64,
     uid: u32,
     missing: Vec<Protection>,
+    held_by_job: Vec<Protection>,
     /// How many more agents this visit may send, with theirs.
     pub children_left: u32,
     pub audit: Audit,
@@ -192,6 +193,7 @@ impl<'a> Visit<'a> {
             number: record.number(),
             uid,
             missing: machine.missing.iter().map(|missing| missing.protection).collect(),
+            held_by_job: machine.held_by_job.clone(),
             children_left: terms.max_children,
             audit,
             variables: Variables::of(&host.home),
@@ -337,7 +339,12 @@ impl<'a> Visit<'a> {
 
     fn blank_report(&self) -> Report {
         let blank = Report::refusal(Some(&self.id), self.host.name(), "");
-        Report { uid: Some(self.uid), missing: self.missing.clone(), ..blank }
+        Report {
+            uid: Some(self.uid),
+            missing: self.missing.clone(),
+            held_by_job: self.held_by_job.clone(),
+            ..blank
+        }
     }
 
     /// Takes the jail down, then waits until all output has been taken.

@@ -63,6 +63,9 @@ pub fn prune(scratch: &Path, uids: Option<UidRange>, all: bool) -> Result<usize>
 /// Returns the UID and the layer of each idle copy that stays, and how many folders went.
 fn clear(scratch: &Path, ids: &Ids, all: bool) -> (Vec<(u32, String)>, Result<usize>) {
     let (mut idle, mut removed, mut this_boot) = (Vec::new(), Ok(0), None);
+    if is_anothers(scratch) {
+        return (idle, removed);
+    }
     for name in names(scratch).unwrap_or_default() {
         let path = scratch.join(&name);
         let is_useful = |of: &str, boot: &String| !all && of == boot && path.join(SOURCE).exists();
@@ -91,6 +94,19 @@ fn clear(scratch: &Path, ids: &Ids, all: bool) -> (Vec<(u32, String)>, Result<us
         }
     }
     (idle, removed)
+}
+
+/// The usual place may be in /var/tmp, where anybody can be first.
+fn is_anothers(scratch: &Path) -> bool {
+    let owner = scratch.symlink_metadata().map(|found| found.uid());
+    scratch.parent() == Some(Path::new("/var/tmp"))
+        && owner.is_ok_and(|uid| uid != nix::unistd::geteuid().as_raw())
+}
+
+/// Makes the folder, if it can be ours.
+pub fn prepare(scratch: &Path) -> io::Result<()> {
+    make_private_folder(scratch)?;
+    if is_anothers(scratch) { Err(io::Error::other("another user owns it")) } else { Ok(()) }
 }
 
 fn delete(folder: &Path, ids: &Ids) -> Result<()> {
@@ -253,7 +269,7 @@ impl Drop for Scratch {
 }
 
 fn check(scratch: &Path) -> Result<()> {
-    make_private_folder(scratch)?;
+    prepare(scratch)?;
     let (found, system) = (scratch.metadata()?, rustix::fs::statfs(scratch)?);
     ensure!(found.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
     ensure!(system.f_type as u32 != libc::NFS_SUPER_MAGIC as u32, "it is on NFS");

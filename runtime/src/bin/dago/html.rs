@@ -1,5 +1,8 @@
 //! What DAGO's web pages have in common. Each needs no other file and runs no script.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -27,8 +30,18 @@ pub fn cells(tag: &str, row: impl IntoIterator<Item = impl AsRef<str>>) -> Strin
     row.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(cell.as_ref()))).collect()
 }
 
-/// `-` is standard output.
-pub fn write(file: &Path, page: &str) -> Result<()> {
-    let written = if stdout::is_meant(file) { print(page) } else { std::fs::write(file, page) };
+/// `-` is standard output. A new file gets `mode`.
+pub fn write(file: &Path, page: &str, mode: u32) -> Result<()> {
+    let written = if stdout::is_meant(file) {
+        print(page)
+    } else {
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(mode)
+            .open(file)
+            .and_then(|mut file| file.write_all(page.as_bytes()))
+    };
     written.with_context(|| format!("can't write {}", file.display()))
 }

@@ -323,7 +323,7 @@ fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {
         })),
         Verb::Trail { journey, html: None, format } => show::trail(&status(&journey)?, format.json),
         Verb::Trail { journey, html: Some(file), .. } => {
-            html::write(&file, &timeline::page(&status(&journey)?)?).map(|()| 0)
+            html::write(&file, &timeline::page(&status(&journey)?)?, 0o666).map(|()| 0)
         }
         Verb::Verify { journey, keys, save, format } => {
             save.iter()

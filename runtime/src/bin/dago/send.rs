@@ -1,11 +1,7 @@
 //! `dago send`.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek};
-use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use dago::cli::options::Work;
@@ -14,10 +10,10 @@ use dago::cli::{print, show};
 use dago_agent::Report;
 use dago_archive::source::Source;
 use dago_client::inventory::Inventory;
-use dago_client::{Job, MAX_ARCHIVE, Observer, Packed, Route, Sender, temporary_file};
+use dago_client::{Job, Observer, Packed, Route, Sender};
 use dago_common::text::say;
 use dago_common::units::Span;
-use dago_common::wait::Timed;
+use dago_host::Host;
 use dago_sys::signals;
 use dago_transport::Destination;
 use dago_transport::bootstrap::Program;
@@ -99,6 +95,19 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     if arguments.work.quiet || arguments.json {
         sender.client.on_retry = |_| ();
     }
+    if arguments.work.slurm.job().is_some() {
+        ensure!(
+            !arguments.detach && !arguments.rm,
+            "a Slurm job ends with its connection and leaves no journey; leave out --detach and --rm"
+        );
+        arguments.bootstrap = true;
+        let Work { agent, command, flags, .. } = &arguments.work;
+        // One word alone is the agent, unless an image brings the command.
+        let is_agent = agent.is_none() && command.is_empty() && flags.requests().image.is_none();
+        if arguments.each.is_none() && (arguments.host.is_none() || is_agent) {
+            return to_own_cluster(arguments, sender);
+        }
+    }
     if let Some(file) = arguments.each.clone() {
         // With no host to name, the one word that is given is the agent.
         ensure!(arguments.work.agent.is_none(), "with --each, name only the agent, and no host");
@@ -152,6 +161,19 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     Ok(status)
 }
 
+fn to_own_cluster(
+    Arguments { host: agent, mut work, no_stdin, .. }: Arguments,
+    sender: Sender,
+) -> Result<u8> {
+    work.agent = agent.map(PathBuf::from);
+    work.complete();
+    ensure!(!work.is_empty(), "name an agent, or give -- COMMAND");
+    work.results.prepare()?;
+    let (host, stdin) =
+        (Host::load(sender.home)?, if no_stdin { None } else { work.read_stdin()? });
+    work.conclude(work.run_by_slurm(&host, None, stdin), &work.envelope("").id(), host.name())
+}
+
 /// The user's shell puts this machine's home in place of a `~` that is not quoted.
 pub fn hint_at_home(work: &Work, refusal: &str) {
     let Some(home) = dago_common::lookup::home_folder() else { return };
@@ -179,42 +201,11 @@ fn pack<'a>(arguments: &'a Arguments, sender: &'a Sender) -> Result<Packed<'a>> 
             to_many: arguments.each.is_some(),
         },
     };
-    let stdin = (!work.command.is_empty() && !arguments.no_stdin && !io::stdin().is_terminal())
-        .then(read_stdin)
-        .transpose()?;
-    let job = Job {
-        name: work.envelope("").name,
-        command: work.command.clone(),
-        requests: work.flags.requests(),
-        quiet: work.quiet,
-        warns: !work.quiet && arguments.each.is_none(),
-        wants_files: work.results.wants_files(),
-        secret_values: if arguments.bootstrap {
-            work.flags.secret_values()
-        } else {
-            Default::default()
-        },
-    };
+    let stdin = if arguments.no_stdin { None } else { work.read_stdin()? };
+    let job =
+        Job { warns: !work.quiet && arguments.each.is_none(), ..work.job(arguments.bootstrap) };
     let packed =
         Packed::new(sender, job, &Source { stdin: stdin.as_ref(), ..work.source() }, route)?;
     signals::catch_interrupts();
     Ok(packed)
-}
-
-/// All of it, since the command may wait in a queue, or run again after a crash.
-fn read_stdin() -> Result<File> {
-    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (mut copy, mut hint) = (temporary_file()?, Some(Instant::now() + Duration::from_secs(3)));
-    let watch = &mut || {
-        if hint.take_if(|due| Instant::now() > *due).is_some() {
-            say("reading standard input to its end, to send it along; add -n if there is none");
-        }
-        Ok(())
-    };
-    io::copy(
-        &mut Timed { file: &stdin, patience: Duration::MAX, watch }.take(MAX_ARCHIVE.0 + 1),
-        &mut copy,
-    )?;
-    copy.rewind()?;
-    Ok(copy)
 }

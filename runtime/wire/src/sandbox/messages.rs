@@ -52,6 +52,16 @@ pub struct Creation {
     /// For the account's own too: the values of the `secrets` that it asks for.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secret_values: BTreeMap<String, String>,
+    /// For the account's own too: make it on a node that Slurm picks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<Slurm>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Slurm {
+    /// More arguments for `srun`, such as `--partition=short`.
+    pub options: Vec<String>,
 }
 
 /// What a client sends after its opening.

@@ -3,7 +3,7 @@
 mod groups;
 mod host;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use dago_client::Packed;
 use dago_client::fanout::{FanOut, HostOutcome};
 use dago_client::inventory::Target;
 use dago_client::verify::TrailCheck;
+use dago_common::disk::ignore_absence;
 use dago_common::grants::Protection;
 use dago_common::text::say;
 use dago_sys::signals;
@@ -42,7 +43,7 @@ pub fn send(packed: &Packed, hosts: &[Target], arguments: &Arguments) -> Result<
     let lines = Vec::from_iter(lines.into_iter().map(|(outcome, answer)| Line { outcome, answer }));
     let outcomes = Vec::from_iter(lines.iter().map(|line| &line.outcome));
     let out = arguments.work.results.out.as_deref();
-    out.map(|folder| write_lists(folder, hosts, &outcomes)).transpose()?;
+    out.map(|folder| write_lists(folder, hosts, &outcomes, arguments.overwrite)).transpose()?;
     print(match (arguments.json, arguments.group) {
         (true, _) => json(&lines)?,
         (_, true) => groups::show(&lines),
@@ -76,14 +77,29 @@ fn rows(outcomes: &[&HostOutcome]) -> String {
     table(std::iter::once(row([&"HOST", &"OUTCOME", &"TIME", &"ID", &"DETAIL"])).chain(rows))
 }
 
-fn write_lists(folder: &Path, hosts: &[Target], outcomes: &[&HostOutcome]) -> Result<()> {
+/// What an earlier run into the folder has listed stays, unless this one knows better or `overwrites`.
+fn write_lists(
+    folder: &Path,
+    hosts: &[Target],
+    outcomes: &[&HostOutcome],
+    overwrites: bool,
+) -> Result<()> {
+    let names = BTreeSet::from_iter(hosts.iter().map(|host| host.name.as_str()));
+    let extend = |list: &str, new: String| {
+        let old = if overwrites {
+            String::new()
+        } else {
+            fs::read_to_string(folder.join(list)).or_else(ignore_absence)?
+        };
+        let kept = old.lines().filter(|line| {
+            line.split_whitespace().next().is_some_and(|name| !names.contains(name))
+        });
+        fs::write(folder.join(list), String::from_iter(kept.flat_map(|line| [line, "\n"])) + &new)
+    };
     let again = hosts.iter().zip(outcomes).filter(|(_, one)| one.could_not_run());
-    fs::write(folder.join("failed.txt"), String::from_iter(again.map(|(host, _)| host.line())))?;
+    extend("failed.txt", again.map(|(host, _)| host.line()).collect())?;
     let unfinished = outcomes.iter().filter(|one| one.is_unfinished()).flat_map(|one| &one.id);
-    Ok(fs::write(
-        folder.join("unfinished.txt"),
-        String::from_iter(unfinished.map(|id| format!("{id}\n"))),
-    )?)
+    Ok(extend("unfinished.txt", unfinished.map(|id| format!("{id}\n")).collect())?)
 }
 
 /// What would be said of each host, once for all that it holds for.

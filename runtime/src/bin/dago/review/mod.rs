@@ -79,8 +79,8 @@ struct Case {
     facts: Facts,
     report: Option<Report>,
     code: Vec<Shown>,
-    /// How many more files came.
-    others: usize,
+    /// The names of the other files that came.
+    others: Vec<String>,
     files: Vec<Shown>,
     streams: [Vec<u8>; 2],
     is_held: bool,
@@ -119,17 +119,19 @@ impl Case {
     }
 
     fn note_on_others(&self) -> Option<String> {
-        (self.others > 0).then(|| {
-            format!("{} more files came with it; --code DIR copies them all.", self.others)
+        let (count, first) =
+            (self.others.len(), self.others[..self.others.len().min(10)].join(", "));
+        let rest = if count > 10 { ", …" } else { "" };
+        (count > 0).then(|| {
+            format!("{count} more files came with it, which --code DIR copies: {first}{rest}")
         })
     }
 
     /// DAGO seals only after a release, so this is the agent's own doing, or another host's.
     fn warning(&self) -> Option<String> {
-        let files = self.files.iter().map(|file| (&*file.path, &*file.head));
-        let closed =
-            files.chain(self.named_streams()).filter(|(_, bytes)| sealed::has_armour(bytes));
-        let names = Vec::from_iter(closed.map(|(name, _)| name)).join(", ");
+        let files = self.files.iter().filter(|file| file.has_armour).map(|file| &*file.path);
+        let streams = self.named_streams().filter(|(_, bytes)| sealed::has_armour(bytes));
+        let names = Vec::from_iter(files.chain(streams.map(|(name, _)| name))).join(", ");
         (!names.is_empty()).then(|| {
             format!("Encrypted text that can't be shown is in: {names}. It may hold anything.")
         })
@@ -140,7 +142,7 @@ impl Case {
         let with_text = |file: &Shown| {
             let mut value = json!(file);
             value["preview"] =
-                json!(preview::text_of(&file.head).map(|text| preview::start(text, preview::LONG)));
+                json!(preview::text_of(&file.head, preview::LONG).map(|(text, _)| text));
             value
         };
         let result = self.files.iter().find(|file| file.path == dago_wire::RESULT);
@@ -190,7 +192,7 @@ impl Review {
             written?;
         }
         match &self.html {
-            Some(file) => crate::html::write(file, &page::of(case)?)?,
+            Some(file) => crate::html::write(file, &page::of(case)?, 0o600)?,
             None => print(if self.json { json(&case.json())? } else { text::of(case) })?,
         }
         Ok(0)

@@ -30,28 +30,30 @@ pub fn of(case: &Case) -> Result<String> {
     );
     page += "<h2>Code</h2>\n";
     case.code.iter().try_for_each(|one| file(&mut page, one, LONG))?;
-    page.extend(case.note_on_others().map(|note| format!("<p class=\"small\">{note}</p>\n")));
+    page.extend(
+        case.note_on_others().map(|note| format!("<p class=\"small\">{}</p>\n", escape(&note))),
+    );
     writeln!(page, "<h2>{}</h2>", case.heading_of_files())?;
     page.extend(case.files.is_empty().then_some("<p>No file.</p>\n"));
     for one in &case.files {
         file(&mut page, one, if one.path == dago_wire::RESULT { LONG } else { LINES })?;
     }
     for (title, bytes) in case.named_streams() {
-        writeln!(page, "<h2>{title}</h2>\n{}", lines(&String::from_utf8_lossy(bytes)))?;
+        writeln!(page, "<h2>{title}</h2>\n{}", lines(&preview::visible(bytes)))?;
     }
     Ok(page)
 }
 
 fn file(
     page: &mut String,
-    Shown { path, digest, existed, head }: &Shown,
+    Shown { path, digest, existed, head, .. }: &Shown,
     most: usize,
 ) -> Result<()> {
     let (size, remark) = (Size(digest.bytes).rounded(), if *existed { ", changed" } else { "" });
     writeln!(
         page,
         "<section>\n<h3>{} <span class=\"small\">{size}{remark}</span></h3>",
-        escape(path)
+        escape(&preview::visible(path.as_bytes()))
     )?;
     let extension = path.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase());
     // In an `<img>`, a browser runs no script of an SVG's and fetches nothing for it.
@@ -65,14 +67,14 @@ fn file(
             BASE64_STANDARD.encode(head)
         )?;
     }
-    let note = match preview::text_of(head).map(|text| preview::start(text, most)) {
-        Some(text) => {
+    let note = match preview::text_of(head, most) {
+        Some((ref text, length)) => {
             *page += &match extension.as_deref() {
                 Some("csv") => cells(text, b','),
                 Some("tsv") => cells(text, b'\t'),
                 _ => lines(text),
             };
-            preview::rest(text.len(), digest.bytes)
+            preview::rest(length, digest.bytes)
         }
         None if kind.is_some() => Some("A picture's file can hold more than it shows".into()),
         None => Some("It is not text, and is not shown here".into()),

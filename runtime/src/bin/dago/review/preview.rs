@@ -8,18 +8,27 @@ pub const LONG: usize = 2000;
 /// A line counts once more for each so many bytes.
 const LINE: usize = 200;
 
-/// `None` unless it is text. `head` may end in the middle of a character.
-pub fn text_of(head: &[u8]) -> Option<&str> {
-    let text = match str::from_utf8(head) {
-        Err(error) if error.error_len().is_none() => str::from_utf8(&head[..error.valid_up_to()]),
-        whole => whole,
-    };
-    text.ok().filter(|text| !text.contains('\0'))
+/// The start of a file, unless that is binary, and how many bytes of it that is.
+pub fn text_of(head: &[u8], lines: usize) -> Option<(String, usize)> {
+    // As a shell decides it.
+    let first_line = head.iter().take(80).take_while(|&&byte| byte != b'\n');
+    (picture(head).is_none() && !first_line.copied().any(|byte| byte == 0)).then_some(())?;
+    let end: usize = head.split_inclusive(|&byte| byte == b'\n').take(lines).map(<[u8]>::len).sum();
+    let end = end.min(lines * LINE);
+    Some((visible(&head[..end]), end))
 }
 
-pub fn start(text: &str, lines: usize) -> &str {
-    let end: usize = text.split_inclusive('\n').take(lines).map(str::len).sum();
-    &text[..text.floor_char_boundary(end.min(lines * LINE))]
+/// With the bytes that are no UTF-8 spelled out, and the characters that show as nothing.
+pub fn visible(bytes: &[u8]) -> String {
+    let is_unseen = |letter| matches!(letter, '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{180b}'..='\u{180f}' | '\u{200c}'..='\u{200f}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}');
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            if is_unseen(letter) { text.extend(letter.escape_default()) } else { text.push(letter) }
+        }
+        text += &chunk.invalid().escape_ascii().to_string();
+    }
+    text
 }
 
 /// What has to be said if only `shown` of `bytes` bytes are.

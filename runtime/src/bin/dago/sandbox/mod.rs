@@ -7,9 +7,10 @@ mod forward;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dago::cli::flags::Flags;
+use dago::cli::flags::{Flags, SlurmFlags};
 use dago::cli::options::{Format, Skipping};
 use dago::cli::table::{row, table};
 use dago::cli::{self};
@@ -21,6 +22,7 @@ use dago_common::text::say;
 use dago_common::units::Span;
 use dago_transport::Destination;
 use dago_wire::sandbox::Creation;
+use rustix::event::PollFlags;
 use serde_json::json;
 
 /// Make a jail that lasts, here or on a host, and run commands in it
@@ -111,6 +113,8 @@ pub struct Create {
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
+    slurm: SlurmFlags,
+    #[command(flatten)]
     machine: Machine,
 }
 
@@ -155,7 +159,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
 }
 
 fn create(
-    Create { name, idle, inputs, skipping, tier, hand_over, flags, machine }: Create,
+    Create { name, idle, inputs, skipping, tier, hand_over, flags, slurm, mut machine }: Create,
     sender: Sender,
 ) -> Result<u8> {
     let requests = flags.requests();
@@ -168,13 +172,18 @@ fn create(
         input.metadata().with_context(|| format!("--in {}", input.display()))?;
     }
     let name = name.unwrap_or_else(|| format!("sb-{}", &dago_common::random::random_hex()[..8]));
+    let slurm = slurm.job();
+    machine.bootstrap |= slurm.is_some();
+    if hand_over && slurm.is_some() {
+        std::thread::spawn(end_with_caller);
+    }
     let is_own = machine.host.is_none() || machine.bootstrap;
     let secret_values = if is_own { flags.secret_values().0 } else { Default::default() };
     let idle_ms = idle.map(|idle| idle.0.as_millis().try_into().unwrap_or(u64::MAX));
     let requests = serde_json::from_value(json!(requests))?;
     let host = machine.host.as_ref().map(ToString::to_string);
     let connection = machine.sandboxes(sender)?.make(
-        Creation { name: name.clone(), idle_ms, requests, tier, secret_values },
+        Creation { name: name.clone(), idle_ms, requests, tier, secret_values, slurm },
         !hand_over,
         |connection| {
             let mut copier = Copier { skip: skipping.skip(), ..Copier::default() };
@@ -189,6 +198,14 @@ fn create(
         return connection.hand_over(io::stdin().as_fd(), host).map(|()| 0);
     }
     Ok(cli::print(format!("{name}\n")).map(|()| 0)?)
+}
+
+/// A job may be pending for hours, and must not be started for a program that has gone.
+fn end_with_caller() {
+    while !dago_common::wait::ready(io::stdin(), PollFlags::RDHUP, Duration::from_secs(3600))
+        .unwrap_or(true)
+    {}
+    std::process::exit(0);
 }
 
 fn list(rows: &[Row], is_json: bool) -> Result<u8> {

@@ -1,0 +1,66 @@
+//! One run on a node that Slurm picks: a [bootstrap](crate::bootstrap) whose stream is `srun`'s.
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use dago_agent::Report;
+use dago_common::wait::{Timed, until_interrupted};
+use dago_host::{Host, slurm};
+use dago_rules::DEFAULT_TIER;
+use dago_sys::signals;
+
+use crate::{Finished, Job, Observer, bootstrap};
+
+const CANCELLED: &str = "its Slurm job is cancelled";
+
+pub fn run(
+    host: &Host,
+    mut job: Job,
+    archive: &File,
+    observer: &mut dyn Observer,
+) -> Result<Finished> {
+    let tier = host.config.tier(job.tier.as_deref().unwrap_or(DEFAULT_TIER))?.with(&job.requests);
+    let is_command = !job.command.is_empty();
+    ensure!(
+        is_command || tier.go.is_empty() && tier.mail.is_empty(),
+        "nothing outlasts a Slurm job, so an agent in one can't move or mail; leave out --allow-go and --allow-mail, or pick a tier without them"
+    );
+    signals::catch_interrupts();
+    let mut srun = slurm::submit(&tier, &job.slurm.take().unwrap_or_default(), "")?;
+    let note = |words: &str| {
+        if !job.quiet {
+            observer.warn(words)
+        }
+    };
+    let started =
+        slurm::start(host, &mut srun, (&tier, &mut job.requests), &note, &mut until_interrupted);
+    until_interrupted().context(CANCELLED)?;
+    let blank =
+        Report::refusal(None, if srun.node.is_empty() { host.name() } else { &srun.node }, "");
+    if let Err(fate) = started? {
+        return Finished::of_run(fate.ends(blank), None, is_command);
+    }
+    // Slurm notices a node that has gone silent.
+    let ((input, output), patience) = (srun.streams()?, Duration::MAX);
+    let (reading, writing) = (&mut until_interrupted, &mut until_interrupted);
+    let streams = (
+        Timed { file: &input, patience, watch: reading },
+        Timed { file: &output, patience, watch: writing },
+    );
+    let ending = bootstrap::exchange(streams, &job, archive, observer);
+    drop(output);
+    until_interrupted().context(CANCELLED)?;
+    let (report, archive) = match ending.with_context(|| blank.host.clone())? {
+        Ok((report, archive)) => {
+            let report = Report { host: blank.host, ..report };
+            srun.finish();
+            match slurm::may_be_slurms_doing(&report).then(|| srun.fate()).flatten() {
+                Some(fate) => (fate.ends(report), archive),
+                None => (report, archive),
+            }
+        }
+        Err(_) => (srun.loss().ends(blank), None),
+    };
+    Finished::of_run(report, archive, is_command)
+}

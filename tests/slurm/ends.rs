@@ -1,0 +1,92 @@
+//! Jobs that wait, and jobs that something other than their program ends.
+
+use dago_tests::{Cluster, Lab, Run, Running, processes, until};
+use rustix::process::Signal;
+
+/// It exits with 0 on Slurm's SIGTERM, as if all were well.
+const PROGRAM: &str = "sh -c 'trap \"exit 0\" TERM; echo started; sleep 600 & wait'";
+
+fn start(cluster: &Cluster, options: &str) -> Running {
+    cluster.command(&format!("exec dago-run --slurm {options} -- {PROGRAM}")).start()
+}
+
+#[test]
+fn a_pending_job_shows_slurms_reason_and_ends_with_its_caller() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 1);
+    let _login = lab.build_host("login").sshd(&cluster.login("there")).start();
+    let running = [(); 2].map(|()| start(&cluster, "").hear("started"));
+    for (line, signal) in [
+        ("dago-run --slurm -- true", Signal::INT),
+        ("dago-run --slurm -- true", Signal::KILL),
+        ("dago send login --slurm -- true", Signal::KILL),
+        ("dago sandbox create --slurm", Signal::KILL),
+        ("dago sandbox create --slurm --host login", Signal::INT),
+    ] {
+        let pending =
+            cluster.command(&format!("exec {line}")).start().hear("is pending: Resources");
+        pending.signal(signal).wait().fails();
+        until("the job was cancelled", || cluster.queue().len() == 2);
+    }
+    let pending =
+        cluster.command("exec dago sandbox create --slurm --name w").start().hear("is pending");
+    cluster.bash("dago sandbox rm w").ok();
+    pending.wait().refuses("was removed");
+
+    let cancelled = start(&cluster, "--report r.json").hear("is pending");
+    cluster.bash("scancel --state PENDING --me").ok();
+    cancelled.wait().refuses("was cancelled");
+    assert_eq!(lab.read_json("r.json")["never_started"], true);
+
+    let [first, second] = running;
+    first.signal(Signal::INT).wait().exits(130);
+    second.signal(Signal::KILL).wait();
+    cluster.await_empty_queue();
+    until("the jails had gone", || processes(&lab.at("disk")).is_empty());
+}
+
+/// Does `harm` to a command's job and to a sandbox's.
+fn ends(harm: &str, status: i32, reason: &str, words: &str) {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 2);
+    let command = start(&cluster, "--report r.json --slurm-option=--nodelist=n1").hear("started");
+    cluster.bash("dago sandbox create --name w --slurm --slurm-option=--nodelist=n1").ok();
+    let exec =
+        cluster.command(&format!("exec dago sandbox exec w -- {PROGRAM}")).start().hear("started");
+    cluster.as_root(&format!("for job in $(squeue -ho %i); do {harm}; done")).ok();
+    command.wait().exits(status).says(words);
+    assert_eq!(lab.read_json("r.json")["reason"], reason);
+    exec.wait().refuses(words);
+    cluster.bash("dago sandbox exec w -- true").refuses(words);
+}
+
+#[test]
+fn scancel_is_named() {
+    ends("scancel $job", 125, "slurm_cancelled", "on n1 was cancelled");
+}
+
+#[test]
+fn the_jobs_time_limit_is_named() {
+    ends(
+        "scontrol update job=$job EndTime=now+2",
+        124,
+        "slurm_time_limit",
+        "reached its time limit",
+    );
+}
+
+#[test]
+fn a_lost_node_is_named() {
+    ends("scontrol update node=n1 state=down reason=test", 125, "slurm_node_lost", "lost its node");
+}
+
+#[test]
+fn a_program_that_kills_itself_is_not_blamed_on_slurm() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 1);
+    cluster.bash("dago-run --slurm -- sh -c 'kill $$'").exits(143).says("ended by SIGTERM");
+    cluster
+        .bash("dago sandbox create --name w --slurm; dago sandbox exec w -- sh -c 'kill $$'")
+        .exits(143);
+    cluster.bash("dago sandbox exec w -- true && dago sandbox rm w").ok();
+}
