@@ -29,7 +29,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    fn of(file: &Metadata) -> Self {
+    pub fn of(file: &Metadata) -> Self {
         Self {
             kind: file.file_type(),
             mtime: Timestamp::of(file),

@@ -98,7 +98,7 @@ impl Init<'_> {
             if program.is_last() {
                 // What it left running must not act, or leave the host, after its end.
                 stop_all();
-                self.server = None;
+                self.server.take().iter_mut().for_each(|server| server.state.tidy());
             }
             if program.explain(&self.score).is_ok() {
                 return Ok(());
@@ -158,9 +158,11 @@ impl Init<'_> {
             }
             Order::Stop => {
                 signals::send(-1, libc::SIGKILL);
-                (self.server, self.is_stopped) = (None, true);
+                self.server.take().iter_mut().for_each(|server| server.state.tidy());
+                self.is_stopped = true;
             }
             Order::Pack(selection) => {
+                self.server.iter_mut().for_each(|server| server.state.tidy());
                 let packed = packer::pack(&self.home, selection, file()?, self.is_stopped);
                 let notice = packed.unwrap_or_else(|error| Notice::Failed(format!("{error:#}")));
                 self.channel.send_or_wait(&notice, &[])?;

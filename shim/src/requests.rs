@@ -13,7 +13,7 @@ use dago_wire::request::{self, Request};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{SocketFlags, accept_with};
 
-use crate::state;
+use crate::state::State;
 
 /// Further callers wait in the socket's backlog.
 const MAX_CALLERS: usize = 64;
@@ -36,6 +36,7 @@ pub struct Server {
     queue: VecDeque<(UnixStream, Vec<u8>)>,
     mailbox: File,
     watched: Vec<String>,
+    pub state: State,
     /// The request that the supervisor has.
     waiting: Option<(UnixStream, Vec<u8>)>,
 }
@@ -50,6 +51,7 @@ impl Server {
             queue: VecDeque::new(),
             mailbox,
             watched,
+            state: State::default(),
             waiting: None,
         })
     }
@@ -94,7 +96,8 @@ impl Server {
         let Some((stream, request)) = self.waiting.take() else { return Ok(()) };
         match Request::parse(&request) {
             Ok(Request::Home(request)) if answer == b"+" => {
-                self.answer(stream, state::carry_out(request))
+                let outcome = self.state.carry_out(request);
+                self.answer(stream, outcome)
             }
             _ => self.advance(Caller { stream, stage: Stage::Hearing { answer, sent: 0 } }),
         }
@@ -140,7 +143,8 @@ impl Server {
             Ok(Request::Home(request))
                 if !self.watched.iter().any(|one| one == request.describe().0) =>
             {
-                self.answer(stream, state::carry_out(request))
+                let outcome = self.state.carry_out(request);
+                self.answer(stream, outcome)
             }
             Err(why) if bytes.len() > data::MAX_BYTES => self.answer(stream, Err(why)),
             _ => self.queue.push_back((stream, bytes)),

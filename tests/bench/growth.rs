@@ -32,6 +32,21 @@ pub fn archives(lab: &Lab) {
     table("The same for one file", &[("200 MB", &large), ("20 MB", &small)]);
 }
 
+/// In Python, which starts no program for a request, so that the time is DAGO's.
+pub fn setdata(lab: &Lab) {
+    let runs = [5000, 500].map(|count| {
+        let code = format!(
+            "#!/usr/bin/python3\nimport dago, time\nstart = time.perf_counter()\n\
+             for n in range({count}): dago.setdata(f'name{{n}}', 'some value')\n\
+             print((time.perf_counter() - start) * 1e3)\n"
+        );
+        lab.agent(&format!("set{count}"), &code);
+        format!("set{count}.tar")
+    });
+    let [many, few] = in_turns((1, 9), |turn| lab.dago_run(&[&runs[turn]]).line().parse().unwrap());
+    table("`setdata` of new names, in ms", &[("5,000", &many), ("500", &few)]);
+}
+
 pub fn alive(lab: &Lab) {
     let _host = lab.build_host("a").settings(&format!("max_agents = {}", ALIVE + 1)).start();
     let sleep = format!("sleep 900.{}", std::process::id());

@@ -67,6 +67,23 @@ pub fn long(lab: &Lab) {
     table("A long journey, in ms", &[("hops 498 to 502", &late), ("hops 3 to 7", &early)]);
 }
 
+pub fn output(lab: &Lab) {
+    let _hosts = ["a", "b"].map(|name| lab.host(name, ""));
+    let mut runs = [200, 20].map(|hops| {
+        let code = format!(
+            "head -c 100000 /dev/zero\nif ((DAGO_HOP < {hops})); then
+               if [ $DAGO_HOST = a ]; then go b; else go a; fi\nfi\n"
+        );
+        lab.agent(&format!("hops{hops}"), &code);
+        line(lab, &format!("dago send --quiet --rm a hops{hops}.tar"))
+    });
+    let [long, short] = in_turns((0, 3), |turn| time(&mut runs[turn]));
+    table(
+        "A journey that prints 100 kB at each host, in ms",
+        &[("200 hops", &long), ("20 hops", &short)],
+    );
+}
+
 pub fn heavy(lab: &Lab) {
     let (hosts, _plain) = (["a", "b"].map(|name| lab.host(name, "")), plain_host(lab, "plain"));
     lab.bash(&format!("mkdir shuttle; head -c {STATE_BYTES} /dev/urandom >shuttle/state")).ok();

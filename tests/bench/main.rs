@@ -9,6 +9,7 @@ mod measure;
 mod python;
 mod rules;
 mod sandbox;
+mod slurm;
 mod start;
 mod tcp;
 mod workspace;
@@ -17,8 +18,9 @@ use dago_tests::Lab;
 
 type Part = fn(&Lab);
 
-const PARTS: [(&str, Part); 16] = [
+const PARTS: [(&str, Part); 20] = [
     ("start", start::main),
+    ("cgroup", start::with_cgroups),
     ("idle", start::idle),
     ("sandbox", sandbox::main),
     ("sandboxes", sandbox::many),
@@ -29,19 +31,22 @@ const PARTS: [(&str, Part); 16] = [
     ("tcp", tcp::main),
     ("hop", hops::warm),
     ("long", hops::long),
+    ("output", hops::output),
     ("heavy", hops::heavy),
     ("checker", checker::main),
     ("fleet", fleet::main),
+    ("slurm", slurm::main),
+    ("setdata", growth::setdata),
     ("alive", growth::alive),
     ("many", growth::many),
 ];
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    if let [role, address] = &words[..]
-        && role == tcp::CLIENT
-    {
-        return tcp::client(address);
+    match &words[..] {
+        [role, address] if role == tcp::CLIENT => return tcp::client(address),
+        [role, setting] if role == start::IN_GUEST => return start::in_guest(setting),
+        _ => {}
     }
     let names = PARTS.map(|(name, _)| name);
     assert!(words.iter().all(|word| names.contains(&&**word)), "the parts are {names:?}");

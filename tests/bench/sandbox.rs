@@ -90,9 +90,18 @@ fn copies(lab: &Lab) {
     w.remove().ok();
 }
 
-/// It takes as many UIDs of the account's range.
+/// The usual part of the account's range has only 4,096 UIDs.
 pub fn many(lab: &Lab) {
-    const COUNT: usize = 1000;
+    const COUNT: usize = 5000;
+    let ranges = std::fs::read_to_string("/etc/subuid").unwrap();
+    let own =
+        ranges.lines().find_map(|line| line.strip_prefix(&format!("{}:", dago_tests::ACCOUNT)));
+    let first: usize = own.unwrap().split(':').next().unwrap().parse().unwrap();
+    let uids = format!("uids = '{first}-{}'", first + 2 * COUNT);
+    lab.write(
+        "sender/host.toml",
+        format!("{uids}\nwaive = {:?}\naudit.syslog = ''", dago_tests::missing()),
+    );
     let available = || {
         let text = std::fs::read_to_string("/proc/meminfo").unwrap();
         let line = text.lines().find(|line| line.starts_with("MemAvailable:")).unwrap();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::Command;
 
-use dago_tests::{Lab, Process, Run, account, processes, until};
+use dago_tests::{ACCOUNT, Lab, Process, Run, account, processes, project, until};
 use rustix::thread::move_into_link_name_space;
 use serde_json::json;
 
@@ -69,6 +69,48 @@ pub fn main(lab: &Lab) {
     table(title, &[("dago-run", &dago), ("bubblewrap", &bubblewrap)]);
     table("The same with an allowed port", &[("dago-run", &with_port), ("crun", &crun)]);
     table("The same with a pattern", &[("a pattern", &with_pattern), ("a port", &with_port)]);
+}
+
+/// The argument with which this program takes the figures of [`with_cgroups`] in the guest.
+pub const IN_GUEST: &str = "--in-guest";
+
+/// Software emulation makes every time far longer, so only the ratios tell anything.
+pub fn with_cgroups(_: &Lab) {
+    let suite = format!("env PATH=/share/bin:/usr/bin /share/suite {IN_GUEST}");
+    let script = format!(
+        "loginctl enable-linger {ACCOUNT}; su -l {ACCOUNT} -c '{suite} login'
+         systemd-run --quiet --wait --pipe --uid {ACCOUNT} --property Delegate=yes {suite} unit
+         unshare --mount sh -c 'mount -t tmpfs none /sys/fs/cgroup; runuser -u {ACCOUNT} -- {suite} none'"
+    );
+    let mut guest = Command::new(std::env::var("DAGO_GUEST").unwrap());
+    assert!(guest.arg(project("")).args(["sh", "-ec", &script]).status().unwrap().success());
+}
+
+pub fn in_guest(setting: &str) {
+    let lab = &Lab::new();
+    lab.agent("empty", "#!/bin/sh\n");
+    write_bundle(lab);
+    let has_cgroup = lab.dago_run(&["empty.tar"]).ok().report["missing"] == json!([]);
+    assert_eq!(has_cgroup, setting != "none");
+    let crun =
+        format!("crun --root {} --systemd-cgroup run --bundle bundle bench", lab.at("state"));
+    let mut contenders =
+        ["dago-run --quiet empty.tar", BUBBLEWRAP, &crun].map(|words| line(lab, words));
+    let [dago, bubblewrap, crun] = in_turns((3, 30), |turn| match turn {
+        2 if setting != "login" => 0.0,
+        _ => time(&mut contenders[turn]),
+    });
+    let rows = [
+        ("crun, with a scope of systemd's", &crun[..]),
+        ("dago-run", &dago),
+        ("bubblewrap", &bubblewrap),
+    ];
+    let (title, rows) = match setting {
+        "login" => ("from a login, with a cgroup from systemd", &rows[..]),
+        "unit" => ("in a unit that has a cgroup delegated", &rows[1..]),
+        _ => ("with no cgroup", &rows[1..]),
+    };
+    table(&format!("An empty sh agent in the guest, {title}, in ms"), rows);
 }
 
 /// The programs' own pages count in full for a lone agent, and are shared among several.

@@ -70,6 +70,7 @@ fn every_page_is_in_the_readme_and_has_a_test_for_its_examples() {
     // The guest follows the first. The second's commands are the benchmarks. The rest are for
     // the suite `python`.
     let elsewhere = [
+        "docs/cluster.md",
         "docs/host.md",
         "docs/performance.md",
         "docs/python.md",

@@ -72,3 +72,17 @@ fn from_inside_a_job_it_asks_for_another() {
     let inner = "cp $(command -v dago-run) .; srun -w n1 ./dago-run --slurm -- printenv DAGO_HOST";
     cluster.command(inner).run().ok().prints("n2\n");
 }
+
+/// tests/manual follows the other pages, and can't start a cluster.
+#[test]
+fn the_manuals_first_jobs() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 2);
+    let _login = lab.build_host("login").sshd(&cluster.login("there")).start();
+    let page = std::fs::read_to_string(dago_tests::project("docs/cluster.md")).unwrap();
+    let blocks = page.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let (commands, shown): (Vec<_>, Vec<_>) =
+        blocks.flat_map(str::lines).partition(|line| line.starts_with("$ "));
+    let script = String::from_iter(commands.iter().map(|line| format!("{}\n", &line[2..])));
+    cluster.bash(&format!("set -e\n{script}")).ok().prints(&(shown.join("\n") + "\n"));
+}

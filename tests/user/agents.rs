@@ -37,6 +37,37 @@ fn state_is_parsed_and_never_run() {
     }
 }
 
+/// An agent in Python that has stored 2,000 names, and then runs `code`.
+fn after_many_names(lab: &Lab, code: &str) -> dago_tests::Ran {
+    let start = "#!/usr/bin/python3\nimport os\nfrom dago import *\nrewrites, kept = 0, None\n\
+        for n in range(2000, 0, -1):\n  setdata(f'n{n}', 'old')\n  \
+        if not kept or not os.fstat(kept.fileno()).st_nlink: rewrites, kept = rewrites + 1, open('agent.data')\n";
+    lab.agent("a", &format!("{start}{code}"));
+    lab.dago_run(&["a", "--save", "next.tar"])
+}
+
+#[test]
+fn many_changes_seldom_write_the_whole_state_and_it_leaves_sorted() {
+    let lab = Lab::new();
+    let ran = after_many_names(&lab, "setdata('n7', 'new'); print(rewrites)");
+    // Each of the first 342 does, while the file is small.
+    assert!((342..350).contains(&ran.line().parse().unwrap()));
+    let mut names = Vec::from_iter((1..=2000).map(|number| format!("n{number}")));
+    names.sort();
+    let line = |name: &String| format!("{name}='{}'\n", if name == "n7" { "new" } else { "old" });
+    lab.bash("tar xOf next.tar agent.data").prints(&String::from_iter(names.iter().map(line)));
+}
+
+#[test]
+fn what_an_agent_writes_to_its_state_itself_counts_at_once() {
+    let code = "for n in range(100, 400):\n  setdata('own', 'abc')\n  \
+        with open('agent.data', 'r+b') as file: file.seek(file.read().rindex(b'abc')); file.write(b'%d' % n)\n  \
+        assert getdata('own') == str(n)\n\
+        setdata('x', 1); os.link('agent.data', 'copy'); setdata('late', 1); print('late' in open('copy').read())\n\
+        os.remove('agent.data'); print(getdata('n7'))";
+    after_many_names(&Lab::new(), code).ok().prints("False\nNone\n");
+}
+
 #[test]
 fn a_manifest_may_narrow_its_limits_and_not_widen_them() {
     let lab = Lab::new();

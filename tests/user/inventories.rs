@@ -89,6 +89,7 @@ fn an_inventory_gives_the_hosts_users_and_ports_that_ansible_reads() {
     lab.write("host_vars/lone.yaml", "ansible_port: 99");
     for (file, text, count) in [("hosts.ini", INI, 19), ("hosts.yml", YAML, 9)] {
         lab.write(file, text);
+        lab.bash("rm -rf out").ok();
         let expected = ansibles(&lab, file);
         assert_eq!(
             (ours(&lab, &format!("--each {file} --out out")), expected.len()),

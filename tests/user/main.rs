@@ -24,6 +24,7 @@ mod queue;
 mod reader;
 mod repositories;
 mod sending;
+mod sessions;
 mod ssh_settings;
 mod standard_streams;
 mod states;

@@ -55,3 +55,21 @@ fn only_a_local_run_goes_on_its_users_ssh_agent_even_once_it_is_parked() {
     let other = lab.agent("other", "[ $DAGO_HOP = 1 ] || go b");
     a.feed("run", other).exits(1).says("Permission denied");
 }
+
+#[test]
+fn in_a_crowd_arrivals_still_find_a_worker_that_has_died() {
+    let lab = Lab::new();
+    let host = lab.build_host("a").settings("max_agents = 40").start();
+    lab.agent("sleeper", "#!/bin/sh\nexec sleep 300");
+    let ids =
+        Vec::from_iter((0..34).map(|_| lab.dago(&["send", "--detach", "a", "sleeper"]).line()));
+    let worker = || host.processes().into_iter().find(|one| one.command.contains(&ids[0]));
+    host.await_state(&ids[0], "running");
+    worker().unwrap().kill();
+    dago_tests::until("it ran again", || {
+        lab.dago(&["send", "--rm", "a", "--", "true"]).ok();
+        host.status(&ids[0])["detail"] == "attempt 2"
+    });
+    assert!(lab.path("a/spool/probed").exists());
+    host.ssh(&format!("kill {}", ids.join(" "))).ok();
+}

@@ -14,6 +14,9 @@ use crate::send::Unsettled;
 use crate::verify::TrailCheck;
 use crate::{Finished, Observer, Packed};
 
+/// Connections to this many of a list's hosts stay warm. Each takes a process, and over a megabyte.
+const KEPT_WARM: usize = 32;
+
 pub struct FanOut {
     /// How many hosts to work on at once.
     pub jobs: usize,
@@ -78,9 +81,13 @@ impl FanOut {
         hosts: &[Target],
         observer: impl Fn(&Target) -> O + Sync,
     ) -> Vec<(HostOutcome, O::Answer)> {
-        parallel::map(hosts, self.jobs, |host| {
+        parallel::map(&Vec::from_iter(hosts.iter().enumerate()), self.jobs, |&(index, host)| {
             let mut observer = observer(host);
-            (self.send_to(packed, host, &mut observer), observer.finish())
+            let outcome = self.send_to(packed, host, &mut observer);
+            if index >= KEPT_WARM {
+                packed.release(&host.destination);
+            }
+            (outcome, observer.finish())
         })
     }
 

@@ -15,13 +15,13 @@ use dago_common::units::Time;
 use dago_common::wait::until_interrupted;
 use dago_host::journey::arrival::Replayed;
 use dago_host::journey::handover::{self, Offered, Outgoing, Settled};
-use dago_transport::Destination;
 use dago_transport::bootstrap::Program;
+use dago_transport::{Client, Destination, IdleLink};
 use dago_wire::sandbox::Slurm;
 
 use crate::sent::Sent;
 use crate::signing::Signing;
-use crate::{Finished, MAX_ARCHIVE, Observer, Sender, bootstrap, temporary_file};
+use crate::{Finished, Journeys, MAX_ARCHIVE, Observer, Sender, bootstrap, temporary_file};
 
 /// Ansible's word. Hosts take no variable from a sender that starts with `DAGO_`.
 const NAME_VARIABLE: &str = "INVENTORY_HOSTNAME";
@@ -77,6 +77,8 @@ pub struct Packed<'a> {
     archive: Arc<File>,
     signature: Arc<Signature<'a>>,
     program: Option<Arc<Program>>,
+    /// Asking for the key, sending, waiting and removing take one SSH session.
+    idle: Arc<IdleLink>,
 }
 
 enum Signature<'a> {
@@ -107,7 +109,7 @@ impl<'a> Packed<'a> {
             // A local run needs no signature, and finds one that came with the archive by itself.
             Route::Bootstrap(program) => {
                 let (signature, program) = (Signature::None.into(), Some(program.into()));
-                return Ok(Self { sender, job, archive, signature, program });
+                return Ok(Self { sender, job, archive, signature, program, idle: Arc::default() });
             }
         };
         let header = if metadata.is_some() { Signed::detach(&archive)? } else { None };
@@ -125,14 +127,30 @@ impl<'a> Packed<'a> {
                 Signature::Due(signing, Baseline::new(&archive, &state)?)
             }
         };
-        Ok(Self { sender, job, archive, signature: signature.into(), program: None })
+        Ok(Self {
+            sender,
+            job,
+            archive,
+            signature: signature.into(),
+            program: None,
+            idle: Arc::default(),
+        })
     }
 
     /// For the host that a list calls `name`.
     pub(crate) fn named(&self, name: &str) -> Self {
-        let mut own = self.clone();
+        let mut own = Self { idle: Arc::default(), ..self.clone() };
         own.job.requests.env.0.entry(NAME_VARIABLE.into()).or_insert(name.into());
         own
+    }
+
+    fn client(&self) -> Client {
+        self.sender.client.sharing(&self.idle)
+    }
+
+    /// Keeps no connection to `host` warm.
+    pub(crate) fn release(&self, host: &Destination) {
+        self.sender.client.release(host);
     }
 
     fn header(&self, host: &Destination) -> Result<Option<Signed<Header>>> {
@@ -141,7 +159,7 @@ impl<'a> Packed<'a> {
             Signature::Made(header) => return Ok(Some(*header.clone())),
             Signature::Due(signing, baseline) => (signing, baseline.clone()),
         };
-        let (signer, job) = (signing.signer_for(self.sender, host)?, &self.job);
+        let (signer, job) = (signing.signer_for(&self.client(), host)?, &self.job);
         signing.header(self.sender, &signer, baseline, (&job.command, &job.requests)).map(Some)
     }
 
@@ -171,7 +189,7 @@ impl<'a> Packed<'a> {
 
     /// Starts a journey at `host`. `progress` hears how many bytes of how many have gone.
     pub fn submit(&self, host: &Destination, progress: &mut dyn FnMut(u64, u64)) -> Result<Id> {
-        let (client, archive) = (&self.sender.client, self.archive()?);
+        let (client, archive) = (&self.client(), self.archive()?);
         let mut envelope = self.job.envelope("");
         envelope.requests = self.job.requests.clone();
         let header = self.header(host);
@@ -226,12 +244,18 @@ impl<'a> Packed<'a> {
         id: &Id,
         observer: &mut dyn Observer,
     ) -> Result<Finished> {
-        self.sender.wait(&self.sender.at(host), id, observer, self.job.wants_files)
+        self.sender.wait(
+            &Journeys::Remote(self.client(), host.clone()),
+            id,
+            observer,
+            self.job.wants_files,
+        )
     }
 
     /// Leaves nothing of a finished journey on the hosts.
     pub fn remove(&self, host: &Destination, id: &Id) -> Result<()> {
-        let removed = self.sender.remove(&self.sender.at(host), id.as_str());
+        let removed =
+            self.sender.remove(&Journeys::Remote(self.client(), host.clone()), id.as_str());
         removed.with_context(|| format!("--rm failed; try `dago rm {id}` later"))
     }
 }

@@ -14,7 +14,7 @@ use dago_common::random::random_hex;
 use dago_common::units::{Span, Time};
 use dago_host::journey::protocol::{self, Reply, Request};
 use dago_host::services::keys;
-use dago_transport::{Destination, SshKeygen};
+use dago_transport::{Client, Destination, SshKeygen};
 
 use crate::Sender;
 
@@ -36,11 +36,7 @@ pub fn signer(sender: &Sender, file: Option<&Path>) -> Result<SshKeygen> {
 
 impl Signing<'_> {
     /// The key that was named, or else the one that logs in at `host`.
-    pub(crate) fn signer_for(
-        &self,
-        Sender { client, .. }: &Sender,
-        host: &Destination,
-    ) -> Result<SshKeygen> {
+    pub(crate) fn signer_for(&self, client: &Client, host: &Destination) -> Result<SshKeygen> {
         if let Some(file) = self.key {
             return SshKeygen::with_file(file);
         }

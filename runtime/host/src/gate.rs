@@ -5,15 +5,15 @@
 //! request ever reaches a shell.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use dago_agent::{Id, Key};
+use dago_agent::{Certificate, Id, Key};
 use dago_archive::scan;
 use dago_common::text::say;
-use dago_common::wait::Timed;
+use dago_common::wait::{Paced, Timed};
 use dago_transport::{scp, sftp};
 
 use crate::journey::{arrival, protocol, serve};
@@ -50,26 +50,8 @@ impl Session<'_> {
 }
 
 /// Serves the request that sshd has put in the environment, and returns the exit status.
-pub fn serve(home: Home, load: impl FnOnce(Home) -> Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
-    let (caller, loaded) = (dago_transport::callers_key(), load(home.clone()));
-    let (host, loaded) =
-        loaded.map_or_else(|why| (Host::unconfigured(home), Err(why)), |host| (host, Ok(())));
-    let caller = caller.and_then(|(key, certificate)| {
-        loaded?;
-        host.spool.host_id()?;
-        let noted = host.note_login(key, certificate.as_ref());
-        noted.inspect_err(|why| host.refused(key, None, why)).map(|()| key)
-    });
-    let is_hang_up = |error: &Error| {
-        error
-            .downcast_ref()
-            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
-    };
-    answer(&host, caller, verbs)
-        .map_err(|error| if is_hang_up(&error) { error } else { anyhow!(host.for_sender(&error)) })
-}
-
-fn answer(host: &Host, caller: Result<Key>, verbs: &dyn Verbs) -> Result<u8> {
+pub fn serve(home: Home, load: impl Fn(Home) -> Result<Host>, verbs: &dyn Verbs) -> Result<u8> {
+    let login = dago_transport::callers_key();
     let command =
         std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default().to_string_lossy().into_owned();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -79,9 +61,47 @@ fn answer(host: &Host, caller: Result<Key>, verbs: &dyn Verbs) -> Result<u8> {
         64 << 10,
         Timed { file: &stdin, patience: PATIENCE, watch }.paced(),
     );
-    if command == protocol::COMMAND {
-        return serve::converse(host, caller, input, stdout).map(|()| 0);
+    // Each conversation reads the settings anew, so a session that stays outlasts no revocation.
+    loop {
+        let (host, caller) = identify(&home, &load, &login);
+        let explain = |error: Error| match error.downcast_ref::<io::Error>() {
+            Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => error,
+            _ => anyhow!(host.for_sender(&error)),
+        };
+        if command != protocol::COMMAND {
+            return answer(&host, caller, &command, (input, stdout), verbs).map_err(explain);
+        }
+        let stays = serve::converse(&host, caller, &mut input, &stdout).map_err(explain)?;
+        if !stays || !input.fill_buf().is_ok_and(|next| !next.is_empty()) {
+            return Ok(0);
+        }
     }
+}
+
+/// The host as it is set now, and the caller's key or why it can't be served.
+fn identify(
+    home: &Home,
+    load: impl Fn(Home) -> Result<Host>,
+    login: &Result<(Key, Option<Certificate>)>,
+) -> (Host, Result<Key>) {
+    let (host, loaded) = load(home.clone())
+        .map_or_else(|why| (Host::unconfigured(home.clone()), Err(why)), |host| (host, Ok(())));
+    let caller = login.as_ref().map_err(|why| anyhow!("{why:#}")).and_then(|(key, certificate)| {
+        loaded?;
+        host.spool.host_id()?;
+        let noted = host.note_login(*key, certificate.as_ref());
+        noted.inspect_err(|why| host.refused(*key, None, why)).map(|()| *key)
+    });
+    (host, caller)
+}
+
+fn answer(
+    host: &Host,
+    caller: Result<Key>,
+    command: &str,
+    (mut input, stdout): (BufReader<Paced>, File),
+    verbs: &dyn Verbs,
+) -> Result<u8> {
     let caller = caller.and_then(|key| {
         host.config
             .check_not_revoked(key)
@@ -94,7 +114,7 @@ fn answer(host: &Host, caller: Result<Key>, verbs: &dyn Verbs) -> Result<u8> {
             .map(|()| 0);
     }
     let key = caller?;
-    if scp::is_upload(&command) {
+    if scp::is_upload(command) {
         let most = scan::most_bytes(host.storage_limit(key)?);
         let upload = &mut |name: &str, body: &mut dyn Read| {
             arrival::submit(host, key, name, body)
@@ -102,7 +122,7 @@ fn answer(host: &Host, caller: Result<Key>, verbs: &dyn Verbs) -> Result<u8> {
         };
         return Ok(u8::from(!scp::serve(input, stdout, most, upload)?));
     }
-    if is_sftp(&command) {
+    if is_sftp(command) {
         let upload =
             &mut |name: &str, body: &mut dyn Read| arrival::submit(host, key, name, body).map(drop);
         return sftp::serve(input, stdout, upload).map(|()| 0);

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use dago_common::disk::make_private_folder;
@@ -13,7 +13,7 @@ use dago_common::environment::{self, Variables};
 use dago_common::sha256;
 use dago_common::wait::{self, Watch};
 
-use crate::link::Channel;
+use crate::link::{Channel, IdleLink};
 use crate::master::Session;
 use crate::settings::Settings;
 use crate::{Destination, Fault, FaultKind, Link};
@@ -56,6 +56,8 @@ pub struct Client {
     environment: Environment,
     /// What [`Self::settings`] has found.
     settings: Arc<Mutex<BTreeMap<Destination, Settings>>>,
+    /// Where a link waits between two conversations, if anywhere.
+    pub(super) idle: Weak<IdleLink>,
 }
 
 impl Client {
@@ -72,6 +74,7 @@ impl Client {
             is_probe: false,
             environment: Environment::Fixed,
             settings: Arc::default(),
+            idle: Weak::new(),
         }
     }
 
@@ -90,6 +93,21 @@ impl Client {
             true => self,
             false => Self { environment: Environment::With(variables.clone()), ..self },
         }
+    }
+
+    /// One whose conversations with a host share a session, for as long as `idle` lasts.
+    pub fn sharing(&self, idle: &Arc<IdleLink>) -> Self {
+        Self { idle: Arc::downgrade(idle), ..self.clone() }
+    }
+
+    /// The link that an earlier conversation with `to` has left.
+    pub fn take_idle(&self, to: &Destination) -> Option<Link> {
+        self.idle.upgrade()?.take(to)
+    }
+
+    /// Has the warm connection to `to` close as soon as no session uses it.
+    pub fn release(&self, to: &Destination) {
+        let _ = self.control_path(to).map(|socket| Session::stop_listening(&socket));
     }
 
     fn ssh(&self, to: &Destination) -> Command {

@@ -22,7 +22,7 @@ use dago_agent::{Certificate, Key};
 pub use client::Client;
 pub use dago_common::destination::Destination;
 pub use fault::{Fault, FaultKind};
-pub use link::Link;
+pub use link::{IdleLink, Link};
 pub use signer::SshKeygen;
 
 /// Takes a file that scp or SFTP uploads: its name and its bytes, which end only if it is whole.

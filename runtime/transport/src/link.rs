@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Child;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use dago_common::tail::Tail;
@@ -18,6 +19,21 @@ use crate::{Client, Destination, Fault, FaultKind, fault};
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How long we wait for the exit status once the output has ended.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A link that has been idle for longer is not used again. A host waits far longer for it.
+const MAX_IDLE: Duration = Duration::from_secs(10);
+
+/// A place for a link between two conversations.
+#[derive(Default)]
+pub struct IdleLink(Mutex<Option<(Link, Instant)>>);
+
+impl IdleLink {
+    pub(super) fn take(&self, to: &Destination) -> Option<Link> {
+        let (link, since) = self.0.lock().ok()?.take()?;
+        let has_ended = wait::ready(&link.input, PollFlags::IN, Duration::ZERO).ok()?;
+        (link.to == *to && since.elapsed() < MAX_IDLE && !has_ended).then_some(link)
+    }
+}
 
 /// What runs the session.
 pub(super) enum Channel {
@@ -43,6 +59,8 @@ impl Channel {
 /// A command that runs on a host. Dropping it ends the session.
 pub struct Link {
     pub to: Destination,
+    /// Whether the host has said that it waits for another conversation after this one.
+    pub stays: bool,
     client: Box<Client>,
     channel: Channel,
     input: File,
@@ -65,7 +83,29 @@ impl Link {
         rustix::io::ioctl_fionbio(&output, true)?;
         let channel = start([stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
         let (to, client) = (to.clone(), client.clone().into());
-        Ok(Self { to, client, channel, input: input.into(), output: output.into(), log })
+        Ok(Self {
+            to,
+            stays: false,
+            client,
+            channel,
+            input: input.into(),
+            output: output.into(),
+            log,
+        })
+    }
+
+    /// Whether its client has a use for it after this conversation.
+    pub fn is_shared(&self) -> bool {
+        self.client.idle.strong_count() > 0
+    }
+
+    /// For a conversation that has ended in order. Leaves the link for the next, if there can be one.
+    pub fn put_aside(self) {
+        if let Some(idle) = self.client.idle.upgrade().filter(|_| self.stays)
+            && let Ok(mut place) = idle.0.lock()
+        {
+            *place = Some((self, Instant::now()));
+        }
     }
 
     pub fn reader<'a>(&'a self, watch: Watch<'a>) -> Timed<'a> {

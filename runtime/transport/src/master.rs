@@ -15,6 +15,8 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 const HELLO: u32 = 1;
 const VERSION: u32 = 4;
 const NEW_SESSION: u32 = 0x1000_0002;
+const STOP_LISTENING: u32 = 0x1000_0009;
+const OK: u32 = 0x8000_0001;
 const EXIT_MESSAGE: u32 = 0x8000_0004;
 const SESSION_OPENED: u32 = 0x8000_0006;
 const NO_ESCAPE_CHARACTER: u32 = u32::MAX;
@@ -33,12 +35,7 @@ impl Session {
         streams: [BorrowedFd; 3],
         watch: Watch,
     ) -> io::Result<Self> {
-        let session = Self(OwnedFd::from(UnixStream::connect(socket)?).into());
-        if rustix::net::sockopt::socket_peercred(&session.0)?.uid != rustix::process::geteuid() {
-            return Err(ErrorKind::PermissionDenied.into());
-        }
-        session.send(&[HELLO, VERSION], "")?;
-        session.expect(&[HELLO, VERSION], PATIENCE, watch)?;
+        let session = Self::greet(socket, watch)?;
         let (request, empty_text, no) = (0, 0, 0);
         let (terminal, x11, agent, subsystem) = (no, no, no, no);
         let head = [NEW_SESSION, request, empty_text, terminal, x11, agent, subsystem];
@@ -46,6 +43,23 @@ impl Session {
         session.send(&[&head[..], &tail].concat(), command)?;
         streams.into_iter().try_for_each(|stream| session.pass(stream))?;
         session.expect(&[SESSION_OPENED, request], PATIENCE, watch).map(|_| session)
+    }
+
+    /// As `ssh -O stop`: the master takes no more sessions, and ends with its last.
+    pub fn stop_listening(socket: &str) -> io::Result<()> {
+        let (watch, request) = (&mut dago_common::wait::until_interrupted, 0);
+        let session = Self::greet(socket, watch)?;
+        session.send(&[STOP_LISTENING, request], "")?;
+        session.expect(&[OK, request], PATIENCE, watch).map(drop)
+    }
+
+    fn greet(socket: &str, watch: Watch) -> io::Result<Self> {
+        let session = Self(OwnedFd::from(UnixStream::connect(socket)?).into());
+        if rustix::net::sockopt::socket_peercred(&session.0)?.uid != rustix::process::geteuid() {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        session.send(&[HELLO, VERSION], "")?;
+        session.expect(&[HELLO, VERSION], PATIENCE, watch).map(|_| session)
     }
 
     /// The command's exit status, if it comes within `patience`.

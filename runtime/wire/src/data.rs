@@ -1,7 +1,6 @@
 //! `agent.data`: shell assignments of literal strings and arrays. It is parsed, never run.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -31,6 +30,20 @@ impl Value {
         match self {
             Self::Text(text) => std::slice::from_ref(text),
             Self::Array(items) => items,
+        }
+    }
+
+    /// How many of [`MAX_STRINGS`] it takes.
+    pub fn strings(&self) -> usize {
+        self.items().len().max(1)
+    }
+
+    /// Its line in the file. Control bytes are escaped, so no change of line ends can alter it.
+    pub fn assignment_to(&self, name: &str) -> String {
+        let words = self.items().iter().map(|item| quote(item)).collect::<Vec<_>>().join(" ");
+        match self {
+            Self::Text(_) => format!("{name}={words}\n"),
+            Self::Array(_) => format!("{name}=({words})\n"),
         }
     }
 }
@@ -74,19 +87,15 @@ impl Data {
         Ok(())
     }
 
-    /// The file's text. Control bytes are escaped, so no change of line ends can alter a value.
+    pub fn strings(&self) -> usize {
+        self.0.values().map(Value::strings).sum()
+    }
+
+    /// The file's text.
     pub fn render(&self) -> Result<String> {
-        let mut text = String::new();
-        for (name, value) in &self.0 {
-            let words = value.items().iter().map(|item| quote(item)).collect::<Vec<_>>().join(" ");
-            match value {
-                Value::Text(_) => writeln!(text, "{name}={words}")?,
-                Value::Array(_) => writeln!(text, "{name}=({words})")?,
-            }
-        }
-        let strings: usize = self.0.values().map(|value| value.items().len().max(1)).sum();
+        let text = String::from_iter(self.0.iter().map(|(name, value)| value.assignment_to(name)));
         ensure!(
-            text.len() <= MAX_BYTES && strings <= MAX_STRINGS,
+            text.len() <= MAX_BYTES && self.strings() <= MAX_STRINGS,
             "agent.data would be over 16MiB or {MAX_STRINGS} strings; keep bulk in other files"
         );
         Ok(text)

@@ -63,6 +63,8 @@ pub struct Arrival<'a> {
     /// What its record and its folder take besides.
     overhead: u64,
     checksums: BTreeMap<Part, Checksum>,
+    /// They are synced after the last write, so that a journal commits once for them all.
+    unsynced: Vec<File>,
     /// Kept in the store by this, until the record does that.
     image: Option<Image>,
     ticket: Option<Ticket>,
@@ -125,6 +127,7 @@ impl<'a> Arrival<'a> {
             bytes,
             overhead: ticket.label.bytes - bytes,
             checksums: BTreeMap::new(),
+            unsynced: Vec::new(),
             image: None,
             envelope,
             sender,
@@ -164,7 +167,8 @@ impl<'a> Arrival<'a> {
         if ticket.label.id != id {
             ticket.rename(&host.spool.lock()?, Label { id, ..ticket.label.clone() })?;
         }
-        Ok(file.sync_all()?)
+        self.unsynced.push(file);
+        Ok(())
     }
 
     pub fn id(&self) -> Id {
@@ -185,7 +189,8 @@ impl<'a> Arrival<'a> {
         );
         self.checksums.insert(Part::Output, Checksum::of(&file)?);
         if length > 0 {
-            file.sync_all()?;
+            dago_sys::start_writing_out(&file);
+            self.unsynced.push(file.try_clone()?);
         }
         ensure!(
             Log::from(file, u64::MAX)?.position() == length,
@@ -194,6 +199,7 @@ impl<'a> Arrival<'a> {
 
         let bytes = length + fs::metadata(ticket.incoming(Part::Arrival))?.len();
         self.keep_room(bytes)?;
+        self.unsynced.drain(..).try_for_each(|file| file.sync_all())?;
         self.ticket.as_ref().context("no ticket")?.sync()
     }
 
@@ -228,13 +234,16 @@ impl<'a> Arrival<'a> {
             Err(error) if error.is::<Damaged>() => Some(KnownPeers::default()),
             read => read?,
         };
-        if let Some(earlier) = earlier {
-            (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
-            dispatch::uncharge(host, &lock, &ticket.label)?;
+        match earlier {
+            // Its folder was on disk before that record was.
+            Some(earlier) => {
+                (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
+                dispatch::uncharge(host, &lock, &ticket.label)?;
+            }
+            None => journey.create()?,
         }
         (record.sender, record.came_whole) = (Some(self.sender), self.came_whole);
         record.peers.insert(self.sender.to_string());
-        journey.create()?;
         for part in [Part::Arrival, Part::Output] {
             let path = journey.path(hop, part);
             disk::writing(&path, fs::rename(ticket.incoming(part), &path))?;

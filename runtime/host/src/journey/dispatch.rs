@@ -3,6 +3,7 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dago_agent::Id;
@@ -14,6 +15,10 @@ use super::worker;
 use crate::admission::Submitter;
 use crate::spool::{Label, Lock, Record, Sender, Stage, State, Ticket, Usage};
 use crate::{Home, Host};
+
+/// With more tickets than this, routine passes look for dead workers only every [`PROBE_INTERVAL`].
+const CROWD: usize = 32;
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What one pass found.
 #[derive(Debug, Default)]
@@ -32,7 +37,12 @@ pub fn resume(host: &Host) -> Result<Resumed> {
 }
 
 pub(crate) fn resume_locked(host: &Host, lock: &Lock) -> Result<Resumed> {
-    pass(host, lock, None)
+    pass(host, lock, None, false)
+}
+
+/// [`resume_locked`] for what every visit does, which must not cost more in a crowd.
+pub(crate) fn advance(host: &Host, lock: &Lock) -> Result<()> {
+    pass(host, lock, None, true).map(drop)
 }
 
 /// Queues a visit whose record is still to be written under `lock`, so that its worker gets ready
@@ -40,18 +50,21 @@ pub(crate) fn resume_locked(host: &Host, lock: &Lock) -> Result<Resumed> {
 pub(super) fn enqueue(host: &Host, lock: &Lock, mut ticket: Ticket) -> bool {
     let (queued, label) = (ticket.restage(lock, Stage::Queued), ticket.label.clone());
     drop(ticket);
-    queued.is_ok() && pass(host, lock, Some(&label)).is_ok_and(|pass| pass.has_newcomer)
+    queued.is_ok() && pass(host, lock, Some(&label), true).is_ok_and(|pass| pass.has_newcomer)
 }
 
 /// `newcomer` is a ticket that is being accepted.
-fn pass(host: &Host, lock: &Lock, newcomer: Option<&Label>) -> Result<Resumed> {
+fn pass(host: &Host, lock: &Lock, newcomer: Option<&Label>, is_routine: bool) -> Result<Resumed> {
     let (mut resumed, mut queue, mut running) = (Resumed::default(), Vec::new(), 0);
-    for label in host.spool.tickets(lock)? {
+    let tickets = host.spool.tickets(lock)?;
+    let probes =
+        !is_routine || tickets.len() <= CROWD || host.spool.claim_probe(lock, PROBE_INTERVAL);
+    for label in tickets {
         if label.stage == Stage::Queued {
             queue.push(label);
         } else if newcomer.is_some_and(|new| (&new.id, new.hop) == (&label.id, label.hop)) {
             // An earlier offer's. With no record yet, withdrawing it would take the new one's files.
-        } else if let Some(orphan) = host.spool.take(lock, &label)? {
+        } else if probes && let Some(orphan) = host.spool.take(lock, &label)? {
             match take_up(host, lock, orphan, &mut resumed) {
                 Ok(requeued) => queue.extend(requeued),
                 Err(error) => resumed.problems.push(format!("{}: {error:#}", label.id)),
@@ -230,5 +243,5 @@ pub(super) fn retire(host: &Host, ticket: Ticket) -> Result<()> {
         host.spool.charge(&lock, &ticket.label.sender, journey.size() as i64)?;
     }
     ticket.remove(&lock)?;
-    resume_locked(host, &lock).map(drop)
+    advance(host, &lock)
 }

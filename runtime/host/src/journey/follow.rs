@@ -253,7 +253,7 @@ fn watch(host: &Host, id: &Id, query: &mut Query, sink: &mut dyn Sink) -> Result
             return Ok(record);
         }
         if recovered.elapsed() > Duration::from_secs(1) {
-            dispatch::resume(host)?;
+            dispatch::advance(host, &host.spool.lock()?)?;
             if hindrance(host, &record).is_some() {
                 return Ok(record);
             }
@@ -367,6 +367,7 @@ pub fn there(
                         input.renew();
                         return if waits { Ok(None) } else { beats.count().map(|()| None) };
                     }
+                    Reply::Staying => return beats.count().map(|()| None),
                     reply => return Ok(Some(reply)),
                 },
                 Kind::Data if expects_payload => {
@@ -384,7 +385,10 @@ pub fn there(
         loop {
             match next() {
                 Ok(None) => {}
-                Ok(Some(reply @ (Reply::Status(_) | Reply::Back { .. }))) => return Ok(reply),
+                Ok(Some(reply @ (Reply::Status(_) | Reply::Back { .. }))) => {
+                    link.put_aside();
+                    return Ok(reply);
+                }
                 Ok(Some(reply)) => {
                     return reply.unless_refusal(to).and(Err(protocol::out_of_turn(to)));
                 }

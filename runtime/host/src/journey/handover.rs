@@ -42,7 +42,7 @@ pub fn offer(
     outgoing: &Outgoing,
     watch: Watch,
 ) -> Result<Offered<Link>, Fault> {
-    offer_on(client.join(to, protocol::COMMAND, watch)?, outgoing, watch, || ())
+    offer_on(protocol::join(client, to, watch)?, outgoing, watch, || ())
 }
 
 /// [`offer`] on a new link. `meanwhile` runs while the host checks and syncs what it has got.
@@ -100,7 +100,11 @@ pub fn commit_and(link: Link, watch: Watch, meanwhile: impl FnOnce()) -> Result<
         return Err(link.fault(&error));
     }
     let (link, reply) = protocol::hear(link, watch)?;
-    settled(&link.to, reply)
+    let answer = settled(&link.to, reply)?;
+    if matches!(answer, Settled::Have { .. }) {
+        link.put_aside();
+    }
+    Ok(answer)
 }
 
 /// Offers again what has been committed, and commits again if the host turns out not to have it.

@@ -159,6 +159,8 @@ pub enum Reply {
     },
     /// Still waiting.
     Beat,
+    /// Comes before the reply, if the request has `stay`: another may follow on this session.
+    Staying,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -237,6 +239,8 @@ impl Status {
 #[derive(Serialize)]
 struct Opening<'a> {
     version: u32,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    stay: bool,
     #[serde(flatten)]
     request: &'a Request,
 }
@@ -248,12 +252,18 @@ pub fn open(
     request: &Request,
     watch: Watch,
 ) -> Result<Link, Fault> {
-    put(client.join(to, COMMAND, watch)?, request, watch)
+    put(join(client, to, watch)?, request, watch)
+}
+
+/// A link that is ready for a request.
+pub fn join(client: &Client, to: &Destination, watch: Watch) -> Result<Link, Fault> {
+    client.take_idle(to).map_or_else(|| client.join(to, COMMAND, watch), Ok)
 }
 
 /// Makes the request on a link that runs [`COMMAND`].
 pub fn put(link: Link, request: &Request, watch: Watch) -> Result<Link, Fault> {
-    match stream::send(link.writer(watch).paced(), &Opening { version: VERSION, request }) {
+    let opening = Opening { version: VERSION, stay: link.is_shared(), request };
+    match stream::send(link.writer(watch).paced(), &opening) {
         // The host may have said why it hung up.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(link.fault(&error)),
         // The others may have to wait for an agent, or for hosts further on.
@@ -270,7 +280,9 @@ pub fn put(link: Link, request: &Request, watch: Watch) -> Result<Link, Fault> {
 /// A conversation of one request and one reply, tried again through passing faults.
 pub fn ask(client: &Client, to: &Destination, request: &Request) -> Result<Reply, Fault> {
     super::handover::briefly(client, &mut dago_common::wait::until_interrupted, |watch| {
-        hear(open(client, to, request, watch)?, watch).map(|(_, reply)| reply)
+        let (link, reply) = hear(open(client, to, request, watch)?, watch)?;
+        link.put_aside();
+        Ok(reply)
     })
 }
 
@@ -283,15 +295,19 @@ pub fn ask_info(client: &Client, to: &Destination) -> Result<serde_json::Value> 
 }
 
 /// The next reply that says something. A refusal is a fault.
-pub fn hear(link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
-    let (mut input, mut beats) = (link.reader(watch).paced(), Beats::default());
+pub fn hear(mut link: Link, watch: Watch) -> Result<(Link, Reply), Fault> {
+    let (mut input, mut beats, mut stays) =
+        (link.reader(watch).paced(), Beats::default(), link.stays);
     let mut next = || loop {
         match stream::receive(&mut input)? {
             Reply::Beat => beats.count()?,
+            Reply::Staying => beats.count().map(|()| stays = true)?,
             reply => return Ok(reply),
         }
     };
-    match next() {
+    let heard = next();
+    link.stays = stays;
+    match heard {
         Ok(Reply::Ready { host_id, .. } | Reply::Have { host_id, .. })
             if host_id.len() > MAX_HOST_ID =>
         {
@@ -314,14 +330,23 @@ impl Beats {
     }
 }
 
-pub fn read_request(input: impl Read) -> Result<Request> {
+/// Also returns whether the caller asks us to stay for another.
+pub fn read_request(input: impl Read) -> Result<(Request, bool)> {
+    #[derive(Deserialize)]
+    struct Heard {
+        #[serde(default)]
+        stay: bool,
+        #[serde(flatten)]
+        request: Request,
+    }
     let bytes = stream::expect(input, Kind::Message)?;
     let version = dago_common::disk::version_of(&bytes).context("the request has no version")?;
     ensure!(
         version == VERSION,
         "this host speaks protocol {VERSION}, not {version}; upgrade the older DAGO"
     );
-    Ok(serde_json::from_slice(&bytes)?)
+    let Heard { stay, request } = serde_json::from_slice(&bytes)?;
+    Ok((request, stay))
 }
 
 impl Reply {

@@ -21,27 +21,41 @@ use crate::{Host, admission};
 
 const BEAT_INTERVAL: Duration = Duration::from_secs(5);
 
-/// `caller` is the caller's key, or why it can't be served: it is told that too.
+/// `caller` is the caller's key, or why it can't be served: it is told that too. Returns whether
+/// another conversation may follow.
 pub fn converse(
     host: &Host,
     caller: Result<Key>,
-    input: impl Read,
+    mut input: impl Read,
     mut output: impl Write,
-) -> Result<()> {
+) -> Result<bool> {
     // The host's own faults may be mended, and a parked agent should wait for that.
     let is_broken = caller.is_err();
     let refusal = |error: anyhow::Error| match (Fault::kind_of(&error), host.for_sender(&error)) {
         (Some(FaultKind::Unknown), why) => Reply::Unknown { why },
         (_, why) => Reply::Refused { passing: is_broken || !is_lasting(&error), why },
     };
-    let reply = caller.and_then(|key| answer(host, key, input, &mut output));
-    Ok(stream::send(output, &reply.unwrap_or_else(refusal))?)
+    let answered = caller.and_then(|key| {
+        host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
+        let (request, stays) = protocol::read_request(&mut input)?;
+        stays.then(|| stream::send(&mut output, &Reply::Staying)).transpose()?;
+        answer(host, key, request, input, &mut output).map(|reply| (reply, stays))
+    });
+    let (reply, stays) = answered.unwrap_or_else(|error| (refusal(error), false));
+    stream::send(output, &reply)?;
+    // After a "never", files may be left unread.
+    Ok(stays && !matches!(reply, Reply::Never { .. }))
 }
 
-fn answer(host: &Host, key: Key, mut input: impl Read, output: impl Write) -> Result<Reply> {
+fn answer(
+    host: &Host,
+    key: Key,
+    request: Request,
+    input: impl Read,
+    output: impl Write,
+) -> Result<Reply> {
     let caller = &Caller::Key(key);
-    host.config.check_not_revoked(key).inspect_err(|why| host.refused(key, None, why))?;
-    Ok(match protocol::read_request(&mut input)? {
+    Ok(match request {
         Request::Offer(offer) => take_offer(host, key, *offer, input, output)?,
         Request::Follow(mut query) => {
             follow::here(host, caller, &mut query, &mut Relay { output, beaten: Instant::now() })?

@@ -143,7 +143,7 @@ impl<'a> Worker<'a> {
         }
         let lock = self.host.spool.lock()?;
         self.ticket.relabel(&lock, Stage::Sending, self.journey.size())?;
-        dispatch::resume_locked(self.host, &lock).map(drop)
+        dispatch::advance(self.host, &lock)
     }
 
     /// The archive that has the latest of the agent's state that its owner may see.

@@ -155,6 +155,17 @@ impl Spool {
         Ok(is_due)
     }
 
+    /// The same for a look at every ticket's lock. It is due if its time can't be read or noted.
+    pub fn claim_probe(&self, _: &Lock, interval: Duration) -> bool {
+        let mark = self.root.join("probed");
+        let age = mark.metadata().and_then(|found| found.modified()).map(|last| last.elapsed());
+        let is_due = !matches!(age, Ok(Ok(age)) if age < interval);
+        if is_due {
+            let _ = File::create(mark).and_then(|file| file.set_modified(Time::now().0));
+        }
+        is_due
+    }
+
     /// If they can't be read, the one that comes back says so.
     pub fn refusals(&self, sender: &Sender) -> Vec<Refusal> {
         let fix = "it held only your refused uploads, and the next of those replaces it";
