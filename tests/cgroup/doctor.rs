@@ -136,20 +136,23 @@ fn what_a_slurm_jobs_cgroup_holds_is_not_called_missing() {
     let (_turn, lab) = (turn(true), Lab::new());
     let job = "/sys/fs/cgroup/slurmstepd.scope/job_7";
     let _undo = Undo(format!("rmdir {job}/step_0 {job} /sys/fs/cgroup/slurmstepd.scope"));
-    root(&format!(
-        "mkdir -p {job}/step_0; echo +memory >{job}/../cgroup.subtree_control; echo 128M >{job}/memory.max"
-    ));
+    root(&format!("mkdir -p {job}/step_0; echo +memory >{job}/../cgroup.subtree_control"));
     let enter = format!("echo $$ >{job}/step_0/cgroup.procs; exec \"$@\"");
-    for (memory, expected) in [("64M", r#"[["cpu"],["memory"]]"#), ("64M", r#"[["cgroup"],null]"#)]
-    {
+    // The guest has one CPU.
+    for (most, cpu, expected) in [
+        ("128M", "0.5", r#"[["cpu"],["memory"]]"#),
+        ("128M", "1", r#"[[],["memory","cpu"]]"#),
+        ("900M", "1", r#"[["memory"],["cpu"]]"#),
+        ("900M", "0.5", r#"[["cgroup"],null]"#),
+    ] {
+        root(&format!("echo {most} >{job}/memory.max"));
         let mut run = lab.command_under(&["sh", "-c", &enter, "sh"], "dago-run");
-        run.args(["--memory", memory, "--report", "r.json", "--", "true"]).run().ok();
+        run.args(["--memory", "64M", "--cpu", cpu, "--report", "r.json", "--", "true"]).run().ok();
         let report = lab.read_json("r.json");
         assert_eq!(
             serde_json::json!([report["missing"], report["held_by_job"]]).to_string(),
             expected
         );
-        root(&format!("echo 900M >{job}/memory.max"));
     }
 }
 
@@ -176,8 +179,9 @@ fn the_packages_apparmor_profile_and_the_one_that_is_advised_load_and_attach() {
     lab.bash(&format!("install -D /share/bin/dago-run '{later}'")).ok();
     assert!(label(&lab.at(&later)).stdout.starts_with("dago-"));
 
-    let _undo =
-        Undo("apparmor_parser --remove /tmp/deb/usr/share/dago/apparmor; umount /usr/bin".into());
+    let _undo = Undo(
+        "apparmor_parser --remove /tmp/deb/usr/share/dago/apparmor; umount --lazy /usr/bin".into(),
+    );
     root(
         "dpkg-deb --extract /share/package/*.deb /tmp/deb; apparmor_parser /tmp/deb/usr/share/dago/apparmor
          mount -t overlay -o lowerdir=/tmp/deb/usr/bin:/usr/bin none /usr/bin",

@@ -90,3 +90,25 @@ fn a_program_that_kills_itself_is_not_blamed_on_slurm() {
         .exits(143);
     cluster.bash("dago sandbox exec w -- true && dago sandbox rm w").ok();
 }
+
+#[test]
+fn a_job_whose_own_daemon_dies_is_lost_and_one_that_is_only_silent_is_not() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 2);
+    let quiet = cluster.command("exec dago-run --slurm=second -- sleep 95").start();
+    cluster.bash("dago sandbox create --name quiet --slurm=second").ok();
+    let command = start(&cluster, "--report r.json --slurm-option=-wn1").hear("started");
+    cluster.bash("dago sandbox create --name w --slurm --slurm-option=-wn1").ok();
+    // Another cluster's daemons have the same names, so these are found by their children.
+    let children = processes(&lab.at(&format!("disk/dago-{}/n1", dago_tests::account().uid)));
+    let mut daemons = processes("slurmstepd");
+    daemons.retain(|daemon| children.iter().any(|child| child.parent == daemon.pid));
+    assert_eq!(daemons.len(), 2);
+    daemons.iter().for_each(dago_tests::Process::kill);
+    std::thread::sleep(std::time::Duration::from_secs(85));
+    command.wait().refuses("no word from DAGO");
+    assert_eq!(lab.read_json("r.json")["reason"], "slurm_node_lost");
+    cluster.bash("dago sandbox exec w -- true").refuses("no word from DAGO");
+    quiet.wait().ok();
+    cluster.bash("dago sandbox exec quiet -- true && dago sandbox rm quiet").ok();
+}

@@ -55,6 +55,21 @@ fn slurms_refusals_come_in_its_own_words() {
 }
 
 #[test]
+fn no_option_or_variable_takes_the_jobs_command_or_its_streams() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 1);
+    let run = |options: &str| {
+        cluster.bash(&format!("SLURM_LABELIO=1 SLURM_STDOUTMODE=log dago-run --slurm=second {options} -- printenv DAGO_HOST"))
+    };
+    run("--slurm-option='--exclusive user' --slurm-option=--comment").ok().prints("n2\n");
+    run("--slurm-option=--comment=x --slurm-option=/bin/echo").refuses("is no option");
+    run("--slurm-option=--output=log").refuses("leave out srun's --output");
+    cluster.as_root("scontrol update partition=second MaxTime=60").ok();
+    run("").refuses("would never start (PartitionTimeLimit)");
+    run("--wall-time 58m").ok();
+}
+
+#[test]
 fn the_accounts_rules_hold_on_the_node_or_the_run_is_refused() {
     let lab = Lab::new();
     let cluster = Cluster::start(&lab, 1);

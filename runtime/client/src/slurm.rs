@@ -41,13 +41,8 @@ pub fn run(
     if let Err(fate) = started? {
         return Finished::of_run(fate.ends(blank), None, is_command);
     }
-    // Slurm notices a node that has gone silent.
-    let ((input, output), patience) = (srun.streams()?, Duration::MAX);
-    let (reading, writing) = (&mut until_interrupted, &mut until_interrupted);
-    let streams = (
-        Timed { file: &input, patience, watch: reading },
-        Timed { file: &output, patience, watch: writing },
-    );
+    let ((input, output), watch) = (srun.streams()?, &mut until_interrupted);
+    let streams = (srun.watched(input), Timed { file: &output, patience: Duration::MAX, watch });
     let ending = bootstrap::exchange(streams, &job, archive, observer);
     drop(output);
     until_interrupted().context(CANCELLED)?;

@@ -42,9 +42,13 @@ pub(super) fn holds(spec: &Spec) -> Vec<Protection> {
             .map(move |(controllers, path)| path.join(files[usize::from(!controllers.is_empty())]));
         paths.filter_map(|path| fs::read_to_string(path).ok())
     };
-    let memory = texts(["memory.max", "memory.limit_in_bytes"])
-        .filter_map(|text| text.trim().parse::<u64>().ok())
-        .min();
+    let least = |files| texts(files).filter_map(|text| text.trim().parse::<u64>().ok()).min();
+    let mut memory = least(["memory.max", "memory.limit_in_bytes"]);
+    if fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1) {
+        // Version 1 has a limit on the sum, and version 2 one on swap alone.
+        let sum = memory.zip(least(["memory.swap.max", ""])).map(|(memory, swap)| memory + swap);
+        memory = sum.or(least(["", "memory.memsw.limit_in_bytes"]));
+    }
     // Slurm may round up, and adds a margin if it is told to.
     let holds_memory = memory
         .is_some_and(|bytes| bytes <= spec.memory.0 + spec.memory.0 / 10 + 2 * JOB_OVERHEAD.0);

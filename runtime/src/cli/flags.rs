@@ -158,17 +158,8 @@ pub struct SlurmFlags {
 impl SlurmFlags {
     pub fn job(&self) -> Option<Slurm> {
         let partition = self.slurm.as_ref()?.trim();
-        let words = self.slurm_option.iter().flat_map(|option| {
-            // '--account physics' is two words to srun.
-            let split = option
-                .split_once(' ')
-                .filter(|(name, _)| name.starts_with('-') && !name.contains('='));
-            split.map_or(vec![option.clone()], |(name, value)| {
-                vec![name.into(), value.trim().into()]
-            })
-        });
         let partition = (!partition.is_empty()).then(|| format!("--partition={partition}"));
-        Some(Slurm { options: words.chain(partition).collect() })
+        Some(Slurm { options: partition.into_iter().chain(self.slurm_option.clone()).collect() })
     }
 }
 

@@ -50,8 +50,8 @@ impl Protection {
             Self::Cpu => "--cpu is not held",
             Self::Memory => "the limit on memory stops accidents but not a determined agent",
             Self::Proc => {
-                "the jail sees the names and arguments of all processes that DAGO can, under PIDs \
-                 that are not its own, and shares the account's budgets, as of inotify"
+                "the jail sees the names, arguments, sockets and mounts of all processes that DAGO \
+                 can, under PIDs that are not its own, and shares the account's budgets, as of inotify"
             }
         }
     }

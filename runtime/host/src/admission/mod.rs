@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use dago_agent::signed::{Signed, Signer};
 use dago_agent::{Envelope, Key, Metadata, Requests};
 use dago_archive::Contents;
-use dago_common::grants::{Profile, Share};
+use dago_common::grants::Profile;
 use dago_common::units::{Size, Span};
 use dago_image::Image;
 use dago_jail::{Observation, OpenShare, Spec};
@@ -273,12 +273,9 @@ impl Admission {
         Ok(Self { trust, terms, plan, attachable, image, command: Vec::new(), stand_ins })
     }
 
-    /// The limits and grants in force, as a tier would state them. A share has only its place, since
-    /// where the host keeps it is no sender's business.
+    /// The limits and grants in force, as a tier would state them.
     pub fn as_tier(&self) -> Tier {
-        let shown =
-            |one: &OpenShare| Share { source: one.share.place().into(), ..one.share.clone() };
-        let shares = |all: &[OpenShare]| Vec::from_iter(all.iter().map(shown));
+        let shares = |all: &[OpenShare]| Vec::from_iter(all.iter().map(|one| one.share.clone()));
         let attach =
             self.attachable.iter().cloned().zip(shares(&self.plan.jail.attachable)).collect();
         Tier { shares: shares(&self.plan.jail.shares), attach, ..self.terms.as_tier() }

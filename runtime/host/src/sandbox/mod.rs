@@ -124,12 +124,14 @@ fn start(home: &Home, owner: Owner, opening: &Opening) -> Result<UnixStream> {
     let mut command = Command::new(program());
     command.arg0("dago-run").arg(life::FLAG).arg(&home.config).arg(&home.state);
     // `srun` goes by the caller's environment. The jail sees none of it.
-    if owner != Owner::Account
-        || !matches!(&opening.purpose, Purpose::Create(Creation { slurm: Some(_), .. }))
-    {
+    let is_job = owner == Owner::Account
+        && matches!(&opening.purpose, Purpose::Create(Creation { slurm: Some(_), .. }));
+    if !is_job {
         command.env_clear().envs(dago_common::environment::fixed());
     }
-    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+    let shows_progress = is_job && std::io::IsTerminal::is_terminal(&std::io::stderr());
+    command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    command.stderr(if shows_progress { Stdio::inherit() } else { Stdio::null() });
     if owner == Owner::Account {
         let passed = [
             "HTTPS_PROXY",

@@ -12,7 +12,7 @@ use dago_common::units::Time;
 use dago_common::wait;
 use dago_rules::DEFAULT_TIER;
 use dago_transport::bootstrap;
-use dago_transport::slurm::{Fate, Job};
+use dago_transport::slurm::{Fate, Job, Output};
 use dago_wire::sandbox::{
     self as protocol, Ask, Creation, End, Opening, Purpose, SANDBOX, Slurm, Start, Tell, VERSION,
 };
@@ -43,6 +43,8 @@ pub fn live(host: &Host, creation: Creation, slurm: &Slurm, maker: &UnixStream) 
         if let Err(fate) = super::start(host, &mut job, (&granted, &mut requests), &note, watch)? {
             bail!(fate.message);
         }
+        // It may be the maker's terminal, for the progress of an image.
+        rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
         let requests = serde_json::from_value(json!(requests))?;
         let (input, streams) = create(&mut job, Creation { requests, ..creation }, maker)?;
         let clients = [maker.try_clone()?].into_iter().chain(waiting.drain(..));
@@ -102,7 +104,7 @@ fn create(
     job: &mut Job,
     creation: Creation,
     maker: &UnixStream,
-) -> Result<(BufReader<File>, Streams)> {
+) -> Result<(BufReader<Output>, Streams)> {
     let (input, mut output) = job.take_streams()?;
     [&input, &output].into_iter().try_for_each(|pipe| rustix::io::ioctl_fionbio(pipe, false))?;
     let opening = Opening {
@@ -110,8 +112,13 @@ fn create(
         purpose: Purpose::Create(Creation { slurm: None, ..creation }),
     };
     let _ = output.write_all(&protocol::encode(SANDBOX, &opening)?);
-    let mut input = BufReader::with_capacity(1 << 16, input);
-    while let Ok(Packet::Frame(OWN, frame)) = Packet::read(&mut input) {
+    let mut input = BufReader::with_capacity(1 << 16, job.watched(input));
+    loop {
+        let frame = match Packet::read(&mut input) {
+            Ok(Packet::Frame(OWN, frame)) => frame,
+            Ok(Packet::Open(_)) => continue,
+            _ => break,
+        };
         match message(&frame) {
             Some((_, Tell::Ready { .. })) => return Ok((input, Streams::new(output))),
             Some((_, Tell::Refused { cause, message })) => {
@@ -167,7 +174,7 @@ fn answer_here(streams: &Streams, number: u32, frame: &[u8], is_kept: &mut bool)
 }
 
 /// Takes the node's packets to the clients, until the sandbox has ended and the job with it.
-fn carry(job: &mut Job, mut input: BufReader<File>, streams: &Streams) -> End {
+fn carry(job: &mut Job, mut input: BufReader<Output>, streams: &Streams) -> End {
     let end = loop {
         match Packet::read(&mut input) {
             Err(_) | Ok(Packet::Close(OWN)) => break None,
@@ -200,5 +207,7 @@ fn carry(job: &mut Job, mut input: BufReader<File>, streams: &Streams) -> End {
 
 fn fate_behind(job: &mut Job, report: &serde_json::Value) -> Option<Fate> {
     let report: Report = serde_json::from_value(report.clone()).ok()?;
-    super::may_be_slurms_doing(&report).then(|| job.fate_so_far()).flatten()
+    // All clients wait meanwhile.
+    let patience = Duration::from_secs(2);
+    super::may_be_slurms_doing(&report).then(|| job.fate_so_far(patience)).flatten()
 }

@@ -7,7 +7,7 @@ mod streams;
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use dago_agent::{Reason, Report, Requests};
 use dago_common::units::Size;
 use dago_common::wait::{Timed, Watch};
@@ -24,10 +24,6 @@ const EXTRA_TIME: Duration = Duration::from_secs(120);
 
 /// Asks for what a jail of `tier` needs. `mode` is as in [`Request`].
 pub fn submit(tier: &Tier, slurm: &Slurm, mode: &str) -> Result<Job> {
-    ensure!(
-        slurm.options.first().is_none_or(|option| option.starts_with('-')),
-        "--slurm-option takes an option of srun's, as in --slurm-option=--account=physics"
-    );
     Job::submit(&Request {
         memory: Size(tier.memory().0.saturating_add(JOB_OVERHEAD.0)),
         cpus: tier.cpu.map_or(1, |cores| cores.0.ceil() as u32).max(1),

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::BufReader;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use dago_wire::sandbox::{self as protocol, Opening, Purpose, SANDBOX, VERSION};
@@ -10,6 +11,9 @@ use dago_wire::sandbox::{self as protocol, Opening, Purpose, SANDBOX, VERSION};
 use super::streams::{OWN, Packet, Streams};
 use crate::Home;
 use crate::sandbox::{self, Answer, Owner};
+
+/// How often a packet that means nothing shows the login node that we are alive.
+const BEAT: Duration = Duration::from_secs(10);
 
 /// The stream starts with the opening, and goes on in packets.
 pub fn serve(home: Result<Home>, input: File, output: File) -> Result<()> {
@@ -38,6 +42,13 @@ pub fn serve(home: Result<Home>, input: File, output: File) -> Result<()> {
         anyhow::Ok(())
     };
     open(OWN, Purpose::Create(creation))?;
+    let beats = streams.clone();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(BEAT);
+            beats.send(Packet::Open(OWN));
+        }
+    });
     while let Ok(packet) = Packet::read(&mut input) {
         match packet {
             Packet::Open(number) => open(number, Purpose::Attach { name: name.clone() })?,

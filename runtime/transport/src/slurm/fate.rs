@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use dago_agent::{Reason, Report};
 
-use super::Job;
+use super::{Job, queue};
 
 /// A job that is completing does not show why.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -53,14 +53,15 @@ impl Job {
     /// Ends the job, and says what Slurm has done to it, if anything.
     pub fn fate(&mut self) -> Option<Fate> {
         self.finish();
-        self.fate_so_far()
+        self.fate_so_far(queue::PATIENCE)
     }
 
-    /// The same for a job that may go on.
-    pub fn fate_so_far(&mut self) -> Option<Fate> {
+    /// The same for a job that may go on. `patience` is for each answer of the controller's.
+    pub fn fate_so_far(&mut self, patience: Duration) -> Option<Fate> {
         let start = Instant::now();
         loop {
-            let (state, words) = (self.ask("%T").unwrap_or_default(), self.words().join("\n"));
+            let (state, words) =
+                (self.ask("%T", patience).unwrap_or_default(), self.words().join("\n"));
             let by_state = ENDS.iter().find(|end| state.starts_with(end.0));
             if let Some(&(.., reason, meaning)) =
                 by_state.or_else(|| ENDS.iter().find(|end| words.contains(end.1)))
@@ -92,7 +93,11 @@ impl Job {
                 },
                 false => self.told(
                     Reason::SlurmNodeLost,
-                    &format!("ended with no word from DAGO there: {}", words.join("; ")),
+                    &["ended with no word from DAGO there"]
+                        .into_iter()
+                        .chain(words)
+                        .collect::<Vec<_>>()
+                        .join("; "),
                 ),
             }
         })

@@ -2,6 +2,8 @@
 //! `srun` does, and that ends with us.
 
 mod fate;
+mod options;
+mod queue;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -13,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dago_common::sha256;
 use dago_common::units::Size;
 use dago_common::wait::{self, Timed, Watch};
@@ -21,6 +23,7 @@ use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 pub use self::fate::Fate;
+pub use self::queue::Output;
 use crate::bootstrap::{FLAG, MARK, READY, check_machine, read_marked_line, read_static};
 
 /// Follows [`FLAG`] on a node. Then come the folder on its disk, and what the copy is to do.
@@ -61,6 +64,8 @@ const SETTINGS: [&str; 7] =
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(60)];
 /// How long `srun` gets to end, by itself and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(5);
+/// See [`Output`].
+const SILENCE: Duration = Duration::from_secs(45);
 const MAX_WORDS: usize = 20;
 
 /// What is asked of Slurm.
@@ -68,7 +73,7 @@ pub struct Request<'a> {
     pub memory: Size,
     pub cpus: u32,
     pub time: Duration,
-    /// The user's own, which go before those.
+    /// The user's own, which override those.
     pub options: &'a [String],
     /// What the copy is to do: nothing for one run, or a word.
     pub mode: &'a str,
@@ -89,18 +94,18 @@ pub struct Job {
 
 impl Job {
     pub fn submit(request: &Request) -> Result<Self> {
-        let mut srun = Command::new("srun");
-        let asks_memory = request
-            .options
+        let (mut srun, options) =
+            (Command::new("srun"), options::as_single_words(request.options)?);
+        let asks_memory = options
             .iter()
             .any(|option| option.starts_with("--mem") && !option.starts_with("--mem-bind"));
         srun.args((!asks_memory).then(|| format!("--mem={}M", request.memory.0.div_ceil(1 << 20))));
         srun.arg(format!("--cpus-per-task={}", request.cpus));
         srun.arg(format!("--time={}", request.time.as_secs().div_ceil(60)));
-        srun.args(["--job-name=dago", "--mpi=none", &format!("--export={EXPORTED}")])
-            .args(request.options);
-        // Without --unbuffered, Slurm holds output back until a line ends.
-        srun.args(["--nodes=1", "--ntasks=1", "--unbuffered", "/bin/sh", "-c"]);
+        srun.args(["--job-name=dago", "--mpi=none", &format!("--export={EXPORTED}")]).args(options);
+        // Without --unbuffered, Slurm holds output back until a line ends. It comes twice, since an
+        // option that lacks its value takes the next word.
+        srun.args(["--unbuffered", "--nodes=1", "--ntasks=1", "--unbuffered", "/bin/sh", "-c"]);
         let (uid, mode) = (rustix::process::geteuid().as_raw(), request.mode);
         srun.arg(format!("mark={MARK} flag={FLAG} node={NODE} uid={uid} mode={mode}{SCRIPT}"));
         let is_of_outer_job =
@@ -109,6 +114,7 @@ impl Job {
         {
             name.to_str().filter(|name| is_of_outer_job(name)).map(|name| srun.env_remove(name));
         }
+        options::VARIABLES.iter().for_each(|name| _ = srun.env_remove(name));
         // In a group of its own, since it takes one Ctrl-C for a question.
         srun.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         dago_sys::signal_at_our_end(&mut srun, Signal::TERM);
@@ -168,7 +174,7 @@ impl Job {
         }
     }
 
-    fn await_node(&mut self, input: &File, note: &dyn Fn(&str), watch: Watch) -> io::Result<()> {
+    fn await_node(&mut self, input: &File, note: &dyn Fn(&str), watch: Watch) -> Result<()> {
         let (mut pause, mut asked, mut told) = (PAUSES[0], Instant::now(), String::new());
         while !wait::ready(input, PollFlags::IN, Duration::from_millis(100))? {
             watch()?;
@@ -176,9 +182,14 @@ impl Job {
                 continue;
             }
             (pause, asked) = ((pause * 2).min(PAUSES[1]), Instant::now());
-            let reason =
-                self.ask("%T %r").and_then(|both| Some(both.strip_prefix("PENDING ")?.to_owned()));
+            let reason = self
+                .ask("%T %r", queue::PATIENCE)
+                .and_then(|both| Some(both.strip_prefix("PENDING ")?.to_owned()));
             if let Some(reason) = reason.filter(|reason| *reason != told && reason != "None") {
+                ensure!(
+                    reason != "PartitionTimeLimit" && !reason.contains("MaxWallDuration"),
+                    "the job would never start ({reason}); it asks for two minutes more than --wall-time, so lower that"
+                );
                 note(&format!("Slurm job {} is pending: {reason}", self.id().unwrap_or_default()));
                 told = reason;
             }
@@ -209,18 +220,13 @@ impl Job {
         self.id.clone()
     }
 
-    /// What `squeue` prints of it in `format`.
-    fn ask(&mut self, format: &str) -> Option<String> {
-        let mut squeue = Command::new("squeue");
-        squeue.args(["--noheader", "--states=all", "--format", format, "--jobs", &self.id()?]);
-        // Those are filters of the user's.
-        for (name, _) in
-            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SQUEUE_"))
-        {
-            squeue.env_remove(name);
-        }
-        let said = squeue.stdin(Stdio::null()).output().ok()?.stdout;
-        Some(String::from_utf8_lossy(&said).trim().to_owned()).filter(|said| !said.is_empty())
+    fn ask(&mut self, format: &str, patience: Duration) -> Option<String> {
+        queue::ask(&self.id()?, format, patience)
+    }
+
+    /// For the output from [`Self::streams`], once the job has started.
+    pub fn watched(&self, file: File) -> Output {
+        Output { file, id: self.id.clone().unwrap_or_default(), silence: SILENCE }
     }
 
     /// Lets the job end by itself, and returns whether it has.
