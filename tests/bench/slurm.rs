@@ -9,7 +9,7 @@ use crate::measure::{in_turns, line, megabytes, table, time};
 pub fn main(lab: &Lab) {
     let cluster = Cluster::start(lab, 4);
     cluster.bash("dago sandbox create --slurm --name w").ok();
-    let mut contenders = ["dago-run --slurm -- true", "dago sandbox exec w -- true", "srun true"]
+    let mut contenders = ["dago-run --slurm -- true", "dago sandbox exec w -- echo", "srun true"]
         .map(|words| line(lab, words));
     let [command, exec, srun] = in_turns((3, 40), |turn| {
         // A job that is still being cleared away would hold up the next.
@@ -17,7 +17,7 @@ pub fn main(lab: &Lab) {
         time(contenders[turn].envs(cluster.variables()).stderr(Stdio::null()))
     });
     let rows = [("dago-run --slurm", &command[..]), ("sandbox exec", &exec), ("srun", &srun)];
-    table("`true` on a node, in ms", &rows);
+    table("A command on a node, in ms", &rows);
 
     let mut sruns = processes("srun ");
     sruns.retain(|one| one.command.starts_with("srun "));

@@ -72,7 +72,9 @@ fn relay(home: &Home, mut output: File) -> Result<()> {
     command.args([&home.config, &home.state]);
     dago_sys::end_with_us(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
     let mut supervisor = command.spawn().context("can't start the supervisor")?;
-    let passed = pass_output(&mut supervisor, &output);
+    // Slurm holds the job back until the prelude is acknowledged, which this does sooner than TCP.
+    let passed =
+        stream::send(&output, &Answer::Beat).and_then(|()| pass_output(&mut supervisor, &output));
     if passed.is_err() {
         let _ = kill_process(Pid::from_child(&supervisor), Signal::TERM);
     }

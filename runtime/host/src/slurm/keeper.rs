@@ -116,7 +116,7 @@ fn create(
     loop {
         let frame = match Packet::read(&mut input) {
             Ok(Packet::Frame(OWN, frame)) => frame,
-            Ok(Packet::Open(_)) => continue,
+            Ok(Packet::Nothing) => continue,
             _ => break,
         };
         match message(&frame) {
@@ -178,7 +178,7 @@ fn carry(job: &mut Job, mut input: BufReader<Output>, streams: &Streams) -> End 
     let end = loop {
         match Packet::read(&mut input) {
             Err(_) | Ok(Packet::Close(OWN)) => break None,
-            Ok(Packet::Open(_)) => {}
+            Ok(Packet::Open(_) | Packet::Nothing) => {}
             Ok(Packet::Close(number)) => streams.close(number),
             Ok(Packet::Frame(number, frame)) => match message(&frame) {
                 Some((_, Tell::Ended(end))) => break Some(end),
@@ -187,7 +187,12 @@ fn carry(job: &mut Job, mut input: BufReader<Output>, streams: &Streams) -> End 
                 {
                     break Some(ended(fate));
                 }
-                _ => streams.deliver(number, frame),
+                Some(_) => streams.deliver(number, frame),
+                // More follows a command's output.
+                None => {
+                    streams.deliver(number, frame);
+                    input.buffer().is_empty().then(|| streams.send(Packet::Nothing));
+                }
             },
         }
     };

@@ -12,7 +12,7 @@ use super::streams::{OWN, Packet, Streams};
 use crate::Home;
 use crate::sandbox::{self, Answer, Owner};
 
-/// How often a packet that means nothing shows the login node that we are alive.
+/// How often we show the login node that we are alive.
 const BEAT: Duration = Duration::from_secs(10);
 
 /// The stream starts with the opening, and goes on in packets.
@@ -46,7 +46,7 @@ pub fn serve(home: Result<Home>, input: File, output: File) -> Result<()> {
     std::thread::spawn(move || {
         loop {
             std::thread::sleep(BEAT);
-            beats.send(Packet::Open(OWN));
+            beats.send(Packet::Nothing);
         }
     });
     while let Ok(packet) = Packet::read(&mut input) {
@@ -54,6 +54,7 @@ pub fn serve(home: Result<Home>, input: File, output: File) -> Result<()> {
             Packet::Open(number) => open(number, Purpose::Attach { name: name.clone() })?,
             Packet::Frame(number, frame) => streams.deliver(number, frame),
             Packet::Close(number) => streams.close(number),
+            Packet::Nothing => {}
         }
     }
     // In good order, before Slurm kills what is left.

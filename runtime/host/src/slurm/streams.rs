@@ -25,6 +25,9 @@ pub(super) enum Packet {
     Open(u32),
     Frame(u32, Vec<u8>),
     Close(u32),
+    /// From a node, it shows that the job is alive. To a node, it acknowledges: Slurm holds a small write
+    /// back until the last is acknowledged, which TCP by itself puts off for 40 ms.
+    Nothing,
 }
 
 impl Packet {
@@ -38,6 +41,7 @@ impl Packet {
         let mut frame = vec![0; length as usize];
         input.read_exact(&mut frame)?;
         Ok(match length {
+            0 if number == OPEN | OWN => Self::Nothing,
             0 if number & OPEN != 0 => Self::Open(number & !OPEN),
             0 => Self::Close(number),
             _ => Self::Frame(number, frame),
@@ -79,6 +83,7 @@ impl Streams {
             Packet::Open(number) => (number | OPEN, Vec::new()),
             Packet::Frame(number, frame) => (number, frame),
             Packet::Close(number) => (number, Vec::new()),
+            Packet::Nothing => (OPEN | OWN, Vec::new()),
         };
         let bytes =
             [&number.to_be_bytes()[..], &(frame.len() as u32).to_be_bytes(), &frame].concat();

@@ -33,7 +33,7 @@ pub const NODE_NAME: &str = "SLURMD_NODENAME";
 
 /// For `sh`. The folder is the account's alone, and a copy gets its name only once its hash is right.
 const SCRIPT: &str = r#"
-say() { echo; echo "$mark $*"; }
+say() { printf '\n%s %s\n' "$mark" "$*"; }
 stop() { say "stop $*"; exit 1; }
 PATH=/usr/bin:/bin:$PATH
 say "job $SLURM_JOB_ID $SLURMD_NODENAME"
@@ -148,7 +148,7 @@ impl Job {
     /// Waits until the job runs a copy of `program`. `note` hears why it is pending, when that changes.
     pub fn start(&mut self, program: &Path, note: &dyn Fn(&str), watch: Watch) -> Result<()> {
         let (bytes, (input, output)) = (read_static(program)?, self.streams()?);
-        let _ = writeln!(&output, "{} {}", sha256::of(&bytes), bytes.len());
+        let wanted = format!("{} {}\n", sha256::of(&bytes), bytes.len());
         self.await_node(&input, note, watch)?;
         loop {
             let line = read_marked_line(
@@ -160,6 +160,8 @@ impl Job {
                     let (id, node) =
                         facts.split_once(' ').context("Slurm did not name the job and its node")?;
                     (self.id, self.node) = (Some(id.into()), node.into());
+                    // Only in answer, or the node's next line would wait for TCP's acknowledgement.
+                    let _ = (&output).write_all(wanted.as_bytes());
                 }
                 ("copy", machine) => {
                     check_machine(&self.node, machine)?;
