@@ -85,3 +85,12 @@ fn a_neighbour_can_not_write_a_commands_report() {
     lab.bash(&format!("for i in $(seq 300); do dago sandbox exec {} true; done", w.name)).ok();
     w.exec("", "ls").ok().prints("");
 }
+
+#[test]
+fn memory_is_held_at_once_in_a_sandbox_that_has_stood_empty() {
+    let lab = Lab::new();
+    let w = lab.sandbox("--memory 64M");
+    w.exec("", "true").ok();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    w.exec("", "perl -e '$x = q(x) x (150 << 20); sleep 5; print q(lived)'").exits(137).prints("");
+}

@@ -391,6 +391,11 @@ impl Jail {
         self.meter.forget_limits();
     }
 
+    /// Whether the last [`Self::measure`] found no process but PID 1. With a cgroup it does not look.
+    pub fn is_empty(&self) -> bool {
+        self.meter.is_empty
+    }
+
     /// How long the next [`Self::measure`] can wait.
     pub fn next_measure(&self) -> Duration {
         let interval = self.meter.interval(self.cgroup.is_some());

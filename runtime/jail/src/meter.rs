@@ -52,6 +52,8 @@ pub(super) struct Meter {
     clock: Duration,
     /// When the jail was last seen to have run.
     pub awake: Instant,
+    /// Whether the last count of processes found only PID 1.
+    pub is_empty: bool,
 }
 
 impl Meter {
@@ -72,6 +74,7 @@ impl Meter {
             taken: None,
             clock,
             awake: Instant::now(),
+            is_empty: false,
         }
     }
 
@@ -123,6 +126,7 @@ impl Meter {
     fn read_processes(&mut self, processes: &Processes, stored: u64) -> Result<()> {
         let pids = processes.pids()?;
         let count = processes.count(&pids);
+        self.is_empty = pids == [1];
         self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
         // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
         self.usage.out_of_pids |=

@@ -31,6 +31,8 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 /// A state that should pass is looked at this soon, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_micros(200);
 const RAREST_LOOK: Duration = Duration::from_millis(100);
+/// How often a sandbox is looked at that has no program, and so can use nothing.
+const EMPTY_LOOK: Duration = Duration::from_secs(10);
 /// How many events that hold nothing up may wait for a caller that is busy.
 const MAX_UNHEARD: usize = 1024;
 
@@ -71,6 +73,8 @@ pub struct Loop {
     started: Instant,
     last_look: Instant,
     next_check: Instant,
+    /// Whether that was put off, for a sandbox with no program.
+    is_empty: bool,
     limits: Limits,
     storage: u64,
     kill_mark: Option<PathBuf>,
@@ -129,6 +133,7 @@ impl Loop {
         let (now, outcome) = (Instant::now(), Outcome::default());
         Ok(Self {
             next_check: now + limits.interval(&outcome.usage, Duration::ZERO, jail.next_measure()),
+            is_empty: false,
             jail,
             streams: Streams::new(output, plan.max_output, plan.judges_output),
             commands,
@@ -387,6 +392,11 @@ impl Loop {
     /// Ends the visit if a limit is met, or if somebody wants it ended.
     fn check(&mut self) -> Result<()> {
         let now = Instant::now();
+        let is_idle = self.sandbox.as_ref().is_some_and(|sandbox| !sandbox.has_commands());
+        if self.is_empty && (!is_idle || self.outcome.ending.is_some()) {
+            self.is_empty = false;
+            self.next_check = self.next_check.min(now + self.jail.next_measure());
+        }
         let is_due = now >= self.next_check;
         if is_due {
             self.next_check = now + RAREST_LOOK;
@@ -408,7 +418,8 @@ impl Loop {
             if self.kill_mark.as_ref().is_some_and(|mark| mark.exists()) {
                 self.end(Ending::Killed);
             }
-            let longest = self.jail.next_measure();
+            self.is_empty = is_idle && self.jail.is_empty() && self.kill_mark.is_none();
+            let longest = if self.is_empty { EMPTY_LOOK } else { self.jail.next_measure() };
             let interval =
                 self.limits.interval(&self.outcome.usage, self.started.elapsed(), longest);
             self.next_check = Instant::now() + interval;
