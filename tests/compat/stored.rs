@@ -272,6 +272,8 @@ fn every_key_of_host_toml_means_what_it_did() {
     let (mut info, images) =
         (host.ssh("info --json").json(), host.dago(&["image", "list", "--json"]).json());
     info.as_object_mut().unwrap().remove("version");
+    // The release listed these, though it refused both under review.
+    info["tier"].as_object_mut().unwrap().retain(|key, _| key != "go" && key != "mail");
 
     upgrade(&mut host);
     assert_keeps(&info, &host.ssh("info --json").json(), "info");
