@@ -148,6 +148,10 @@ impl<'a> Packed<'a> {
         self.sender.client.sharing(&self.idle)
     }
 
+    fn at(&self, host: &Destination) -> Journeys {
+        Journeys::Remote(self.client(), host.clone())
+    }
+
     /// Keeps no connection to `host` warm.
     pub(crate) fn release(&self, host: &Destination) {
         self.sender.client.release(host);
@@ -244,18 +248,12 @@ impl<'a> Packed<'a> {
         id: &Id,
         observer: &mut dyn Observer,
     ) -> Result<Finished> {
-        self.sender.wait(
-            &Journeys::Remote(self.client(), host.clone()),
-            id,
-            observer,
-            self.job.wants_files,
-        )
+        self.sender.wait(&self.at(host), id, observer, self.job.wants_files)
     }
 
     /// Leaves nothing of a finished journey on the hosts.
     pub fn remove(&self, host: &Destination, id: &Id) -> Result<()> {
-        let removed =
-            self.sender.remove(&Journeys::Remote(self.client(), host.clone()), id.as_str());
+        let removed = self.sender.remove(&self.at(host), id.as_str());
         removed.with_context(|| format!("--rm failed; try `dago rm {id}` later"))
     }
 }

@@ -64,8 +64,6 @@ const SETTINGS: [&str; 7] =
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(60)];
 /// How long `srun` gets to end, by itself and then after SIGTERM.
 const GRACE: Duration = Duration::from_secs(5);
-/// See [`Output`].
-const SILENCE: Duration = Duration::from_secs(45);
 const MAX_WORDS: usize = 20;
 
 /// What is asked of Slurm.
@@ -228,7 +226,7 @@ impl Job {
 
     /// For the output from [`Self::streams`], once the job has started.
     pub fn watched(&self, file: File) -> Output {
-        Output { file, id: self.id.clone().unwrap_or_default(), silence: SILENCE }
+        Output { file, id: self.id.clone().unwrap_or_default() }
     }
 
     /// Lets the job end by itself, and returns whether it has.

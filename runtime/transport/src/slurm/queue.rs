@@ -10,6 +10,8 @@ use rustix::event::PollFlags;
 
 /// How long `squeue` may take, where nothing else waits for it.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+/// See [`Output`].
+const SILENCE: Duration = Duration::from_secs(45);
 
 /// What `squeue` prints of the job in `format`.
 pub(super) fn ask(id: &str, format: &str, patience: Duration) -> Option<String> {
@@ -35,7 +37,6 @@ pub(super) fn ask(id: &str, format: &str, patience: Duration) -> Option<String> 
 pub struct Output {
     pub(super) file: File,
     pub(super) id: String,
-    pub(super) silence: Duration,
 }
 
 impl Read for Output {
@@ -43,10 +44,10 @@ impl Read for Output {
         let (mut since, mut silences) = (Instant::now(), 0);
         while silences < 2 {
             until_interrupted()?;
-            if wait::ready(&self.file, PollFlags::IN, self.silence.min(Duration::from_secs(1)))? {
+            if wait::ready(&self.file, PollFlags::IN, Duration::from_secs(1))? {
                 return self.file.read(buffer);
             }
-            if since.elapsed() >= self.silence {
+            if since.elapsed() >= SILENCE {
                 let state = ask(&self.id, "%T", PATIENCE).unwrap_or_default();
                 silences =
                     if matches!(&*state, "SUSPENDED" | "STOPPED") { 0 } else { silences + 1 };
