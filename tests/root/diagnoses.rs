@@ -51,7 +51,7 @@ fn a_masked_proc_can_be_waived_and_a_pod_is_told_its_settings() {
             "masked_proc",
             "`hostUsers: false`, and its container `securityContext: {procMount: Unmasked",
         );
-        machine.bash("dago-run -- true").ok().says("proc (the jail sees the names and arguments");
+        machine.bash("dago-run -- true").ok().says("proc (the jail sees the names, arguments");
 
         let host = machine.host("b").settings("waive = ['cgroup', 'proc']").start();
         lab.dago(&["send", "b", "--report", "r.json", "--", "true"]).ok();
