@@ -98,14 +98,18 @@ impl Init<'_> {
             if program.is_last() {
                 // What it left running must not act, or leave the host, after its end.
                 stop_all();
-                self.server.take().iter_mut().for_each(|server| server.state.tidy());
+                self.end_server();
             }
-            if program.explain(&self.score).is_ok() {
+            if self.programs[index].1.explain(&self.score).is_ok() {
                 return Ok(());
             }
         }
         self.programs.swap_remove(index);
         self.channel.send_or_wait(&Notice::Exited(id, exit), &[])
+    }
+
+    fn end_server(&mut self) {
+        self.server.take().iter_mut().for_each(|server| server.state.tidy());
     }
 
     fn spawn(&mut self, id: ExecId, files: impl Iterator<Item = File>) -> Result<()> {
@@ -158,7 +162,7 @@ impl Init<'_> {
             }
             Order::Stop => {
                 signals::send(-1, libc::SIGKILL);
-                self.server.take().iter_mut().for_each(|server| server.state.tidy());
+                self.end_server();
                 self.is_stopped = true;
             }
             Order::Pack(selection) => {

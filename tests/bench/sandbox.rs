@@ -92,7 +92,7 @@ fn copies(lab: &Lab) {
 
 /// It sets `uids`, so that the count may be raised past the usual 4,096.
 pub fn many(lab: &Lab) {
-    const COUNT: usize = 1000;
+    const COUNT: usize = 5000;
     let ranges = std::fs::read_to_string("/etc/subuid").unwrap();
     let own =
         ranges.lines().find_map(|line| line.strip_prefix(&format!("{}:", dago_tests::ACCOUNT)));
@@ -108,8 +108,18 @@ pub fn many(lab: &Lab) {
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
     };
     let before = available();
-    let sandboxes: Vec<_> = (0..COUNT).map(|_| lab.sandbox("")).collect();
-    sandboxes.iter().for_each(|w| drop(w.exec("", "true").ok()));
+    let create = |number| time(&mut line(lab, &format!("dago sandbox create --name w{number}")));
+    let created = Vec::from_iter((0..COUNT).map(create));
+    let exec = |number| time(&mut line(lab, &format!("dago sandbox exec w{number} -- true")));
+    let answered = Vec::from_iter((0..COUNT).map(exec));
+    table(
+        &format!("{COUNT} sandboxes that stay alive, in ms"),
+        &[
+            ("an exec in each, with all alive", &answered),
+            ("making the last 100", &created[COUNT - 100..]),
+            ("making the first 100", &created[..100]),
+        ],
+    );
     std::thread::sleep(std::time::Duration::from_secs(5));
     let whole = (before - available()) / COUNT as f64;
     let mut pids = Vec::from_iter(lab.sandbox_supervisors().iter().map(|one| one.pid));
@@ -122,5 +132,5 @@ pub fn many(lab: &Lab) {
         own / COUNT as f64,
         "with the kernel's (MemAvailable)"
     );
-    sandboxes.iter().for_each(|w| drop(w.remove().ok()));
+    (0..COUNT).for_each(|number| _ = time(&mut line(lab, &format!("dago sandbox rm w{number}"))));
 }

@@ -18,6 +18,7 @@ both_ways![
     every_request_holds_at_a_host_of_the_other_kind,
     every_request_survives_a_hop,
     a_signed_tour_is_followed_verified_and_removed,
+    a_long_journey_goes_round_both_kinds,
     a_kill_passes_through_both_kinds,
     a_child_is_sent_and_found,
     a_wound_agent_opens,
@@ -133,6 +134,18 @@ fn a_signed_tour_is_followed_verified_and_removed(outer: Programs, middle: Progr
     }
     middle.dago(&lab, &["rm", &id]).ok();
     assert!(hosts.iter().all(|host| host.spool("journeys").is_empty()));
+}
+
+fn a_long_journey_goes_round_both_kinds(outer: Programs, middle: Programs) {
+    let lab = Lab::new();
+    let _hosts = fleet(&lab, [outer, middle, New], "");
+    let code =
+        "printf %30000s $DAGO_HOP; next=(b c a); ((DAGO_HOP == 24)) || go ${next[DAGO_HOP % 3]}";
+    lab.agent("ring", code);
+    let id = outer.dago(&lab, &["send", "--detach", "a", "ring"]).line();
+    let output = middle.dago(&lab, &["wait", "--quiet", &id]).ok().stdout;
+    assert!(output == String::from_iter((0..=24).map(|hop| format!("{hop:30000}"))));
+    assert_eq!(middle.dago(&lab, &["verify", &id]).ok().stdout.matches(" verified").count(), 25);
 }
 
 fn a_kill_passes_through_both_kinds(outer: Programs, middle: Programs) {

@@ -26,6 +26,14 @@ fn memory_is_summed_over_all_processes() {
 }
 
 #[test]
+fn a_program_that_its_user_may_not_read_is_measured_after_a_sleep() {
+    let hog =
+        "import time; time.sleep(2.5); held = b'x' * 150_000_000; time.sleep(5); print('alive')";
+    let script = format!("install -m 111 /usr/bin/python3 closed; exec ./closed -c \"{hog}\"");
+    Lab::new().jail(&["--memory", "100M"], &script).reports("reason", "memory").prints("");
+}
+
+#[test]
 fn pages_that_forks_share_count_once() {
     let forks = "import os, time\nheld = b'x' * 50_000_000\nfor _ in range(8):\n  if not os.fork(): break\ntime.sleep(1)";
     Lab::new().python(&["--memory", "150M"], forks).ok();

@@ -23,6 +23,7 @@ mod promises;
 mod queue;
 mod reader;
 mod repositories;
+mod returns;
 mod sending;
 mod sessions;
 mod ssh_settings;

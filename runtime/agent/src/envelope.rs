@@ -70,7 +70,7 @@ impl fmt::Display for Id {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
     /// Known to the sender and to the hosts on the way.
-    secret: String,
+    pub(crate) secret: String,
     pub header: Option<Signed<Header>>,
     /// The fingerprint of the first sender's key.
     pub owner: String,
@@ -85,6 +85,10 @@ pub struct Envelope {
     /// The sender's options, which every host takes as requests.
     pub requests: Requests,
     pub trail: Vec<Signed<TrailEntry>>,
+    /// In a host's own copy that is [abridged](Self::abridge): the hops of the first entries of `trail`.
+    /// The entries between those are left out. It never travels.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) excerpt: Vec<u32>,
 }
 
 impl Envelope {
@@ -102,6 +106,7 @@ impl Envelope {
             command: Vec::new(),
             requests: Requests::default(),
             trail: Vec::new(),
+            excerpt: Vec::new(),
         }
     }
 
@@ -124,15 +129,14 @@ impl Envelope {
     }
 
     pub fn id(&self) -> Id {
-        let births =
-            (0..).zip(&self.trail).filter_map(|(hop, stop)| Some((hop, stop.birth.as_ref()?)));
+        let births = self.entries().filter_map(|(hop, stop)| Some((hop, stop.birth.as_ref()?)));
         births.fold(self.first_id(), |parent, (hop, birth)| parent.child(hop, birth.number))
     }
 
     /// What the entry for `hop` has to name as its `previous`.
     pub fn link_before(&self, hop: usize) -> String {
         match hop.checked_sub(1) {
-            Some(before) => self.trail[before].digest().to_owned(),
+            Some(before) => self.trail[self.position(before as u32)].digest().to_owned(),
             None => sha256::of(format!("{}\0{}", self.first_id(), self.owner)),
         }
     }
@@ -151,7 +155,14 @@ impl Envelope {
 
     /// Checks the form of one that another machine wrote.
     pub fn check_form(&self) -> Result<()> {
-        ensure!(self.trail.len() == self.hop as usize, "the trail does not match the hop count");
+        ensure!(
+            self.excerpt.is_empty() && self.trail.len() == self.hop as usize,
+            "the trail does not match the hop count"
+        );
+        self.check_fields()
+    }
+
+    pub(crate) fn check_fields(&self) -> Result<()> {
         ensure!(self.secret.len() == 32, "the envelope's secret is malformed");
         ensure!(self.name.len().max(self.owner.len()) <= 200, "a name in the envelope is too long");
         ensure!(!self.command.iter().any(|word| word.contains('\0')), "the command holds a NUL");
@@ -175,8 +186,9 @@ impl Envelope {
     pub fn check_signatures(&self) -> Result<()> {
         self.check_header()?;
         self.header.iter().try_for_each(Signed::check_bounds)?;
-        for (hop, stop) in self.trail.iter().enumerate() {
-            ensure!(stop.previous == self.link_before(hop), "the trail is broken before hop {hop}");
+        for (hop, stop) in self.entries().skip(self.excerpt.len()) {
+            let link = self.link_before(hop as usize);
+            ensure!(stop.previous == link, "the trail is broken before hop {hop}");
         }
         self.trail.last().map_or(Ok(()), Signed::verify).context("the last host's signature is bad")
     }

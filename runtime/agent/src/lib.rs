@@ -3,6 +3,7 @@
 //!
 //! It is data only. It must not know of jails, hosts or the spool, and opens no path.
 
+mod abridgement;
 mod certificate;
 mod envelope;
 mod header;

@@ -288,3 +288,31 @@ fn no_host_can_rearrange_the_entries_before_its_own_unseen() {
         journey.is_found("Altered");
     }
 }
+
+#[test]
+fn the_rest_of_a_trail_joins_only_its_own_start() {
+    let (whole, other) = (Journey::through(3).envelope, Journey::through(3).envelope);
+    let arriving = |all: &Envelope, first: usize| {
+        let mut rest = all.with_trail(all.trail[first..].to_vec());
+        rest.hop = 3;
+        rest
+    };
+    let mut own = whole.with_trail(whole.trail[..2].to_vec());
+    for _ in 0..2 {
+        for first in 0..=2 {
+            let joined = arriving(&whole, first).continuing(first as u32, &own).unwrap();
+            joined.check_signatures().unwrap();
+            assert_eq!(joined.trail, whole.trail);
+            let strangers = whole.with_trail(other.trail.clone());
+            let is_joined = arriving(&strangers, first).continuing(first as u32, &own).is_some();
+            assert!(!is_joined, "from hop {first}");
+        }
+        let mut anothers = arriving(&whole, 2);
+        anothers.owner += "x";
+        assert_eq!(anothers.continuing(2, &own), None);
+        assert_eq!(arriving(&whole, 2).continuing(1, &own), None);
+        own.abridge();
+    }
+    own.hop = 2;
+    assert!(own.check_form().is_err(), "an abridged trail is no peer's to send");
+}

@@ -82,9 +82,9 @@ impl FanOut {
         observer: impl Fn(&Target) -> O + Sync,
     ) -> Vec<(HostOutcome, O::Answer)> {
         parallel::map(&Vec::from_iter(hosts.iter().enumerate()), self.jobs, |&(index, host)| {
-            let mut observer = observer(host);
+            let (mut observer, is_skipped) = (observer(host), until_interrupted().is_err());
             let outcome = self.send_to(packed, host, &mut observer);
-            if index >= KEPT_WARM {
+            if index >= KEPT_WARM && !is_skipped {
                 packed.release(&host.destination);
             }
             (outcome, observer.finish())

@@ -199,8 +199,13 @@ impl<'a> Packed<'a> {
         let header = self.header(host);
         until_interrupted().context("nothing was sent")?;
         header?.into_iter().for_each(|header| envelope.adopt(header));
-        let mut outgoing =
-            Outgoing { envelope: &envelope, archive: &archive, output: None, committed: None };
+        let mut outgoing = Outgoing {
+            envelope: &envelope,
+            archive: &archive,
+            output: None,
+            rest: None,
+            committed: None,
+        };
         let size = archive.metadata()?.len();
         let watch = &mut || {
             progress((&archive).stream_position()?, size);

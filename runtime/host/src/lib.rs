@@ -131,18 +131,23 @@ impl Host {
 
     /// The machine for a jail that nobody watches. A protection that it lacks must be waived.
     pub fn unattended_machine(&self) -> Result<Machine> {
-        self.require_waivers(Machine::probe(self.config.uids, true)?)
+        self.require_waivers(self.probe(true)?)
     }
 
-    /// The machine for one jail. If that `is_own`, of an account with no `host.toml`, whatever the
+    /// It needs no admission, so a caller can do it while it waits for something else.
+    pub(crate) fn probe(&self, is_unattended: bool) -> Result<Machine> {
+        Machine::probe(self.config.uids, is_unattended)
+    }
+
+    /// The `probed` machine for one jail. If that `is_own`, of an account with no `host.toml`, whatever the
     /// machine has will do.
     pub(crate) fn machine_for(
         &self,
+        probed: Machine,
         spec: &Spec,
         is_own: bool,
-        is_unattended: bool,
     ) -> Result<Machine> {
-        let machine = Machine::probe(self.config.uids, is_unattended)?.for_jail(spec);
+        let machine = probed.for_jail(spec);
         if is_own && !self.config.exists { Ok(machine) } else { self.require_waivers(machine) }
     }
 

@@ -6,7 +6,6 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +14,8 @@ use nix::unistd::geteuid;
 
 use crate::diagnosis::{Cause, quoted};
 use crate::ids::account_name;
+use crate::logout;
+use crate::systemd::Request;
 
 pub(super) const ROOT: &str = "/sys/fs/cgroup";
 const NEEDED: [&str; 2] = ["memory", "pids"];
@@ -153,32 +154,27 @@ fn vacate_and_enable(top: &Path) -> Result<()> {
 
 /// From a login's scope an account can reach no other cgroup, but systemd can move it to one.
 fn ask_systemd() -> Result<PathBuf> {
-    let (uid, pid) = (geteuid(), std::process::id());
-    let scope = format!("dago-{pid}-{:08x}.scope", fastrand::u32(..));
+    let scope = format!("dago-{}-{:08x}.scope", std::process::id(), fastrand::u32(..));
     let undelegated = |why: &str| {
         Cause::NoDelegation.told(format!("no cgroup is delegated: {why}"), way_to_delegation())
     };
     ensure!(has_systemd(), undelegated("there is no systemd to ask for one"));
-    let output = Command::new("busctl")
-        .arg(if uid.is_root() { "--system" } else { "--user" })
-        .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
-        .args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"])
-        .args([&scope, "fail", "3", "PIDs", "au", "1", &pid.to_string(), "Delegate", "b", "true"])
-        .args(["CollectMode", "s", "inactive-or-failed", "0"])
-        .env("XDG_RUNTIME_DIR", format!("/run/user/{uid}"))
-        .env_remove("DBUS_SESSION_BUS_ADDRESS")
-        .stdin(Stdio::null())
-        .output()
-        .map_err(|error| undelegated(&format!("can't run busctl: {error}")))?;
-    let words = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), undelegated(&format!("systemd gave none ({})", words.trim())));
+    // A scope ends with the account's last login unless that lingers, and a host that has no bus may
+    // have waived the one protection and not the other.
+    let has_bus = geteuid().is_root() || Path::new(&format!("/run/user/{}/bus", geteuid())).exists();
+    ensure!(
+        has_bus || logout::ends_the_manager().is_none(),
+        undelegated("the account has no session bus, and does not linger")
+    );
+    let refused = |why: anyhow::Error| undelegated(&format!("systemd gave none ({why:#})"));
+    let mut request = Request::scope(&scope).map_err(refused)?;
     let asked = Instant::now();
     while asked.elapsed() < Duration::from_secs(30) {
         let own = cgroup_of("self")?;
         if own.ends_with(&scope) {
             return Ok(own);
         }
-        std::thread::sleep(Duration::from_millis(1));
+        request.wait().map_err(refused)?;
     }
     bail!(undelegated(&format!("systemd did not move us to {scope}")))
 }
@@ -186,8 +182,7 @@ fn ask_systemd() -> Result<PathBuf> {
 fn way_to_delegation() -> String {
     match has_systemd() {
         true => format!(
-            "run DAGO in a unit with Delegate=yes, or install dbus-user-session and run `loginctl \
-             enable-linger {}`",
+            "run DAGO in a unit with Delegate=yes, or run `loginctl enable-linger {}`",
             quoted(account_name())
         ),
         false => "start DAGO in a cgroup that the account may write to".to_owned(),

@@ -36,6 +36,7 @@ mod shim;
 mod sizes;
 mod storage;
 mod subordinate;
+mod systemd;
 mod terminal;
 
 use std::fs::File;

@@ -16,8 +16,10 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 /// For a jail that has not run for some time.
 const INTERVAL_ASLEEP: Duration = Duration::from_secs(1);
-/// A program that its user may run and not read drops out of the task clock.
-const TRUST_IN_CLOCK: Duration = Duration::from_secs(1);
+/// How long a clock that stands still spares the count of processes. A program that its user may run
+/// and not read drops out of the task clock, so the second holds once one like that has been seen.
+const TRUST_IN_CLOCK: Duration = Duration::from_secs(10);
+const DOUBT_IN_CLOCK: Duration = Duration::from_secs(1);
 
 /// Of all the jail's processes together. No figure ever falls.
 #[derive(Debug, Default, Clone)]
@@ -50,6 +52,7 @@ pub(super) struct Meter {
     taken: Option<Instant>,
     /// The kernel's count of CPU time at that moment. Zero if there is none.
     clock: Duration,
+    trust_in_clock: Duration,
     /// When the jail was last seen to have run.
     pub awake: Instant,
     /// Whether the last count of processes found only PID 1.
@@ -73,6 +76,7 @@ impl Meter {
             cost,
             taken: None,
             clock,
+            trust_in_clock: TRUST_IN_CLOCK,
             awake: Instant::now(),
             is_empty: false,
         }
@@ -85,7 +89,7 @@ impl Meter {
             None => self.task_time(),
         };
         // A jail that has not run has not changed, and a host may have a thousand that sleep.
-        let is_recent = self.taken.is_some_and(|taken| start - taken < TRUST_IN_CLOCK);
+        let is_recent = self.taken.is_some_and(|taken| start - taken < self.trust_in_clock);
         if clock != self.clock || clock.is_zero() {
             self.awake = start;
         } else if is_recent {
@@ -127,6 +131,9 @@ impl Meter {
         let pids = processes.pids()?;
         let count = processes.count(&pids);
         self.is_empty = pids == [1];
+        if count.has_closed {
+            self.trust_in_clock = DOUBT_IN_CLOCK;
+        }
         self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
         // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
         self.usage.out_of_pids |=

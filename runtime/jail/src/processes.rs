@@ -39,6 +39,8 @@ pub(super) struct Count {
     pub shared: u64,
     /// The most that any one has resident of files.
     pub most_mapped: u64,
+    /// Whether any but PID 1 is closed to its own user, as one is that runs a file that it may not read.
+    pub has_closed: bool,
 }
 
 impl Processes {
@@ -123,12 +125,17 @@ impl Processes {
         let mut count = Count::default();
         let mut ticks = 0;
         for &pid in pids {
-            let stat = self.read(pid, "stat");
+            let Some(folder) = self.find(pid) else { continue };
+            let [stat, status] = ["stat", "status"].map(|name| open(&folder, name));
+            // The files of such a process are root's.
+            let owner = |file: &OwnedFd| rustix::fs::fstat(file).ok().map(|found| found.st_uid);
+            count.has_closed |=
+                pid != 1 && stat.as_ref().is_some_and(|stat| owner(stat) != owner(&folder));
+            let [stat, status] = [stat, status].map(read);
             // After the name, the 12th to 15th fields are its own times and its reaped children's.
             let times =
                 stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(4);
             ticks += times.filter_map(|time| time.parse::<u64>().ok()).sum::<u64>();
-            let status = self.read(pid, "status");
             count.threads += field(&status, "Threads:");
             count.private += (field(&status, "RssAnon:") + field(&status, "VmSwap:")) * 1024;
             count.shared += field(&status, "RssShmem:") * 1024;

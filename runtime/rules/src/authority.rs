@@ -78,7 +78,7 @@ impl Config {
         own: Key,
     ) -> Option<Certificate> {
         let certificate = (!self.authority.is_empty()).then(|| self.last_certificate(sender))??;
-        let mut earlier = envelope.trail.iter().take(envelope.hop as usize);
+        let mut earlier = envelope.trail.iter().take(envelope.position(envelope.hop));
         let is_there = earlier
             .any(|stop| stop.key == own && stop.sender_certificate.as_ref() == Some(&certificate));
         (!is_there).then_some(certificate)
@@ -101,32 +101,32 @@ impl Config {
         own: Key,
     ) -> BTreeSet<Key> {
         let trail = &envelope.trail;
-        let keys_of = |login: Key, hop: usize| {
-            let signing = hop.checked_sub(1).and_then(|before| Some(trail.get(before)?.key));
+        let keys_of = |login: Key, position: usize| {
+            let signing = position.checked_sub(1).and_then(|before| Some(trail.get(before)?.key));
             let keys = self.party(login).is_none().then_some([Some(login), signing]);
             keys.into_iter().flatten().flatten().filter(|&key| self.party(key).is_none())
         };
         let mut certified = BTreeSet::new();
         if self.authority_of(sender).is_some_and(Authority::is_trusted) {
-            certified.extend(keys_of(sender, envelope.hop as usize));
+            certified.extend(keys_of(sender, envelope.position(envelope.hop)));
         }
         let mut by_host: BTreeMap<Key, Vec<_>> = BTreeMap::new();
-        for (hop, stop) in trail.iter().enumerate() {
+        for (position, stop) in trail.iter().enumerate() {
             if let Some(certificate) = &stop.sender_certificate {
-                by_host.entry(stop.key).or_default().push((hop, certificate));
+                by_host.entry(stop.key).or_default().push((position, certificate));
             }
         }
         let is_trusted = |key: &&Key| certified.contains(*key) || self.lists_as_trusted(**key, own);
         let mut trusted: Vec<Key> = by_host.keys().filter(is_trusted).copied().collect();
         while let Some(host) = trusted.pop() {
-            for (hop, certificate) in by_host.remove(&host).unwrap_or_default() {
+            for (position, certificate) in by_host.remove(&host).unwrap_or_default() {
                 // An earlier host may have made this entry up, to speak for itself.
-                if trail[hop].verify().is_err() {
+                if trail[position].verify().is_err() {
                     return certified;
                 }
                 if self.authority_of_passed_on(certificate).is_some_and(Authority::is_trusted) {
                     trusted.extend(
-                        keys_of(certificate.key(), hop).filter(|&key| certified.insert(key)),
+                        keys_of(certificate.key(), position).filter(|&key| certified.insert(key)),
                     );
                 }
             }

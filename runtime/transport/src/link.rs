@@ -61,6 +61,8 @@ pub struct Link {
     pub to: Destination,
     /// Whether the host has said that it waits for another conversation after this one.
     pub stays: bool,
+    /// Whether it has said that it takes a journey back with only what is new.
+    pub takes_rest: bool,
     client: Box<Client>,
     channel: Channel,
     input: File,
@@ -86,6 +88,7 @@ impl Link {
         Ok(Self {
             to,
             stays: false,
+            takes_rest: false,
             client,
             channel,
             input: input.into(),

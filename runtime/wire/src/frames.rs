@@ -81,10 +81,16 @@ pub struct Log {
 impl Log {
     /// Stands at the first frame that starts at `offset` or later, or after the last whole one.
     pub fn from(file: File, offset: u64) -> io::Result<Self> {
+        Self::from_known(file, 0, offset)
+    }
+
+    /// The same, where a frame is `known` to start at some offset. What comes before that is not read.
+    pub fn from_known(file: File, known: u64, offset: u64) -> io::Result<Self> {
         let length = file.metadata()?.len();
         let mut reader = io::BufReader::new(&file);
-        let (mut at, mut header) = (0, [0; HEADER]);
-        io::Seek::rewind(&mut reader)?;
+        let (mut at, mut header) =
+            (if known <= offset.min(length) { known } else { 0 }, [0; HEADER]);
+        io::Seek::seek(&mut reader, io::SeekFrom::Start(at))?;
         while at < offset
             && reader.read_exact(&mut header).is_ok()
             && let Ok((kind, size)) = parse(header)
@@ -98,8 +104,8 @@ impl Log {
     }
 
     /// Stands at the end, without what a crash may have left of a last frame.
-    pub fn for_appending(file: File) -> io::Result<Self> {
-        let log = Self::from(file, u64::MAX)?;
+    pub fn for_appending(file: File, known: u64) -> io::Result<Self> {
+        let log = Self::from_known(file, known, u64::MAX)?;
         log.file.set_len(log.at)?;
         Ok(log)
     }
@@ -144,7 +150,7 @@ mod tests {
         let mut reader = Log::from(open(), 0).unwrap();
         assert_eq!(reader.next_frame().unwrap().bytes, b"one");
         assert!(reader.next_frame().is_none());
-        Log::for_appending(open()).unwrap().append(Kind::Stderr, b"2").unwrap();
+        Log::for_appending(open(), 0).unwrap().append(Kind::Stderr, b"2").unwrap();
         assert_eq!(reader.next_frame().unwrap().bytes, b"2");
         assert_eq!(Log::from(open(), 1).unwrap().next_frame().unwrap().bytes, b"2");
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, bail, ensure};
 use dago_agent::{Envelope, Id, Key, Metadata};
@@ -14,12 +14,12 @@ use dago_image::Image;
 use dago_wire::frames::{Log, MAX_LOG};
 
 use super::settlement::{History, Settled};
-use super::{dispatch, drain, removal};
+use super::{dispatch, drain, removal, returns};
 use crate::Host;
 use crate::admission::{Received, Submitter};
 use crate::audit::Kind;
 use crate::spool::{
-    BLOCK, Checksum, KnownPeers, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket,
+    BLOCK, Checksum, Ending, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket,
 };
 
 /// What must stay free on the disk, so that accepted agents can finish.
@@ -117,7 +117,8 @@ impl<'a> Arrival<'a> {
         host.unattended_machine()?;
         Submitter::Key(sender).admit(host, &envelope, &Metadata::default())?;
         let ticket = reserve(host, &envelope, bytes).or_else(|_| {
-            // Crashed uploads and expired journeys may be holding the room.
+            // Its own earlier output, crashed uploads and expired journeys may be holding the room.
+            returns::drop_output(host, &envelope.id());
             dispatch::resume(host)?;
             removal::sweep_if_due(host, false)?;
             reserve(host, &envelope, bytes)
@@ -141,7 +142,10 @@ impl<'a> Arrival<'a> {
 
     fn create(&self, part: Part) -> Result<File> {
         let path = self.ticket.as_ref().context("no ticket")?.incoming(part);
-        disk::writing(&path, File::options().read(true).write(true).create_new(true).open(&path))
+        disk::writing(
+            &path,
+            File::options().read(true).write(true).create(true).truncate(false).open(&path),
+        )
     }
 
     /// `as_agent` is for a tar as a person packed it, and not one that DAGO has written.
@@ -175,25 +179,41 @@ impl<'a> Arrival<'a> {
         self.envelope.id()
     }
 
+    /// Starts from the output that the journey has left here, if it has. Returns how that ends.
+    pub fn take_left_output(&mut self) -> Option<Ending> {
+        let place = self.ticket.as_ref()?.incoming(Part::Output);
+        let left = returns::take_output(self.host, &self.id(), &place)?;
+        // Whoever sends it on, or delivers it, reads the rest.
+        let ending = Some(left.ending()).filter(|ending| {
+            File::open(&place).and_then(|file| ending.is_in(&file)).unwrap_or(false)
+        })?;
+        self.checksums.insert(Part::Output, left);
+        Some(ending)
+    }
+
     /// The last step before "ready".
     pub fn store_output(&mut self, input: impl Read) -> Result<()> {
-        let mut file = self.create(Part::Output)?;
+        let (mut file, left) = (self.create(Part::Output)?, self.checksums.get(&Part::Output));
         let ticket = self.ticket.as_ref().context("no ticket")?;
-        let most = MAX_LOG.min(self.bytes);
-        let length = io::copy(&mut input.take(most + 1), &mut file)
-            .map_err(|error| explain_full_disk(error.into()))?;
+        let (start, most) = (left.map_or(0, |left| left.bytes), MAX_LOG.min(self.bytes));
+        let append = || {
+            file.set_len(start)?;
+            file.seek(SeekFrom::Start(start))?;
+            io::copy(&mut input.take(most.saturating_sub(start) + 1), &mut file)
+        };
+        let length = start + append().map_err(|error| explain_full_disk(error.into()))?;
         ensure!(
             length <= most,
             "the journey's output is longer than announced, or over {}",
             Size(MAX_LOG)
         );
-        self.checksums.insert(Part::Output, Checksum::of(&file)?);
         if length > 0 {
             dago_sys::start_writing_out(&file);
             self.unsynced.push(file.try_clone()?);
         }
+        self.checksums.insert(Part::Output, Checksum::of_log(&file, left)?);
         ensure!(
-            Log::from(file, u64::MAX)?.position() == length,
+            Log::from_known(file, start, u64::MAX)?.position() == length,
             "the journey's output is malformed"
         );
 
@@ -225,22 +245,31 @@ impl<'a> Arrival<'a> {
             return Ok(answer);
         }
         let journey = host.spool.journey(&id);
+        ensure!(
+            journey.has_trail_of(&self.envelope),
+            NoRoom("its trail has gone from here".into())
+        );
         // From here on a failure leaves the ticket, for the dispatcher to hold against the record.
         let ticket = self.ticket.take().context("no ticket")?;
         let (stamp, bytes) = (ticket.label.stamp, self.bytes);
         let mut record = Record::new(self.envelope.clone(), self.metadata.clone(), stamp);
         record.checksums = std::mem::take(&mut self.checksums);
-        let earlier = match journey.latest_as::<KnownPeers>() {
-            Err(error) if error.is::<Damaged>() => Some(KnownPeers::default()),
-            read => read?,
-        };
+        let earlier = journey
+            .latest()
+            .map(Some)
+            .or_else(|error| error.downcast::<Damaged>().map(|_| None))?;
+        // A damaged record shows that its folder is on disk, as a whole one does.
         match earlier {
-            // Its folder was on disk before that record was.
-            Some(earlier) => {
-                (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
-                dispatch::uncharge(host, &lock, &ticket.label)?;
-            }
-            None => journey.create()?,
+            Some(None) => journey.create()?,
+            _ => dispatch::uncharge(host, &lock, &ticket.label)?,
+        }
+        if let Some(earlier) = earlier.flatten() {
+            (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
+            (record.handed, record.is_return) = (earlier.handed, true);
+            let abridged = record.envelope.continuing(0, &earlier.envelope);
+            record.envelope =
+                abridged.filter(|one| journey.has_trail_of(one)).unwrap_or(record.envelope);
+            journey.abridge(&mut record.envelope)?;
         }
         (record.sender, record.came_whole) = (Some(self.sender), self.came_whole);
         record.peers.insert(self.sender.to_string());

@@ -52,10 +52,16 @@ impl Session<'_, '_> {
         );
 
         let mut child = Record {
+            envelope: host
+                .spool
+                .journey(&self.record.envelope.id())
+                .whole(&self.record.envelope)?,
             metadata,
             children: Vec::new(),
             children_left: share,
             sent_to: Default::default(),
+            handed: Default::default(),
+            is_return: false,
             checksums: Default::default(),
             ..self.record.clone()
         };
@@ -111,7 +117,7 @@ impl Session<'_, '_> {
             let (hop, number) = (self.record.envelope.hop, self.record.children.len() as u32);
             let id = self.record.envelope.id().child(hop, number);
             let earlier = self.host.spool.journey(&id).latest()?;
-            match earlier.as_ref().and_then(|record| record.envelope.trail.get(hop as usize)) {
+            match earlier.as_ref().and_then(|record| record.envelope.entry(hop)) {
                 Some(stop)
                     if stop.files != files || stop.to.as_ref().is_some_and(|went| went != to) =>
                 {

@@ -9,8 +9,8 @@ use dago_common::units::Time;
 use dago_common::wait::until_interrupted;
 use dago_transport::{Destination, Fault, Link};
 
-use super::handover::{self, Backoff, Offered, Outgoing};
-use super::protocol;
+use super::handover::{self, Backoff, Offered, Outgoing, Output};
+use super::protocol::{self, Rest};
 use super::settlement::{Standing, Step};
 use super::worker::Worker;
 use crate::audit::Kind;
@@ -23,9 +23,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const KILL_GRACE: Duration = Duration::from_secs(30);
 
 /// Makes `record` the departure record. It must be on disk before the commit is said.
-pub(super) fn begin(record: &mut Record, to: &Destination, host_id: String) {
-    record.state = State::Departing { to: to.to_string(), host_id, since: Time::now(), why: None };
-    record.sent_to.insert(to.to_string());
+pub(super) fn begin(record: &mut Record, link: &Link, host_id: String) {
+    let to = link.to.to_string();
+    record.state = State::Departing { to: to.clone(), host_id, since: Time::now(), why: None };
+    match link.takes_rest {
+        true => record.handed.insert(to.clone(), record.envelope.hop + 1),
+        false => record.handed.remove(&to),
+    };
+    record.sent_to.insert(to);
 }
 
 impl Worker<'_> {
@@ -78,7 +83,9 @@ impl Worker<'_> {
 
     fn damage(&self) -> Result<Option<Damaged>> {
         let check = |part| self.journey.open_whole(&self.record, part).err();
-        self.record.parts().into_iter().find_map(check).map(anyhow::Error::downcast).transpose()
+        let found = self.record.parts().into_iter().find_map(check);
+        let found = found.or_else(|| self.journey.whole(&self.record.envelope).err());
+        found.map(anyhow::Error::downcast).transpose()
     }
 
     /// Damage goes before `why`, since that may only be the other host's word for it.
@@ -116,14 +123,20 @@ impl Worker<'_> {
 
     /// Damaged files are offered as empty ones, to which the answer is "have" or "never".
     fn offer(&self, to: &Destination, is_whole: bool) -> Result<Result<Offered<Link>, Fault>> {
-        let (envelope, hop) = (&self.record.envelope.onward(), self.record.envelope.hop);
+        let (own, hop) = (self.record.envelope.onward(), self.record.envelope.hop);
+        // Without its older trail, only a host that has that can still tell what became of it.
+        let (envelope, rest) = match self.journey.whole(&own) {
+            Ok(whole) => (whole, None),
+            Err(_) => (self.journey.since(&own, hop)?, Some(Rest { id: own.id(), first: hop })),
+        };
         let open = |part| if is_whole { self.journey.open(hop, part) } else { Ok(in_memory()?) };
         let (archive, output) = (&open(Part::Departure)?, open(Part::Output)?);
         let committed = match &self.record.state {
             State::Departing { host_id, since, .. } => Some((&**host_id, *since)),
             _ => None,
         };
-        let outgoing = Outgoing { envelope, archive, output: Some(&output), committed };
+        let output = Some(Output { file: &output, checksum: None });
+        let outgoing = Outgoing { envelope: &envelope, archive, output, rest, committed };
         let client = self.host.home.client().with_variables(&self.record.ssh_variables);
         let link = client.join(to, protocol::COMMAND, &mut self.watch());
         Ok(link.and_then(|link| handover::offer_on(link, &outgoing, &mut self.watch(), || ())))
@@ -133,7 +146,7 @@ impl Worker<'_> {
         let Some(standing) = self.standing() else { return Ok(()) };
         let link = match standing.step(&to.to_string(), heard) {
             Step::Depart { link, host_id } => {
-                begin(&mut self.record, to, host_id);
+                begin(&mut self.record, &link, host_id);
                 self.save().map(|()| link)?
             }
             Step::Commit(link) => link,

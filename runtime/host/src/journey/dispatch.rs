@@ -45,6 +45,13 @@ pub(crate) fn advance(host: &Host, lock: &Lock) -> Result<()> {
     pass(host, lock, None, true).map(drop)
 }
 
+/// [`resume`] for those who wait, of whom one a second is enough.
+pub(super) fn resume_if_due(host: &Host) -> Result<()> {
+    let lock = host.spool.lock()?;
+    let is_due = host.spool.claim_probe(&lock, Duration::from_secs(1));
+    is_due.then(|| resume_locked(host, &lock)).transpose().map(drop)
+}
+
 /// Queues a visit whose record is still to be written under `lock`, so that its worker gets ready
 /// meanwhile. Returns whether it has one. If not, any later pass would start it.
 pub(super) fn enqueue(host: &Host, lock: &Lock, mut ticket: Ticket) -> bool {
@@ -231,6 +238,19 @@ pub(super) fn uncharge(host: &Host, lock: &Lock, label: &Label) -> Result<()> {
         host.spool.charge(lock, &label.sender, -(host.spool.journey(&label.id).size() as i64))?;
     }
     Ok(())
+}
+
+/// Runs `change` on the files of a journey that may have retired, and keeps its owner's usage right.
+pub(super) fn change_files<T>(host: &Host, record: &Record, change: impl FnOnce() -> T) -> Result<T> {
+    let (lock, id) = (host.spool.lock()?, record.envelope.id());
+    let has_visit = |one: &Label| one.id == id && one.stage != Stage::Incoming;
+    let (journey, has_ticket) = (host.spool.journey(&id), host.spool.tickets(&lock)?.iter().any(has_visit));
+    let (before, changed) = (journey.size(), change());
+    let growth = journey.size() as i64 - before as i64;
+    if !has_ticket && growth != 0 {
+        host.spool.charge(&lock, &Sender::of(&record.envelope.owner), growth)?;
+    }
+    Ok(changed)
 }
 
 /// Ends the ticket of a visit that needs nothing more, and starts whatever waited for its place.

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_agent::{Id, Report, TrailEntry};
+use dago_agent::{Envelope, Id, Report, TrailEntry};
 use dago_archive::stored;
 use dago_common::disk::Damaged;
 use dago_common::units::Time;
@@ -15,7 +15,7 @@ use dago_wire::frames::{Frame, Kind, Log};
 use dago_wire::stream;
 
 use super::protocol::{self, Beats, Payload, Phase, Query, Reply, Request, Status};
-use super::{Caller, dispatch, family, handover};
+use super::{Caller, dispatch, family, handover, returns};
 use crate::Host;
 use crate::services::keys::HostKey;
 use crate::spool::{Journey, Part, Pointer, Promise, Record, Sender, State};
@@ -102,14 +102,16 @@ fn answer(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) 
         match pass_on(host, &client, pointer, query, sink) {
             Ok(Reply::Back { host_id }) if host_id == *host.spool.host_id()? => {}
             Ok(Reply::Status(status)) if status.state == Phase::Ended => {
-                status.summary().inspect(|end| journey.note_end(end));
+                let note = |end| dispatch::change_files(host, &record, || journey.note_end(&end));
+                let _ = status.summary().map(note);
+                returns::drop_output(host, &id);
                 return Ok(Reply::Status(status));
             }
             Ok(reply) => return Ok(reply),
             Err(fault) if fault.kind == FaultKind::Unknown => bail!(fault),
             Err(fault) => {
-                let detail = Some(fault.why);
-                return Ok(Reply::Status(Status { detail, ..status(host, record) }.into()));
+                let (detail, trail) = (Some(fault.why), trail(&journey.whole(&record.envelope)));
+                return Ok(Reply::Status(Status { detail, trail, ..status(host, record) }.into()));
             }
         }
     }
@@ -122,13 +124,17 @@ fn deliver(
     fetch: Option<Payload>,
     sink: &mut dyn Sink,
 ) -> Result<Status> {
-    let State::Ended { kept, .. } = record.state else { return Ok(status(host, record)) };
     let journey = host.spool.journey(&record.envelope.id());
+    let envelope = journey.whole(&record.envelope);
+    let State::Ended { kept, .. } = record.state else {
+        return Ok(Status { trail: trail(&envelope), ..status(host, record) });
+    };
     let [archive, log] = [kept, Part::Output].map(|part| journey.open_whole(&record, part));
     let body: Option<Box<dyn Read>> = match (fetch, &archive) {
-        (Some(Payload::Envelope), _) => {
-            Some(Box::new(io::Cursor::new(serde_json::to_vec(&record.envelope)?)))
-        }
+        (Some(Payload::Envelope), _) => match &envelope {
+            Ok(envelope) => Some(Box::new(io::Cursor::new(serde_json::to_vec(envelope)?))),
+            Err(_) => None,
+        },
         (Some(Payload::Result), Ok(archive)) => Some(Box::new(stored::result(archive)?)),
         (Some(Payload::Archive), Ok(archive)) => Some(Box::new(archive)),
         (Some(Payload::Original), _) if !record.envelope.command.is_empty() => {
@@ -137,13 +143,18 @@ fn deliver(
         _ => None,
     };
     body.map(|body| stream::in_pieces(body, |piece| sink.frame(Kind::Data, piece))).transpose()?;
-    let mut status = status(host, record);
-    if let Some(error) = archive.err().or(log.err()) {
+    let mut status = Status { trail: trail(&envelope), ..status(host, record) };
+    if let Some(error) = archive.err().or(log.err()).or(envelope.err()) {
         let damage = error.downcast()?;
         status.report = status.report.map(|report| with_damage(report, &damage));
         status.detail = Some(damage.to_string());
     }
     Ok(status)
+}
+
+/// None if it is damaged.
+fn trail(whole: &Result<Envelope>) -> Vec<TrailEntry> {
+    whole.iter().flat_map(|envelope| &envelope.trail).map(|stop| TrailEntry::clone(stop)).collect()
 }
 
 /// A journey whose files are damaged has failed, however well it ran.
@@ -237,7 +248,8 @@ fn watch(host: &Host, id: &Id, query: &mut Query, sink: &mut dyn Sink) -> Result
             if log.as_ref().is_none_or(|(open, _)| *open != hop) {
                 // It is gone if the agent is; the next host has all of it.
                 let file = journey.open(hop, Part::Output).ok();
-                log = file.map(|file| Log::from(file, *offset)).transpose()?.map(|log| (hop, log));
+                let open = |file| Log::from_known(file, record.known_frame(), *offset);
+                log = file.map(open).transpose()?.map(|log| (hop, log));
             }
             while let Some(frame) = log.as_mut().and_then(|(_, log)| log.next_frame()) {
                 sink.frame(frame.kind, &frame.bytes)?;
@@ -253,7 +265,7 @@ fn watch(host: &Host, id: &Id, query: &mut Query, sink: &mut dyn Sink) -> Result
             return Ok(record);
         }
         if recovered.elapsed() > Duration::from_secs(1) {
-            dispatch::advance(host, &host.spool.lock()?)?;
+            dispatch::resume_if_due(host)?;
             if hindrance(host, &record).is_some() {
                 return Ok(record);
             }
@@ -305,6 +317,7 @@ fn hindrance(host: &Host, record: &Record) -> Option<String> {
     }
 }
 
+/// Without the trail.
 fn status(host: &Host, record: Record) -> Status {
     let report = record
         .trail_entry()
@@ -342,7 +355,7 @@ fn status(host: &Host, record: Record) -> Status {
         is_command: !record.envelope.command.is_empty(),
         detail,
         report,
-        trail: record.envelope.trail.iter().map(|stop| TrailEntry::clone(stop)).collect(),
+        trail: Vec::new(),
     }
 }
 
@@ -356,9 +369,10 @@ pub fn there(
     let mut has_payload = false;
     let sink = std::cell::RefCell::new(sink);
     handover::briefly(client, &mut || sink.borrow_mut().beat(), |watch| {
-        let link = protocol::open(client, to, &Request::Follow(query.clone()), watch)?;
+        let mut link = protocol::open(client, to, &Request::Follow(query.clone()), watch)?;
         let (mut input, mut beats) = (link.reader(watch).paced(), Beats::default());
         let (waits, mut expects_payload) = (query.wait_from.is_some(), query.fetch.is_some());
+        let mut stays = link.stays;
         let mut next = || -> io::Result<Option<Reply>> {
             let frame = Frame::read(&mut input)?;
             match frame.kind {
@@ -367,7 +381,10 @@ pub fn there(
                         input.renew();
                         return if waits { Ok(None) } else { beats.count().map(|()| None) };
                     }
-                    Reply::Staying => return beats.count().map(|()| None),
+                    Reply::Staying => {
+ stays = true;
+ return beats.count().map(|()| None);
+}
                     reply => return Ok(Some(reply)),
                 },
                 Kind::Data if expects_payload => {
@@ -386,6 +403,7 @@ pub fn there(
             match next() {
                 Ok(None) => {}
                 Ok(Some(reply @ (Reply::Status(_) | Reply::Back { .. }))) => {
+                    link.stays = stays;
                     link.put_aside();
                     return Ok(reply);
                 }
@@ -440,7 +458,7 @@ pub fn list(host: &Host, caller: &Caller, prefix: &str, all: bool) -> Result<(Ve
                 }
             }
         }
-        listed.push(Status { trail: Vec::new(), ..found });
+        listed.push(found);
     }
     if let (Caller::Key(key), "") = (caller, prefix) {
         for refusal in host.spool.refusals(&Sender::of(&key.to_string())) {

@@ -2,17 +2,19 @@
 //! writes its durable note of the departure.
 
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Seek, SeekFrom};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, ensure};
 use dago_agent::Envelope;
 use dago_common::units::Time;
 use dago_common::wait::{self, Watch};
 use dago_transport::{Client, Destination, Fault, FaultKind, Link};
 use dago_wire::stream;
 
-use super::protocol::{self, Committed, Decision, Offer, Reply, Request};
+use super::protocol::{self, Committed, Decision, Offer, Reply, Request, Rest};
 pub use super::settlement::{Offered, Settled};
+use crate::spool::{Checksum, Ending};
 
 /// How long we try again while connections are dropped, as sshd does in a crowd.
 const RETRY_DROPPED: Duration = Duration::from_secs(30);
@@ -23,9 +25,32 @@ pub struct Outgoing<'a> {
     pub envelope: &'a Envelope,
     pub archive: &'a File,
     /// The journey's output so far.
-    pub output: Option<&'a File>,
+    pub output: Option<Output<'a>>,
+    /// Set if the envelope has only the end of the trail.
+    pub rest: Option<Rest>,
     /// The ID of the host to which "commit" may have been said, and when that was.
     pub committed: Option<(&'a str, Time)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Output<'a> {
+    pub file: &'a File,
+    /// What is sent is held against it first, since the next host can't tell damage.
+    pub checksum: Option<&'a Checksum>,
+}
+
+impl<'a> Output<'a> {
+    /// The file, standing after what the next host `has`.
+    fn after(self, has: Option<Ending>) -> anyhow::Result<&'a File> {
+        let (mut file, offset) = (self.file, has.as_ref().map_or(0, |ending| ending.to));
+        ensure!(
+            has.map_or(Ok(true), |ending| ending.is_in(file))?,
+            "the next host has other output"
+        );
+        let verified = self.checksum.map(|checksum| checksum.verify(file, offset)).transpose();
+        verified.context("the journey's output is damaged")?;
+        Ok(file.seek(SeekFrom::Start(offset)).map(|_| file)?)
+    }
 }
 
 fn settled(from: &Destination, reply: Reply) -> Result<Settled, Fault> {
@@ -52,7 +77,8 @@ pub fn offer_on(
     watch: Watch,
     meanwhile: impl FnOnce(),
 ) -> Result<Offered<Link>, Fault> {
-    let (to, files) = (&link.to.clone(), [Some(outgoing.archive), outgoing.output]);
+    let to = &link.to.clone();
+    let files = [Some(outgoing.archive), outgoing.output.map(|output| output.file)];
     let offer = Offer {
         envelope: outgoing.envelope.clone(),
         bytes: files
@@ -65,15 +91,22 @@ pub fn offer_on(
             host_id: host_id.to_owned(),
             seconds_ago: since.age().as_secs(),
         }),
+        rest: outgoing.rest.clone(),
     };
-    let link =
+    let (link, has) =
         match protocol::hear(protocol::put(link, &Request::Offer(offer.into()), watch)?, watch)? {
-            (link, Reply::Send) => link,
+            (mut link, Reply::Send { takes_rest, has }) => {
+                link.takes_rest = takes_rest;
+                (link, has)
+            }
             (_, reply) => return settled(to, reply).map(Offered::Settled),
         };
-    let mut output = link.writer(watch).paced();
-    let sent = files.into_iter().try_for_each(|file| match file {
-        Some(mut file) => file.rewind().and_then(|()| stream::send_file(&mut output, file)),
+    let log = outgoing.output.map(|output| output.after(has)).transpose();
+    let log = log.map_err(|why| Fault { kind: FaultKind::Refused, why: format!("{why:#}") })?;
+    let (mut output, mut archive) = (link.writer(watch).paced(), outgoing.archive);
+    let sent = archive.rewind().and_then(|()| stream::send_file(&mut output, archive));
+    let sent = sent.and_then(|()| match log {
+        Some(file) => stream::send_file(&mut output, file),
         None => stream::send_file(&mut output, io::empty()),
     });
     // A host that refuses hangs up, but says why first.

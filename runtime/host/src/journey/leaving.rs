@@ -11,11 +11,11 @@ use dago_archive::stored;
 use dago_common::disk;
 use dago_common::units::{Span, Time};
 use dago_rules::mechanisms::{Event, names};
-use dago_transport::{Destination, Link};
+use dago_transport::{Client, Destination, FaultKind, Link};
 
 use super::arrival::NoRoom;
-use super::handover::{self, Backoff, Outgoing};
-use super::protocol;
+use super::handover::{self, Backoff, Outgoing, Output};
+use super::protocol::{self, Rest};
 use super::requests::Session;
 use super::settlement::{Standing, Step};
 use super::trail::{self, VisitEnd};
@@ -66,6 +66,8 @@ impl Session<'_, '_> {
     /// Any failure here is a clear no: nothing is recorded, and the agent goes on.
     pub fn go(&mut self, host: &str, wait: Option<&str>) -> Result<Option<Link>> {
         let (to, wait) = self.check_departure(host, wait)?;
+        // The next host starts its side while we freeze and pack. A mechanism must allow that first.
+        let mut early = if self.terms.rules.watches(names::GO) { None } else { self.join(&to) };
         let _reader = dago_common::confined::prepare();
         let until = wait.map(|wait| Time(Time::now().0 + wait.0));
         let journey = self.with_room(until, |session| {
@@ -75,11 +77,24 @@ impl Session<'_, '_> {
         self.visit.permit(&Event::new(names::GO, [to.to_string().to_lowercase()]))?;
         self.with_room(until, |session| {
             // Half an archive would hold the room that everything else here waits for.
-            let hop = session.record.envelope.hop;
-            session.leave(&journey, &to, until).inspect_err(|_| {
+            let (hop, early) = (session.record.envelope.hop, early.take());
+            let early = early.or_else(|| session.join(&to));
+            session.leave(&journey, &to, early, until).inspect_err(|_| {
                 let _ = journey.discard(hop, &[Part::Departure]);
             })
         })
+    }
+
+    fn client(&self) -> Client {
+        match self.record.sender {
+            Some(_) => self.host.home.client(),
+            None => self.host.home.client().in_our_environment(),
+        }
+    }
+
+    fn join(&mut self, to: &Destination) -> Option<(Link, Instant)> {
+        let link = self.client().join(to, protocol::COMMAND, &mut || self.visit.watch());
+        Some((link.ok()?, Instant::now()))
     }
 
     /// Tries `attempt` again while this host has no room, if the agent would wait `until` some time.
@@ -106,16 +121,10 @@ impl Session<'_, '_> {
         &mut self,
         journey: &Journey,
         to: &Destination,
+        early: Option<(Link, Instant)>,
         until: Option<Time>,
     ) -> Result<Option<Link>> {
-        let hop = self.record.envelope.hop;
-        // The next host starts its side while we pack.
-        let client = match self.record.sender {
-            Some(_) => self.host.home.client(),
-            None => self.host.home.client().in_our_environment(),
-        };
-        let mut early = client.join(to, protocol::COMMAND, &mut || self.visit.watch()).ok();
-        let joined = Instant::now();
+        let (hop, client) = (self.record.envelope.hop, self.client());
         let (archive, output) = (
             journey.open_to_write(hop, Part::Departure)?,
             journey.open_to_write(hop, Part::Output)?,
@@ -136,28 +145,40 @@ impl Session<'_, '_> {
             birth: None,
         };
         trail::sign_entry(self.host, &mut leaving, end)?;
-        let envelope = leaving.envelope.onward();
-        let outgoing = Outgoing {
-            envelope: &envelope,
-            archive: &archive,
-            output: Some(&output),
-            committed: None,
-        };
+        let (onward, mut first) =
+            (leaving.envelope.onward(), leaving.handed.get(&to.to_string()).copied());
+        let checksum = self.record.checksums.get(&Part::Output);
         // A host does not wait for ever for the first word.
-        early.take_if(|_| joined.elapsed() > Duration::from_secs(60));
+        let early = early.filter(|(_, joined)| joined.elapsed() < Duration::from_secs(60));
+        let mut early = early.map(|(link, _)| link);
         let mut sync = || journey.commit_parts(&mut leaving, &[Part::Departure, Part::Output]);
         let mut synced = None;
-        let offered = handover::briefly(&client, &mut || self.visit.watch(), |watch| {
-            let link =
-                early.take().map_or_else(|| client.join(to, protocol::COMMAND, watch), Ok)?;
-            handover::offer_on(link, &outgoing, watch, || _ = synced.get_or_insert_with(&mut sync))
-        });
+        let offered = loop {
+            let outgoing = Outgoing {
+                envelope: &journey.since(&onward, first.unwrap_or(0))?,
+                archive: &archive,
+                output: Some(Output { file: &output, checksum }),
+                rest: first.map(|first| Rest { id: onward.id(), first }),
+                committed: None,
+            };
+            let offered = handover::briefly(&client, &mut || self.visit.watch(), |watch| {
+                let link =
+                    early.take().map_or_else(|| client.join(to, protocol::COMMAND, watch), Ok)?;
+                let meanwhile = || _ = synced.get_or_insert_with(&mut sync);
+                handover::offer_on(link, &outgoing, watch, meanwhile)
+            });
+            // The host may no longer have what it was handed.
+            let is_refused = offered.as_ref().is_err_and(|fault| fault.kind == FaultKind::Refused);
+            if first.take().is_none() || !is_refused {
+                break offered;
+            }
+        };
         self.visit.watch()?;
         synced.unwrap_or_else(sync)?;
         let standing = Standing::Running { may_wait: until.is_some() };
         let mut link = match (standing.step(&to.to_string(), offered), until) {
             (Step::Depart { link, host_id }, _) => {
-                super::departure::begin(&mut leaving, to, host_id);
+                super::departure::begin(&mut leaving, &link, host_id);
                 Some(link)
             }
             (Step::Wait(why), Some(until)) => {

@@ -79,11 +79,12 @@ impl LocalRun<'_> {
         let (host, submitter) =
             (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
         dago_jail::lift_own_limits()?;
-        let original = self.new_archive()?;
+        // The reader that our caller has prepared gets ready meanwhile.
+        let (probed, original) = (host.probe(false)?, self.new_archive()?);
         let contents = pack(&original, submitter.tier(host, &envelope)?.1.room())?;
         let Received { admission, metadata, .. } =
             submitter.receive(host, &mut envelope, &original, &contents)?;
-        let machine = host.machine_for(&admission.plan.jail, true, false)?;
+        let machine = host.machine_for(probed, &admission.plan.jail, true)?;
         host.warning_about(&machine).into_iter().filter(|_| self.warns).for_each(text::say);
         signals::catch_interrupts();
         let (id, mut record) = (envelope.id(), Record::new(envelope, metadata, 0));

@@ -11,6 +11,8 @@ use dago_wire::frames::Kind;
 use dago_wire::stream;
 use serde::{Deserialize, Serialize};
 
+use crate::spool::Ending;
+
 /// The SSH command under which a host speaks this protocol.
 pub const COMMAND: &str = "dago-protocol";
 const VERSION: u32 = 1;
@@ -49,6 +51,17 @@ pub struct Offer {
     pub bytes: u64,
     /// Set if the sender may have said "commit" before.
     pub committed: Option<Committed>,
+    /// Set if the envelope has only the end of the trail.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rest: Option<Rest>,
+}
+
+/// Of a journey that the host has had before.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rest {
+    pub id: Id,
+    /// The hop of the first entry that comes.
+    pub first: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -111,7 +124,14 @@ pub enum Pass {
 #[serde(tag = "say", rename_all = "snake_case")]
 pub enum Reply {
     /// Go on with the archive and the output.
-    Send,
+    Send {
+        /// Whether a later offer of this journey may have a [`Rest`].
+        #[serde(default)]
+        takes_rest: bool,
+        /// Only for an offer with one: the host has the output up to here.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        has: Option<Ending>,
+    },
     /// It is on disk, and will run if the sender commits.
     Ready {
         id: Id,

@@ -133,7 +133,7 @@ impl Held {
             &|entry| entry.size().map(|_| entry.clone()),
             &released,
         )?;
-        let mut log = Log::for_appending(self.journey.open_to_write(hop, Part::Output)?)?;
+        let mut log = Log::for_appending(self.journey.open_to_write(hop, Part::Output)?, 0)?;
         for (kind, clear) in [Stream::Stdout, Stream::Stderr].into_iter().zip(streams) {
             let mut bytes = Vec::new();
             self.seal(clear.as_slice(), &mut bytes)?;

@@ -15,7 +15,7 @@ use super::arrival::{self, Arrival, NoRoom};
 use super::follow::{self, Sink};
 use super::protocol::{self, Decision, Offer, Reply, Request};
 use super::settlement::{Denial, Reception, Settled};
-use super::{Caller, dispatch, family, info, removal};
+use super::{Caller, dispatch, family, info, removal, returns};
 use crate::spool::{Promise, Sender, Stage};
 use crate::{Host, admission};
 
@@ -83,11 +83,14 @@ fn take_offer(
     mut input: impl Read,
     mut output: impl Write,
 ) -> Result<Reply> {
-    let Offer { mut envelope, bytes, committed } = offer;
+    let Offer { mut envelope, bytes, committed, rest } = offer;
     if envelope.hop == 0 {
         (envelope.owner, envelope.sent) = (key.to_string(), Time::now());
     }
-    envelope.check_form().inspect_err(|why| host.refused(key, None, why))?;
+    match &rest {
+        Some(rest) => envelope = returns::complete(host, &envelope, rest)?,
+        None => envelope.check_form().inspect_err(|why| host.refused(key, None, why))?,
+    }
     let (host_id, retention) = (host.spool.host_id()?.clone(), host.config.spool.retention.0);
     let earlier = arrival::earlier_answer(host, &host.spool.lock()?, &envelope)?;
     match Reception::of(committed.as_ref(), earlier, &host_id, retention) {
@@ -115,7 +118,9 @@ fn take_offer(
         .check_signatures()
         .and_then(|()| Arrival::begin(host, envelope.clone(), key, bytes));
     let stored = begun.and_then(|mut arrival| {
-        stream::send(&mut output, &Reply::Send).inspect_err(|_| was_cut = true)?;
+        let has = rest.and_then(|_| arrival.take_left_output());
+        let send = Reply::Send { takes_rest: true, has };
+        stream::send(&mut output, &send).inspect_err(|_| was_cut = true)?;
         let mut archive = IncomingFile::new(&mut input);
         arrival.store_archive(&mut archive, false).inspect_err(|_| was_cut = archive.was_cut)?;
         let mut log = IncomingFile::new(&mut input);

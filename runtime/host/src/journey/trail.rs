@@ -53,7 +53,7 @@ pub(super) fn sign_entry(host: &Host, record: &mut Record, end: VisitEnd) -> Res
         birth: end.birth.or_else(|| record.trail_entry()?.birth.clone()),
     };
     let stop = Signed::new(&stop, &key)?;
-    record.envelope.trail.truncate(hop);
+    record.envelope.trail.truncate(record.envelope.position(hop as u32));
     record.envelope.trail.push(stop);
     Ok(())
 }

@@ -13,7 +13,7 @@ use dago_agent::{Address, Report};
 use dago_common::disk::{self, Damaged, retry_while_full};
 use dago_common::units::Time;
 use dago_common::{text, wait};
-use dago_jail::{Killed, NoFreeUid};
+use dago_jail::{Killed, Machine, NoFreeUid};
 use dago_rules::DEFAULT_TIER;
 use dago_wire::frames::{Kind, Log};
 use serde_json::json;
@@ -22,7 +22,7 @@ use super::follow::{self, Discard};
 use super::handover::Backoff;
 use super::protocol::Query;
 use super::requests::{self, Exit};
-use super::{Caller, conclusion, dispatch, removal, review, trail};
+use super::{Caller, conclusion, dispatch, removal, returns, review, trail};
 use crate::admission::{self, Admission, Submitter};
 use crate::evidence::Evidence;
 use crate::services::keys::HostKey;
@@ -49,10 +49,14 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         let host = Host::open(Home { config: config.into(), state: state.into() })?;
         let ticket = host.spool.adopt(label.parse()?, lock);
+        let is_first = rest == [FIRST];
+        let probed = is_first.then(|| host.probe(true).ok()).flatten();
         // Whoever has started us holds this until the record is written.
         drop(host.spool.lock()?);
         match dispatch::record_of(&host, &ticket.label)? {
-            Some(record) => Worker::new(&host, ticket, record).work(rest == [FIRST])?,
+            Some(record) => {
+                Worker { probed, ..Worker::new(&host, ticket, record) }.work(is_first)?
+            }
             None => {
                 dispatch::withdraw(&host, &host.spool.lock()?, ticket)?;
                 dispatch::resume(&host)?;
@@ -69,6 +73,8 @@ pub(super) struct Worker<'a> {
     pub record: Record,
     ticket: Ticket,
     has_left: bool,
+    /// For the first attempt, from while its record was being synced.
+    probed: Option<Machine>,
 }
 
 impl<'a> Worker<'a> {
@@ -79,6 +85,7 @@ impl<'a> Worker<'a> {
             record,
             ticket,
             has_left: false,
+            probed: None,
         }
     }
 
@@ -115,9 +122,10 @@ impl<'a> Worker<'a> {
             State::Ended { kept: Part::Departure, .. } => &[Part::Arrival],
             State::Ended { .. } => &[Part::Departure],
             State::Held { .. } => &[],
-            _ => &Part::ALL,
+            _ => &[Part::Arrival, Part::Departure, Part::Output, Part::Withheld, Part::Released],
         };
         self.journey.sync()?;
+        returns::leave_output(&self.journey, &self.record);
         self.journey.discard(self.record.envelope.hop, unneeded)?;
         // A damaged balance has lost its open charges anyway.
         let refunded = super::service::refund_unanswered(&self.host.home, &self.record);
@@ -162,7 +170,7 @@ impl<'a> Worker<'a> {
 
     fn log(&self) -> Result<Log> {
         let file = self.journey.open_to_write(self.record.envelope.hop, Part::Output)?;
-        Ok(Log::for_appending(file)?)
+        Ok(Log::for_appending(file, self.record.known_frame())?)
     }
 
     fn has_attempts_left(&self) -> bool {
@@ -250,12 +258,13 @@ impl<'a> Worker<'a> {
     }
 
     /// Waits for a UID if other homes of the account have leased them all.
-    fn start<'v>(&self, admission: &'v Admission, archive: &File) -> Result<Visit<'v>>
+    fn start<'v>(&mut self, admission: &'v Admission, archive: &File) -> Result<Visit<'v>>
     where
         'a: 'v,
     {
+        let probed = self.probed.take().map_or_else(|| self.host.probe(true), Ok)?;
         let (machine, attempt) =
-            (self.host.machine_for(&admission.plan.jail, false, true)?, self.record.attempts);
+            (self.host.machine_for(probed, &admission.plan.jail, false)?, self.record.attempts);
         retry_while_full(|| Ok(self.log()?.append(Kind::Host, self.host.name().as_bytes())?))?;
         if attempt > 1 {
             let words = format!("the visit was cut short, and runs again (attempt {attempt})");
@@ -264,9 +273,12 @@ impl<'a> Worker<'a> {
         let (mut pauses, kill_mark) =
             (Backoff::up_to(Duration::from_secs(1)), self.journey.kill_mark());
         loop {
-            let part = if admission.terms.is_reviewed() { Part::Withheld } else { Part::Output };
             let (record, kill_file) = (&self.record, Some(kill_mark.clone()));
-            let log = Log::for_appending(self.journey.open_to_write(record.envelope.hop, part)?)?;
+            let withheld = || self.journey.open_to_write(record.envelope.hop, Part::Withheld);
+            let log = match admission.terms.is_reviewed() {
+                true => Log::for_appending(withheld()?, 0)?,
+                false => self.log()?,
+            };
             let job = Job {
                 record,
                 work: Work::Archive(archive, Output::Log(log)),

@@ -86,7 +86,7 @@ fn live(host: &Host, key: Option<Key>, creation: Creation, maker: &UnixStream) -
     })?;
     // It must keep no folder busy, now that relative paths have been followed.
     std::env::set_current_dir("/")?;
-    let machine = host.machine_for(&admission.plan.jail, key.is_none(), true)?;
+    let machine = host.machine_for(host.probe(true)?, &admission.plan.jail, key.is_none())?;
     let (tier, memory) = (admission.trust.tier.clone(), admission.terms.memory.0);
     let record = Record {
         key,

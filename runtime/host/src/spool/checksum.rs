@@ -11,37 +11,92 @@ use serde::{Deserialize, Serialize};
 
 use super::{Journey, Part, Record, State};
 
+const CHANGED: &str = "its bytes have changed";
 pub(super) const FIX: &str = "restore it from a backup, or remove the journey with `rm ID`";
 
-/// The BLAKE3 of a file's first `bytes`. A log may have grown since.
+/// A log has a digest for each block of this size, so that one that grows is not read anew.
+const LOG_BLOCK: u64 = 1 << 20;
+
+/// Of a file's first `bytes`. A log may have grown since.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Checksum {
-    bytes: u64,
+    pub bytes: u64,
+    /// The BLAKE3 of each of a log's first blocks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    blocks: Vec<String>,
+    /// That of what comes after them.
     digest: String,
+}
+
+/// How a log ends: the BLAKE3 of its bytes between two offsets.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    from: u64,
+    pub to: u64,
+    digest: String,
+}
+
+impl Ending {
+    pub fn is_in(&self, file: &File) -> io::Result<bool> {
+        let count = self.to.saturating_sub(self.from);
+        Ok(self.to <= file.metadata()?.len() && hash(file, self.from, count)?.1 == self.digest)
+    }
+}
+
+/// Of `most` bytes at `offset`: how many there are, and their digest.
+fn hash(mut file: &File, offset: u64, most: u64) -> io::Result<(u64, String)> {
+    let mut hasher = blake3::Hasher::new();
+    file.seek(SeekFrom::Start(offset))?;
+    hasher.update_reader(file.take(most))?;
+    file.rewind()?;
+    Ok((hasher.count(), hasher.finalize().to_string()))
 }
 
 impl Checksum {
     pub fn of(file: &File) -> io::Result<Self> {
-        Self::of_start(file, u64::MAX)
+        hash(file, 0, u64::MAX).map(|(bytes, digest)| Self { bytes, blocks: Vec::new(), digest })
     }
 
-    fn verify(&self, file: &File) -> Result<()> {
-        let found = Self::of_start(file, self.bytes)?;
-        ensure!(found.bytes == self.bytes, "it has {} of its {} bytes", found.bytes, self.bytes);
-        ensure!(found == *self, "its bytes have changed");
+    /// Of a log that has grown since `earlier`. If what that has of its end is damaged, it stays as it is: a
+    /// new checksum must not hide damage.
+    pub fn of_log(file: &File, earlier: Option<&Self>) -> io::Result<Self> {
+        let mut blocks = match earlier {
+            Some(earlier) if !earlier.ending().is_in(file)? => return Ok(earlier.clone()),
+            _ => earlier.map(|earlier| earlier.blocks.clone()).unwrap_or_default(),
+        };
+        loop {
+            let offset = blocks.len() as u64 * LOG_BLOCK;
+            match hash(file, offset, LOG_BLOCK)? {
+                (LOG_BLOCK, digest) => blocks.push(digest),
+                (count, digest) => return Ok(Self { bytes: offset + count, blocks, digest }),
+            }
+        }
+    }
+
+    pub fn ending(&self) -> Ending {
+        let from = self.blocks.len() as u64 * LOG_BLOCK;
+        Ending { from, to: self.bytes, digest: self.digest.clone() }
+    }
+
+    /// Checks at least the bytes from `offset` on.
+    pub fn verify(&self, file: &File, offset: u64) -> Result<()> {
+        let length = file.metadata()?.len();
+        ensure!(length >= self.bytes, "it has {length} of its {} bytes", self.bytes);
+        for (number, digest) in (0..).zip(&self.blocks).skip((offset / LOG_BLOCK) as usize) {
+            ensure!(hash(file, number * LOG_BLOCK, LOG_BLOCK)?.1 == *digest, CHANGED);
+        }
+        ensure!(self.ending().is_in(file)?, CHANGED);
         Ok(())
-    }
-
-    fn of_start(mut file: &File, most: u64) -> io::Result<Self> {
-        let mut hasher = blake3::Hasher::new();
-        file.rewind()?;
-        hasher.update_reader(file.take(most))?;
-        file.rewind()?;
-        Ok(Self { bytes: hasher.count(), digest: hasher.finalize().to_string() })
     }
 }
 
 impl Record {
+    /// An offset in its output at which a frame starts, as late as is known.
+    pub fn known_frame(&self) -> u64 {
+        let is_as_it_came = matches!(self.state, State::Queued | State::Running);
+        self.checksums.get(&Part::Output).filter(|_| is_as_it_came).map_or(0, |sum| sum.bytes)
+    }
+
     /// The files that the visit still needs.
     pub fn parts(&self) -> Vec<Part> {
         match self.state {
@@ -61,11 +116,11 @@ impl Journey {
     pub fn commit_parts(&self, record: &mut Record, parts: &[Part]) -> Result<()> {
         for &part in parts {
             let file = self.open_to_write(record.envelope.hop, part)?;
-            // A log only grows, and a new checksum must not hide damage to what it had.
-            let earlier = record.checksums.get(&part).filter(|_| part == Part::Output);
-            if earlier.is_none_or(|earlier| earlier.verify(&file).is_ok()) {
-                record.checksums.insert(part, Checksum::of(&file)?);
-            }
+            let checksum = match part {
+                Part::Output => Checksum::of_log(&file, record.checksums.get(&part))?,
+                _ => Checksum::of(&file)?,
+            };
+            record.checksums.insert(part, checksum);
             self.writing(file.sync_all())?;
         }
         Ok(())
@@ -82,10 +137,11 @@ impl Journey {
         Ok(file)
     }
 
-    /// Checks all of [`Record::parts`]. A visit that has gone on meanwhile may have dropped some.
+    /// Checks all of [`Record::parts`], and the trail. A visit that has gone on meanwhile may have dropped some.
     pub fn check(&self, record: &Record) -> Result<()> {
         let mut parts = record.parts().into_iter();
         let found = parts.try_for_each(|part| self.open_whole(record, part).map(drop));
+        let found = found.and_then(|()| self.whole(&record.envelope).map(drop));
         found.or_else(|error| match self.load(record.envelope.hop)? {
             Some(now) if now.state == record.state => Err(error),
             _ => Ok(()),
@@ -95,7 +151,7 @@ impl Journey {
 
 fn check(file: &File, record: &Record, part: Part) -> Result<()> {
     let (stored, length) = (record.checksums.get(&part), file.metadata()?.len());
-    stored.map(|stored| stored.verify(file)).transpose()?;
+    stored.map(|stored| stored.verify(file, 0)).transpose()?;
     match part {
         // A crash may have torn the last frame.
         Part::Output if matches!(record.state, State::Queued | State::Running) => {}

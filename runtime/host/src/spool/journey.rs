@@ -27,6 +27,8 @@ pub enum Part {
     Departure,
     /// The output of the whole journey so far.
     Output,
+    /// The same after the agent has left, for when it comes back.
+    Left,
     /// The output of a visit that is under review.
     Withheld,
     /// The archive with what the steward has released.
@@ -34,14 +36,15 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 5] =
-        [Self::Arrival, Self::Departure, Self::Output, Self::Withheld, Self::Released];
+    pub const ALL: [Self; 6] =
+        [Self::Arrival, Self::Departure, Self::Output, Self::Left, Self::Withheld, Self::Released];
 
     pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::Arrival => "in.tar",
             Self::Departure => "out.tar",
             Self::Output => "log",
+            Self::Left => "left.log",
             Self::Withheld => "held.log",
             Self::Released => "released.tar",
         }
@@ -119,10 +122,6 @@ impl Journey {
     }
 
     pub fn load(&self, hop: u32) -> Result<Option<Record>> {
-        self.load_as(hop)
-    }
-
-    fn load_as<T: DeserializeOwned>(&self, hop: u32) -> Result<Option<T>> {
         load(&self.record_path(hop)).map_err(Damaged::mended_by(checksum::FIX))
     }
 
@@ -145,14 +144,9 @@ impl Journey {
 
     /// The last visit that this host has accepted.
     pub fn latest(&self) -> Result<Option<Record>> {
-        self.latest_as()
-    }
-
-    /// Some fields of [`Self::latest`]. Most of a record is its trail, which is slow to read.
-    pub fn latest_as<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         while let Some(&hop) = self.hops()?.last() {
             // It is gone if a later one has come since.
-            if let Some(record) = self.load_as(hop)? {
+            if let Some(record) = self.load(hop)? {
                 return Ok(Some(record));
             }
         }

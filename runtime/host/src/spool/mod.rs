@@ -5,6 +5,7 @@ mod journey;
 mod promise;
 mod record;
 mod ticket;
+mod trail;
 mod usage;
 
 use std::fs::{self, File};
@@ -22,10 +23,10 @@ use dago_common::random::random_hex;
 use dago_common::units::Time;
 use serde::{Deserialize, Serialize};
 
-pub use checksum::Checksum;
+pub use checksum::{Checksum, Ending};
 pub use journey::{Journey, Part};
 pub use promise::Promise;
-pub use record::{KnownPeers, Pointer, Record, State};
+pub use record::{Pointer, Record, State};
 pub use ticket::{Label, Stage, Ticket};
 pub use usage::{Sender, Usage};
 

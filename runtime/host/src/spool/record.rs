@@ -74,18 +74,17 @@ pub struct Record {
     pub peers: BTreeSet<String>,
     /// Every host that this host has handed it to.
     pub sent_to: BTreeSet<String>,
+    /// Those of them that take it back with only what is new, and the last hop that each was handed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub handed: BTreeMap<String, u32>,
+    /// Whether the journey had been here before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_return: bool,
     /// How the user of a local run logs in, for the worker that hands its agent over.
     #[serde(default, skip_serializing_if = "Variables::is_empty")]
     pub ssh_variables: Variables,
     #[serde(default)]
     pub checksums: BTreeMap<Part, Checksum>,
-}
-
-/// The part of a [`Record`] that the journey's next visit takes over.
-#[derive(Default, Deserialize)]
-pub struct KnownPeers {
-    pub peers: BTreeSet<String>,
-    pub sent_to: BTreeSet<String>,
 }
 
 impl Record {
@@ -107,6 +106,8 @@ impl Record {
             withholds_files: false,
             peers,
             sent_to,
+            handed: BTreeMap::new(),
+            is_return: false,
             ssh_variables: Variables::new(),
             checksums: BTreeMap::new(),
         }
@@ -130,7 +131,7 @@ impl Record {
 
     /// This visit in the trail, once it has left the jail.
     pub fn trail_entry(&self) -> Option<&TrailEntry> {
-        self.envelope.trail.get(self.envelope.hop as usize).map(|stop| &**stop)
+        self.envelope.entry(self.envelope.hop).map(|stop| &**stop)
     }
 
     /// A number that no other visit to this host has.

@@ -39,7 +39,7 @@ impl<'a> Trials<'a> {
         let (archive, output) = (in_memory()?, in_memory()?);
         Source::default().pack(&archive, admission.terms.storage)?;
         let record = &Record::new(envelope, Metadata::default(), 0);
-        let log = Output::Log(Log::for_appending(output.try_clone()?)?);
+        let log = Output::Log(Log::for_appending(output.try_clone()?, 0)?);
         let job = Job { record, work: Work::Archive(&archive, log), kill_mark: None };
         let mut visit = Visit::start(&self.bare, &admission, self.machine, job)?;
         visit.next_request();

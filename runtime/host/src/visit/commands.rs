@@ -24,7 +24,7 @@ use crate::snapshots::Snapshot;
 /// How many of DAGO's own lines wait for the next command that ends.
 const MAX_NOTES: usize = 100;
 
-/// Asked before each command, and every second.
+/// Asked before each command, and at [`Visit::check_interval`].
 pub type Check = Box<dyn FnMut() -> Standing>;
 
 /// Whether the owner of a sandbox may still have it.
@@ -71,8 +71,14 @@ impl Visit<'_> {
         notes.filter(|notes| notes.len() < MAX_NOTES).for_each(|notes| notes.push(words.clone()));
     }
 
+    /// Only a key can lose its standing, and a machine may have thousands of the account's own.
+    pub(super) fn check_interval(&self) -> Option<Duration> {
+        Some(Duration::from_secs(if self.commands.as_ref()?.key.is_some() { 1 } else { 10 }))
+    }
+
     pub(super) fn check_standing_if_due(&mut self) {
-        let is_due = |commands: &Commands| commands.checked.elapsed() >= Duration::from_secs(1);
+        let is_due =
+            |commands: &Commands| Some(commands.checked.elapsed()) >= self.check_interval();
         if self.commands.as_ref().is_some_and(is_due) {
             let _ = self.check_standing();
         }

@@ -35,7 +35,7 @@ impl Visit<'_> {
 
     /// The supervisor sees to it that this ends, at the latest with the visit.
     pub(super) fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) {
-        let longest = Duration::from_secs(if self.is_sandbox() { 1 } else { 3600 });
+        let longest = self.check_interval().unwrap_or(Duration::from_secs(3600));
         while !holds(self) {
             if let Err(error) = self.wait(&[], longest) {
                 self.end(Ending::Failed(format!("can't wait for the supervisor: {error}")));

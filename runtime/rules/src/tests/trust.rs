@@ -316,3 +316,50 @@ fn a_certificate_in_the_trail_counts_only_if_it_is_genuine_and_a_trusted_host_ha
         assert_eq!(tier, DEFAULT_TIER, "{hop}: {shown:?}");
     }
 }
+
+#[test]
+fn an_abridged_trail_is_judged_as_the_whole_one() {
+    let (peer, authority, mut rng) = (Peer.key(), Authority.key(), Rng::with_seed(19));
+    let (ada, mut verdicts) = (Ada.key(), std::collections::BTreeSet::new());
+    let configs = ["".into(), format!("revoked = ['{}']", Bob.key())].map(|revoked: String| {
+        let text = format!(
+            "{revoked}
+             tier.gold = {{}}
+             keys.ada = {{ key = '{ada}', tier = 'gold' }}
+             keys.peer = {{ key = '{peer}', peer = true }}
+             authority.fleet = {{ key = '{authority}', principals = ['hosts'], peer = true, trusted = true }}"
+        );
+        parse(&text).unwrap()
+    });
+    let shown = certificate(AdasLaptop, Authority, "hosts");
+    for _ in 0..150 {
+        let (mut whole, mut abridged) = (Journey::starting(Ada).envelope(), None::<Envelope>);
+        for _ in 0..rng.usize(2..14) {
+            let mut rarely = |one_in| rng.u8(..one_in) == 0;
+            let hosts = [(14, Stranger), (20, Bob), (2, Own), (1, Peer)];
+            let visit = Visit {
+                host: hosts.into_iter().find(|host| rarely(host.0)).unwrap().1,
+                doubtful_sender: rarely(20).then_some(AdasLaptop),
+                inherits: rarely(10).then(|| !rarely(3)),
+            };
+            let sender_certificate = rarely(4).then(|| shown.clone());
+            let entry = TrailEntry { sender_certificate, ..TrailEntry::clone(&visit.entry()) };
+            let entry = Signed::new(&entry, visit.host.secret()).unwrap();
+            let own = abridged.get_or_insert_with(|| whole.clone());
+            for envelope in [&mut whole, own] {
+                envelope.trail.push(entry.clone());
+                envelope.hop += 1;
+            }
+            rarely(3).then(|| abridged.as_mut().map(Envelope::abridge));
+        }
+        let abridged = abridged.unwrap();
+        assert_eq!(abridged.id(), whole.id());
+        assert_eq!(abridged.entry(whole.hop - 2), whole.trail.iter().nth_back(1));
+        for config in &configs {
+            let judge = |envelope| format!("{:?}", config.trust(envelope, peer, Own.key()).ok());
+            assert_eq!(judge(&abridged), judge(&whole));
+            verdicts.insert(judge(&whole));
+        }
+    }
+    assert!(verdicts.len() >= 6, "{verdicts:?}");
+}

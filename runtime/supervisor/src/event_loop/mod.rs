@@ -2,27 +2,28 @@
 //! state. It takes nothing that PID 1 says about limits on trust, and needs no help from it to
 //! freeze or kill.
 
+mod checks;
+mod notices;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use dago_agent::Limit;
 use dago_common::grants::Port;
 use dago_common::wait;
-use dago_jail::{Denial, Exec, ExecId, HeldCall, Jail, Pipes, Usage};
+use dago_jail::{Denial, Exec, ExecId, HeldCall, Jail, Usage};
 use dago_sys::signals;
-use dago_wire::control::{Agent, Notice, Order, Selection, StartFailure};
+use dago_wire::control::{Agent, Notice, Order, Selection};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::limits::{self, Activity, Limits, Patience};
+use crate::limits::{Activity, Limits, Patience};
 use crate::queue::Queue;
 use crate::sandbox::Sandbox;
-use crate::{Ending, Event, Outcome, Plan, Remaining, Streams, Task, Work};
+use crate::{Ending, Event, Outcome, Plan, Streams, Task, Work};
 
-/// How long a program has to end by itself after Ctrl-C.
-const GRACE: Duration = Duration::from_secs(1);
 /// How long a cgroup may take to freeze, and how long signals may.
 const FREEZER_PATIENCE: Duration = Duration::from_secs(10);
 const SIGNAL_PATIENCE: Duration = Duration::from_millis(200);
@@ -31,8 +32,6 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 /// A state that should pass is looked at this soon, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_micros(200);
 const RAREST_LOOK: Duration = Duration::from_millis(100);
-/// How often a sandbox is looked at that has no program, and so can use nothing.
-const EMPTY_LOOK: Duration = Duration::from_secs(10);
 /// How many events that hold nothing up may wait for a caller that is busy.
 const MAX_UNHEARD: usize = 1024;
 
@@ -294,163 +293,6 @@ impl Loop {
         (self.state, self.since) = (state, Instant::now());
     }
 
-    /// Takes one notice from PID 1.
-    fn receive(&mut self) -> Result<()> {
-        let received = self.jail.channel.receive();
-        let Some((notice, files)) = received.inspect_err(|_| self.lose_init(INIT_STUCK))? else {
-            self.lose_init(INIT_KILLED);
-            bail!(INIT_KILLED);
-        };
-        if let Notice::Question(from, question) = notice {
-            let answer = self.jail.relay.answer(&question);
-            self.announce_network();
-            // Only a PID 1 that asks more than it should can have no room for it.
-            let _ = self.jail.channel.send(&Order::Reply(from, question, answer), &[]);
-            return Ok(());
-        }
-        if matches!(notice, Notice::Exited(..)) && self.outcome.ending.is_none() {
-            self.jail.settle_disk()?;
-            if !self.jail.is_disk_settled() {
-                self.next_check = self.next_check.min(Instant::now() + self.jail.next_measure());
-                self.unsettled.push(notice);
-                return Ok(());
-            }
-        }
-        self.take(notice, files)
-    }
-
-    fn take(&mut self, notice: Notice, files: Vec<OwnedFd>) -> Result<()> {
-        if self.sandbox.is_some() {
-            return self.receive_for_sandbox(notice, files);
-        }
-        match (notice, self.state) {
-            (Notice::Done { warning, overflowed }, _) if self.is_packing => {
-                self.outcome.limits_hit.extend(overflowed.then_some(Limit::Storage));
-                warning.iter().for_each(|warning| self.streams.note(warning));
-                self.end_pack(Ok(()));
-            }
-            (Notice::Failed(why), _) if self.is_packing => self.end_pack(Err(anyhow!(why))),
-            (Notice::Failed(why), _) => bail!(why),
-            (Notice::Done { .. }, State::Unpacking) => {
-                if let Some((agent, mailbox)) = self.agent.take() {
-                    // If PID 1 fails at this, its notice says why.
-                    let _ = self.jail.channel.send(&Order::Serve(agent), &[mailbox.as_fd()]);
-                }
-                self.program = self.jail.spawn(&self.exec).ok();
-                self.enter(State::Starting);
-            }
-            (Notice::Spawned(id), state)
-                if self.program == Some(id) && !self.outcome.has_started =>
-            {
-                self.streams.connect(Pipes::open(files)?, !self.exec.command.is_empty());
-                self.outcome.has_started = true;
-                if state == State::Starting {
-                    self.enter(State::Running);
-                }
-            }
-            (_, _) if self.outcome.ending.is_some() => {}
-            (Notice::Request, _) => self.events.push(Event::Request),
-            (Notice::Exited(id, exit), _) if self.program == Some(id) => {
-                // A limit that it has met comes first.
-                self.jail.note_exit(&exit);
-                self.measure()?;
-                self.end(match (signals::interrupt(), exit.failure.clone()) {
-                    (Some(signal), _) => Ending::Interrupted(signal),
-                    (None, Some(StartFailure::Jail(why))) => Ending::Failed(why),
-                    (None, _) => Ending::Exited(exit.clone()),
-                });
-                self.outcome.has_started &= exit.failure.is_none();
-            }
-            _ => bail!("the jail's PID 1 spoke out of turn"),
-        }
-        Ok(())
-    }
-
-    fn receive_for_sandbox(&mut self, notice: Notice, files: Vec<OwnedFd>) -> Result<()> {
-        if matches!(notice, Notice::Exited(..)) {
-            // A limit that it has met comes first.
-            self.measure()?;
-        }
-        let Some(sandbox) = self.sandbox.as_mut().filter(|_| self.outcome.ending.is_none()) else {
-            return Ok(());
-        };
-        match (notice, self.state) {
-            (Notice::Done { .. }, State::Starting) => {
-                sandbox.open();
-                self.outcome.has_started = true;
-                self.enter(State::Running);
-            }
-            (Notice::Spawned(id), _) => sandbox.spawned(id, files)?,
-            (Notice::Exited(id, exit), _) => sandbox.exited(&mut self.jail, id, exit)?,
-            (Notice::Request, _) => self.events.push(Event::Request),
-            (Notice::Failed(why), _) => bail!(why),
-            _ => bail!("the jail's PID 1 spoke out of turn"),
-        }
-        Ok(())
-    }
-
-    /// Ends the visit if a limit is met, or if somebody wants it ended.
-    fn check(&mut self) -> Result<()> {
-        let now = Instant::now();
-        let is_idle = self.sandbox.as_ref().is_some_and(|sandbox| !sandbox.has_commands());
-        if self.is_empty && (!is_idle || self.outcome.ending.is_some()) {
-            self.is_empty = false;
-            self.next_check = self.next_check.min(now + self.jail.next_measure());
-        }
-        let is_due = now >= self.next_check;
-        if is_due {
-            self.next_check = now + RAREST_LOOK;
-        }
-        if self.outcome.ending.is_some() {
-            // PID 1 may stay to pack, but nothing that it starts may.
-            return is_due.then(|| self.jail.kill_programs()).transpose().map(drop);
-        }
-        if self.streams.is_over_limit() {
-            self.meet(Limit::Output);
-        }
-        if is_due {
-            self.measure()?;
-            if self.jail.is_disk_settled() {
-                std::mem::take(&mut self.unsettled)
-                    .into_iter()
-                    .try_for_each(|one| self.take(one, Vec::new()))?;
-            }
-            if self.kill_mark.as_ref().is_some_and(|mark| mark.exists()) {
-                self.end(Ending::Killed);
-            }
-            self.is_empty = is_idle && self.jail.is_empty() && self.kill_mark.is_none();
-            let longest = if self.is_empty { EMPTY_LOOK } else { self.jail.next_measure() };
-            let interval =
-                self.limits.interval(&self.outcome.usage, self.started.elapsed(), longest);
-            self.next_check = Instant::now() + interval;
-        }
-        if let Some(signal) = signals::interrupt() {
-            if let (None, Some(program)) = (self.interrupted, self.program) {
-                self.jail.channel.send(&Order::Signal(program, signal), &[])?;
-            }
-            let deadline = *self.interrupted.get_or_insert(now) + GRACE;
-            self.next_check = self.next_check.min(deadline.max(now + RAREST_LOOK));
-            if now >= deadline || self.program.is_none() {
-                self.end(Ending::Interrupted(signal));
-            }
-        }
-        Ok(())
-    }
-
-    fn measure(&mut self) -> Result<()> {
-        if self.outcome.ending.is_none() {
-            self.outcome.usage = self.jail.measure()?.clone();
-            if let Some(sandbox) = &mut self.sandbox {
-                self.outcome.usage.out_of_memory =
-                    !sandbox.bear(&mut self.jail, &self.outcome.usage)?;
-            }
-            self.limits
-                .met(&self.outcome.usage, self.started.elapsed())
-                .for_each(|limit| self.meet(limit));
-        }
-        Ok(())
-    }
-
     /// Leaves a state that is over, and gives up on a PID 1 that holds one up.
     fn progress(&mut self) -> Result<()> {
         self.wants_suspend |= signals::take_suspend();
@@ -590,14 +432,6 @@ impl Loop {
         }
     }
 
-    /// Notes a limit for the report, and ends the visit if it is of that kind.
-    pub fn meet(&mut self, limit: Limit) {
-        self.outcome.limits_hit.insert(limit);
-        if limits::is_fatal(limit) {
-            self.end(Ending::Limit(limit));
-        }
-    }
-
     /// Kills the programs now. PID 1 stays, to pack, if it has got as far as starting one.
     pub fn end(&mut self, ending: Ending) {
         if self.outcome.ending.is_some() {
@@ -648,17 +482,6 @@ impl Loop {
         matches!(self.outcome.ending, Some(Ending::Failed(_)))
             && self.init_lost == Some(INIT_KILLED)
             && self.jail.was_killed()
-    }
-
-    pub fn remaining(&mut self) -> Result<Remaining> {
-        self.measure()?;
-        let (memory, storage) = self.jail.room()?;
-        Ok(Remaining {
-            cpu_time: self.limits.cpu_time.saturating_sub(self.outcome.usage.cpu),
-            wall_time: self.limits.wall_time.saturating_sub(self.started.elapsed()),
-            memory,
-            storage,
-        })
     }
 
     pub fn outcome(&self) -> Outcome {
