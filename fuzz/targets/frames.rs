@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         write_frame(&mut written, frame.kind, &frame.bytes).unwrap();
     }
     assert!(input.starts_with(&written) && log.next_frame().is_none());
-    assert_eq!(Log::for_appending(file).unwrap().position(), written.len() as u64);
+    assert_eq!(Log::for_appending(file, 0).unwrap().position(), written.len() as u64);
 
     let mut incoming = IncomingFile::new(input);
     assert_eq!(incoming.read_to_end(&mut Vec::new()).is_err(), incoming.was_cut);

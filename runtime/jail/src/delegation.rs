@@ -161,7 +161,8 @@ fn ask_systemd() -> Result<PathBuf> {
     ensure!(has_systemd(), undelegated("there is no systemd to ask for one"));
     // A scope ends with the account's last login unless that lingers, and a host that has no bus may
     // have waived the one protection and not the other.
-    let has_bus = geteuid().is_root() || Path::new(&format!("/run/user/{}/bus", geteuid())).exists();
+    let has_bus =
+        geteuid().is_root() || Path::new(&format!("/run/user/{}/bus", geteuid())).exists();
     ensure!(
         has_bus || logout::ends_the_manager().is_none(),
         undelegated("the account has no session bus, and does not linger")

@@ -241,10 +241,15 @@ pub(super) fn uncharge(host: &Host, lock: &Lock, label: &Label) -> Result<()> {
 }
 
 /// Runs `change` on the files of a journey that may have retired, and keeps its owner's usage right.
-pub(super) fn change_files<T>(host: &Host, record: &Record, change: impl FnOnce() -> T) -> Result<T> {
+pub(super) fn change_files<T>(
+    host: &Host,
+    record: &Record,
+    change: impl FnOnce() -> T,
+) -> Result<T> {
     let (lock, id) = (host.spool.lock()?, record.envelope.id());
     let has_visit = |one: &Label| one.id == id && one.stage != Stage::Incoming;
-    let (journey, has_ticket) = (host.spool.journey(&id), host.spool.tickets(&lock)?.iter().any(has_visit));
+    let (journey, has_ticket) =
+        (host.spool.journey(&id), host.spool.tickets(&lock)?.iter().any(has_visit));
     let (before, changed) = (journey.size(), change());
     let growth = journey.size() as i64 - before as i64;
     if !has_ticket && growth != 0 {

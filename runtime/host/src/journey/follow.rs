@@ -382,9 +382,9 @@ pub fn there(
                         return if waits { Ok(None) } else { beats.count().map(|()| None) };
                     }
                     Reply::Staying => {
- stays = true;
- return beats.count().map(|()| None);
-}
+                        stays = true;
+                        return beats.count().map(|()| None);
+                    }
                     reply => return Ok(Some(reply)),
                 },
                 Kind::Data if expects_payload => {
