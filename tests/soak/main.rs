@@ -16,6 +16,7 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 const SENDERS: usize = 3;
 const TOUR: &str = r#"
 result "$n $DAGO_HOP $DAGO_HOST"
+printf '%070000d\n' $DAGO_HOP
 sleep 0.05
 next=${route:DAGO_HOP+1:1}
 [ -z "$next" ] || { ((DAGO_HOP % 2)) && go "$next"; go --wait 1h "$next"; }
@@ -76,9 +77,12 @@ fn every_accepted_journey_has_one_result_and_each_hop_once() {
         host.address(&network.address(name)).under(&["nsenter", &network.entrance(name)]).start()
     });
     lab.agent("tour", TOUR);
-    let mut route =
-        || (0..random.usize(2..6)).map(|_| NAMES[random.usize(..3)]).collect::<String>();
-    let routes: Vec<String> = (0..count).map(|_| route()).collect();
+    // One in 25 is so long that its hosts abridge its trail.
+    let route = |n| {
+        let visits = if n % 25 == 0 { 24 } else { random.usize(2..6) };
+        (0..visits).map(|_| NAMES[random.usize(..3)]).collect::<String>()
+    };
+    let routes: Vec<String> = (0..count).map(route).collect();
 
     let (mut faults, mut sent) = (std::collections::BTreeMap::<_, u32>::new(), Vec::new());
     std::thread::scope(|scope| {
@@ -126,11 +130,18 @@ fn every_accepted_journey_has_one_result_and_each_hop_once() {
         let dago = |words: &[&str]| {
             lab.command_under(&["nsenter", &network.entrance("hub")], "dago").args(words).run()
         };
-        let result = dago(&["wait", "--quiet", id]).line();
+        let printed = dago(&["wait", "--quiet", id]).line();
+        let (output, result) =
+            printed.split_at(printed[..printed.find(' ').unwrap()].rfind('\n').unwrap() + 1);
         let n: usize = result.split(' ').next().unwrap().parse().unwrap();
         let expected: Vec<_> =
             routes[n].chars().enumerate().map(|(hop, host)| format!("{n} {hop} {host}")).collect();
         assert_eq!(result, expected.join("\n"), "{id}");
+        // An attempt that was cut short may have printed its line too, or the start of it.
+        let mut hops = Vec::from_iter(output.lines().map(|line| line.parse::<usize>().unwrap()));
+        let lines = hops.len();
+        hops.dedup();
+        assert_eq!(hops, Vec::from_iter(0..routes[n].len()), "{id}");
         let trail = dago(&["trail", "--json", id]).json();
         let stops = trail.as_array().unwrap();
         assert_eq!(
@@ -138,6 +149,8 @@ fn every_accepted_journey_has_one_result_and_each_hop_once() {
             routes[n],
             "{id}"
         );
+        let attempts: u64 = stops.iter().map(|stop| stop["attempt"].as_u64().unwrap()).sum();
+        assert!(lines as u64 <= attempts && output.len() >= stops.len() * 70_000, "{id}");
         run_again += stops.iter().filter(|stop| stop["attempt"] != 1).count();
     }
     println!("{} journeys are whole; {run_again} visits ran again", ids.len());

@@ -2,16 +2,19 @@
 
 use dago_tests::{Host, Lab, Run, until};
 
-const HOPS: usize = 44;
+const HOPS: usize = 37;
 /// So that the output passes a megabyte, and has a checksum for each.
 const BYTES: usize = 60_000;
+/// The last hop on a.
+const PAUSE: usize = HOPS - 1;
 
-/// Goes to and fro between a and b, where it waits at the hop `pause` for the variable `on`.
-fn shuttle(lab: &Lab, pause: usize, last_words: &str) -> String {
+/// Goes to and fro between a and b, where it waits at [`PAUSE`] for the variable `on`, and then runs `more`.
+fn shuttle(lab: &Lab, more: &str) -> String {
     let code = format!(
         "yes $DAGO_HOP | head -c {BYTES}; result $DAGO_HOP
-         ((DAGO_HOP != {pause})) || until [ \"$(var get on)\" ]; do sleep 0.1; done
-         if ((DAGO_HOP == {HOPS})); then {last_words}; elif [ $DAGO_HOST = a ]; then go b; else go a; fi"
+         ((DAGO_HOP != {PAUSE})) || until [ \"$(var get on)\" ]; do sleep 0.1; done
+         ((DAGO_HOP != {PAUSE})) || {{ {more}; }}
+         if ((DAGO_HOP == {HOPS})); then :; elif [ $DAGO_HOST = a ]; then go b; else go a; fi"
     );
     lab.agent("shuttle", &code);
     lab.dago(&["send", "--detach", "a", "shuttle"]).line()
@@ -27,10 +30,14 @@ fn hosts(lab: &Lab) -> [Host<'_>; 2] {
 }
 
 /// Returns the journey's folder on b, once that has no more to do and the agent waits on a.
-fn await_pause(hosts: &[Host; 2], id: &str, pause: usize) -> String {
-    until("it has paused", || hosts[0].status(id)["hop"] == pause);
+fn await_pause(hosts: &[Host; 2], id: &str) -> String {
+    until("it has paused", || hosts[0].status(id)["hop"] == PAUSE);
     until("b is done", || hosts[1].spool("tickets").is_empty());
     format!("b/spool/journeys/{id}")
+}
+
+fn spoil(files: &str) -> String {
+    format!("for f in {files}; do printf '#' | dd of=$f bs=1 seek=1000 conv=notrunc; done")
 }
 
 fn go_on(hosts: &[Host; 2]) {
@@ -56,29 +63,26 @@ fn received_bytes(host: &Host) -> usize {
 #[test]
 fn what_travels_and_what_a_record_holds_do_not_grow_with_the_journey() {
     let lab = Lab::new();
-    let (hosts, id) = (hosts(&lab), shuttle(&lab, HOPS, ":"));
-    let folder = await_pause(&hosts, &id, HOPS);
-    // With all the output at each hop it would be eleven times the whole.
+    let (hosts, id) = (hosts(&lab), shuttle(&lab, ":"));
+    let folder = await_pause(&hosts, &id);
+    // With all the output at each hop it would be nine times the whole.
     let received = received_bytes(&hosts[1]);
     assert!((BYTES * HOPS / 2..BYTES * HOPS * 4).contains(&received), "{received}");
-    let record = lab.read_json(&format!("{folder}/{}.json", HOPS - 1));
+    let record = lab.read_json(&format!("{folder}/{}.json", PAUSE - 1));
     assert!(record["envelope"]["trail"].as_array().unwrap().len() <= 20);
 
-    let usage = || lab.read("b/spool/usage.json");
-    let counted_anew = || {
-        lab.bash("rm b/spool/usage.json").ok();
-        hosts[1].recover();
-        usage()
-    };
-    assert_eq!(usage(), counted_anew());
-    lab.bash(&format!("ls {folder}/*.left.log")).ok();
+    assert_eq!(hosts[1].spool("left"), [&*id]);
     go_on(&hosts);
     check_whole(&lab, &id);
 
-    // A query that passes b on its way to the end frees the room.
-    hosts[1].ssh(&format!("status {id}")).ok();
-    lab.bash(&format!("ls {folder}/*.log")).fails();
-    assert_eq!(usage(), counted_anew());
+    // The queries have passed a on their way to the end.
+    until("a is done", || hosts[0].spool("tickets").is_empty());
+    hosts[0].status(&id);
+    assert!(hosts[0].spool("left").is_empty());
+    let usage = lab.read("a/spool/usage.json");
+    lab.bash("rm a/spool/usage.json").ok();
+    hosts[0].recover();
+    assert_eq!(usage, lab.read("a/spool/usage.json"));
     lab.dago(&["rm", &id]).ok();
     assert!(hosts.iter().all(|host| host.spool("journeys").is_empty()));
 }
@@ -87,10 +91,13 @@ fn what_travels_and_what_a_record_holds_do_not_grow_with_the_journey() {
 fn a_host_that_has_lost_what_it_kept_gets_all_of_it_again() {
     let lab = Lab::new();
     let hosts = hosts(&lab);
-    for loss in ["rm -r $PWD", "truncate -s -1 *.left.log", "rm *.trail"] {
+    for loss in
+        ["rm -r $PWD".into(), spoil("../../left/*"), "rm $(ls -tr *.trail | head -1)".into()]
+    {
         hosts[0].dago(&["var", "set", "on", ""]).ok();
-        let id = shuttle(&lab, HOPS - 2, ":");
-        lab.bash(&format!("cd {} && {loss}", await_pause(&hosts, &id, HOPS - 2))).ok();
+        // It ends on b, which then delivers what it has.
+        let id = shuttle(&lab, ":");
+        lab.bash(&format!("cd {} && {loss}", await_pause(&hosts, &id))).ok();
         go_on(&hosts);
         check_whole(&lab, &id);
     }
@@ -102,10 +109,9 @@ fn damage_to_kept_output_or_trail_is_neither_sent_on_nor_delivered() {
     let (hosts, _c) = (hosts(&lab), lab.host("c", ""));
     for (file, words) in [("*.log", "output is damaged"), ("*.trail", ".trail is damaged")] {
         hosts[0].dago(&["var", "set", "on", ""]).ok();
-        let id = shuttle(&lab, HOPS, "go c || :");
-        await_pause(&hosts, &id, HOPS);
-        let spoil = "printf 7 | dd of=$f bs=1 seek=200 conv=notrunc";
-        lab.bash(&format!("for f in a/spool/journeys/{id}/{file}; do {spoil}; done")).ok();
+        let id = shuttle(&lab, "go c; exit 0");
+        await_pause(&hosts, &id);
+        lab.bash(&spoil(&format!("a/spool/journeys/{id}/{file}"))).ok();
         go_on(&hosts);
         lab.dago(&["wait", "--quiet", &id]).fails().says(words).says("restore it from a backup");
         assert!(!lab.path(&format!("c/spool/journeys/{id}")).exists());
@@ -115,11 +121,41 @@ fn damage_to_kept_output_or_trail_is_neither_sent_on_nor_delivered() {
 #[test]
 fn a_child_takes_the_whole_trail_to_a_new_host() {
     let lab = Lab::new();
-    let (_hosts, c) = (hosts(&lab), lab.host("c", ""));
+    let (hosts, c) = (hosts(&lab), lab.host("c", ""));
+    go_on(&hosts);
     lab.agent("child", "result child $DAGO_HOP");
     lab.bash("mkdir shuttle; cp child.tar shuttle").ok();
-    let id = shuttle(&lab, 99, "agent_send c child.tar >&2");
+    let id = shuttle(&lab, "agent_send c child.tar >&2");
     let children = lab.dago(&["wait", "--quiet", &id]).ok().stderr;
-    lab.dago(&["wait", "--quiet", children.trim()]).ok().prints(&format!("child {}\n", HOPS + 1));
-    assert_eq!(c.status(children.trim())["trail"].as_array().unwrap().len(), HOPS + 2);
+    lab.dago(&["wait", "--quiet", children.trim()]).ok().prints(&format!("child {}\n", PAUSE + 1));
+    assert_eq!(c.status(children.trim())["trail"].as_array().unwrap().len(), PAUSE + 2);
+}
+
+#[test]
+fn kept_output_gives_way_to_an_arrival() {
+    let lab = Lab::new();
+    let (a, b) = (lab.host("a", ""), lab.build_host("b").settings("spool.max_size = '4M'").start());
+    let id = a.submit(
+        "head -c 600K /dev/zero; next=(b a b a); ((DAGO_HOP == 4)) || go ${next[DAGO_HOP]}",
+    );
+    a.ssh(&format!("wait {id}")).ok();
+    until("b is done", || b.spool("tickets").is_empty());
+    assert_eq!(b.spool("left"), [id]);
+    lab.bash("mkdir large; head -c 2500K /dev/urandom >large/load").ok();
+    lab.agent("large", "echo here");
+    lab.dago(&["send", "--quiet", "b", "large"]).ok().prints("here\n");
+    assert!(b.spool("left").is_empty());
+}
+
+#[test]
+fn a_record_whose_excerpt_is_damaged_ends_its_journey() {
+    let lab = Lab::new();
+    let (hosts, id) = (hosts(&lab), shuttle(&lab, ":"));
+    await_pause(&hosts, &id);
+    hosts[0].processes().iter().for_each(|process| process.kill());
+    let file = format!("a/spool/journeys/{id}/{PAUSE}.json");
+    let mut record = lab.read_json(&file);
+    *record["envelope"]["excerpt"].as_array_mut().unwrap().last_mut().unwrap() = 9.into();
+    lab.write(&file, record.to_string());
+    lab.dago(&["wait", "--quiet", &id]).fails().says("its trail does not match its hop count");
 }

@@ -11,7 +11,7 @@ type Entry = Signed<TrailEntry>;
 impl Envelope {
     /// The hop from which `trail` has every entry.
     pub fn whole_from(&self) -> u32 {
-        self.excerpt.last().map_or(0, |last| last + 1)
+        self.excerpt.last().map_or(0, |last| last.saturating_add(1))
     }
 
     /// Those that are at hand, each with its hop.
@@ -29,6 +29,14 @@ impl Envelope {
 
     pub fn entry(&self, hop: u32) -> Option<&Entry> {
         self.entries().nth(self.position(hop)).filter(|found| found.0 == hop).map(|found| found.1)
+    }
+
+    /// Whether a stored one has the entries that its hop count says, with or without that of its visit.
+    pub fn is_consistent(&self) -> bool {
+        let count = u64::from(self.whole_from()) + self.recent().len() as u64;
+        self.excerpt.is_sorted_by(|one, next| one < next)
+            && self.excerpt.len() <= self.trail.len()
+            && matches!(count.checked_sub(self.hop.into()), Some(0 | 1))
     }
 
     /// The entries from [`Self::whole_from`] on.
@@ -72,7 +80,8 @@ impl Envelope {
         let joins = self.excerpt.is_empty()
             && self.hop.checked_sub(first) == Some(self.trail.len() as u32)
             && self.check_fields().is_ok()
-            && (self.first_id(), &self.owner) == (own.first_id(), &own.owner)
+            && (self.first_id(), &self.owner, &self.secret)
+                == (own.first_id(), &own.owner, &own.secret)
             && new.first()?.previous == own.link_before(seam as usize);
         let (trail, excerpt) = ([known, new].concat(), own.excerpt.clone());
         Some(Self { trail, excerpt, ..self.clone() }).filter(|all| joins && all.id() == own.id())

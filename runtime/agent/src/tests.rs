@@ -314,5 +314,6 @@ fn the_rest_of_a_trail_joins_only_its_own_start() {
         own.abridge();
     }
     own.hop = 2;
+    assert!(own.is_consistent());
     assert!(own.check_form().is_err(), "an abridged trail is no peer's to send");
 }

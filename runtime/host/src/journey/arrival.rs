@@ -14,12 +14,12 @@ use dago_image::Image;
 use dago_wire::frames::{Log, MAX_LOG};
 
 use super::settlement::{History, Settled};
-use super::{dispatch, drain, removal, returns};
+use super::{dispatch, drain, removal};
 use crate::Host;
 use crate::admission::{Received, Submitter};
 use crate::audit::Kind;
 use crate::spool::{
-    BLOCK, Checksum, Ending, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket,
+    BLOCK, Checksum, Ending, Journey, Label, Lock, Part, Record, Refusal, Sender, Stage, Ticket,
 };
 
 /// What must stay free on the disk, so that accepted agents can finish.
@@ -117,8 +117,8 @@ impl<'a> Arrival<'a> {
         host.unattended_machine()?;
         Submitter::Key(sender).admit(host, &envelope, &Metadata::default())?;
         let ticket = reserve(host, &envelope, bytes).or_else(|_| {
-            // Its own earlier output, crashed uploads and expired journeys may be holding the room.
-            returns::drop_output(host, &envelope.id());
+            // Crashed uploads, expired journeys and kept output may be holding the room.
+            host.spool.trim_left_output(0);
             dispatch::resume(host)?;
             removal::sweep_if_due(host, false)?;
             reserve(host, &envelope, bytes)
@@ -182,13 +182,8 @@ impl<'a> Arrival<'a> {
     /// Starts from the output that the journey has left here, if it has. Returns how that ends.
     pub fn take_left_output(&mut self) -> Option<Ending> {
         let place = self.ticket.as_ref()?.incoming(Part::Output);
-        let left = returns::take_output(self.host, &self.id(), &place)?;
-        // Whoever sends it on, or delivers it, reads the rest.
-        let ending = Some(left.ending()).filter(|ending| {
-            File::open(&place).and_then(|file| ending.is_in(&file)).unwrap_or(false)
-        })?;
-        self.checksums.insert(Part::Output, left);
-        Some(ending)
+        let left = self.host.spool.take_left_output(&self.id(), &place)?;
+        Some(self.checksums.entry(Part::Output).or_insert(left).ending())
     }
 
     /// The last step before "ready".
@@ -236,6 +231,21 @@ impl<'a> Arrival<'a> {
         ticket.relabel(&lock, Stage::Incoming, room)
     }
 
+    /// Its envelope, abridged as far as that of the `earlier` visit is, and the files that have the rest.
+    fn beside(
+        &self,
+        journey: &Journey,
+        earlier: Option<&Record>,
+    ) -> Result<(Envelope, Vec<String>)> {
+        let (own, first) = (&self.envelope, self.envelope.whole_from());
+        let recent = own.with_trail(own.recent().to_vec());
+        let joined = earlier.filter(|earlier| journey.has_trail_of(earlier)).and_then(|earlier| {
+            Some((recent.continuing(first, &earlier.envelope)?, earlier.trail_files.clone()))
+        });
+        let whole = || (first == 0).then(|| (own.clone(), Vec::new()));
+        joined.or_else(whole).ok_or_else(|| NoRoom("its trail has gone from here".into()).into())
+    }
+
     /// The point of no return. Answers "have" or "never".
     pub fn accept(mut self) -> Result<Settled> {
         let (host, id, hop) = (self.host, self.envelope.id(), self.envelope.hop);
@@ -245,31 +255,25 @@ impl<'a> Arrival<'a> {
             return Ok(answer);
         }
         let journey = host.spool.journey(&id);
-        ensure!(
-            journey.has_trail_of(&self.envelope),
-            NoRoom("its trail has gone from here".into())
-        );
+        // A damaged record shows that the journey's folder is on disk, as a whole one does.
+        let earlier =
+            journey.latest().map(Some).or_else(|why| why.downcast::<Damaged>().map(|_| None))?;
+        let (is_new, earlier) = (matches!(earlier, Some(None)), earlier.flatten());
+        let (envelope, trail_files) = self.beside(&journey, earlier.as_ref())?;
         // From here on a failure leaves the ticket, for the dispatcher to hold against the record.
         let ticket = self.ticket.take().context("no ticket")?;
         let (stamp, bytes) = (ticket.label.stamp, self.bytes);
-        let mut record = Record::new(self.envelope.clone(), self.metadata.clone(), stamp);
+        let mut record =
+            Record { trail_files, ..Record::new(envelope, self.metadata.clone(), stamp) };
         record.checksums = std::mem::take(&mut self.checksums);
-        let earlier = journey
-            .latest()
-            .map(Some)
-            .or_else(|error| error.downcast::<Damaged>().map(|_| None))?;
-        // A damaged record shows that its folder is on disk, as a whole one does.
-        match earlier {
-            Some(None) => journey.create()?,
-            _ => dispatch::uncharge(host, &lock, &ticket.label)?,
+        match is_new {
+            true => journey.create()?,
+            false => dispatch::uncharge(host, &lock, &ticket.label)?,
         }
-        if let Some(earlier) = earlier.flatten() {
+        if let Some(earlier) = earlier {
             (record.peers, record.sent_to) = (earlier.peers, earlier.sent_to);
             (record.handed, record.is_return) = (earlier.handed, true);
-            let abridged = record.envelope.continuing(0, &earlier.envelope);
-            record.envelope =
-                abridged.filter(|one| journey.has_trail_of(one)).unwrap_or(record.envelope);
-            journey.abridge(&mut record.envelope)?;
+            journey.abridge(&mut record)?;
         }
         (record.sender, record.came_whole) = (Some(self.sender), self.came_whole);
         record.peers.insert(self.sender.to_string());
@@ -337,8 +341,9 @@ pub(crate) fn check_size(
     let all: u64 = tickets.iter().map(|one| one.bytes).sum();
     let senders: u64 =
         tickets.iter().filter(|one| one.sender == *sender).map(|one| one.bytes).sum();
+    let used = usage.total(bounds.max_size_per_sender) + all;
     for (used, most, key) in [
-        (usage.total(bounds.max_size_per_sender) + all, bounds.max_size, "max_size"),
+        (used, bounds.max_size, "max_size"),
         (usage.of(sender) + senders, bounds.max_size_per_sender, "max_size_per_sender"),
     ] {
         let why = || {
@@ -348,6 +353,7 @@ pub(crate) fn check_size(
         };
         ensure!(used.saturating_add(bytes) < most.0, NoRoom(why()));
     }
+    host.spool.trim_left_output(bounds.max_size.0 - used - bytes);
     Ok(())
 }
 

@@ -52,15 +52,13 @@ impl Session<'_, '_> {
         );
 
         let mut child = Record {
-            envelope: host
-                .spool
-                .journey(&self.record.envelope.id())
-                .whole(&self.record.envelope)?,
+            envelope: host.spool.journey(&self.record.envelope.id()).whole(self.record)?,
             metadata,
             children: Vec::new(),
             children_left: share,
             sent_to: Default::default(),
             handed: Default::default(),
+            trail_files: Vec::new(),
             is_return: false,
             checksums: Default::default(),
             ..self.record.clone()

@@ -84,7 +84,7 @@ impl Worker<'_> {
     fn damage(&self) -> Result<Option<Damaged>> {
         let check = |part| self.journey.open_whole(&self.record, part).err();
         let found = self.record.parts().into_iter().find_map(check);
-        let found = found.or_else(|| self.journey.whole(&self.record.envelope).err());
+        let found = found.or_else(|| self.journey.whole(&self.record).err());
         found.map(anyhow::Error::downcast).transpose()
     }
 
@@ -123,11 +123,13 @@ impl Worker<'_> {
 
     /// Damaged files are offered as empty ones, to which the answer is "have" or "never".
     fn offer(&self, to: &Destination, is_whole: bool) -> Result<Result<Offered<Link>, Fault>> {
-        let (own, hop) = (self.record.envelope.onward(), self.record.envelope.hop);
+        let (id, hop) = (self.record.envelope.id(), self.record.envelope.hop);
         // Without its older trail, only a host that has that can still tell what became of it.
-        let (envelope, rest) = match self.journey.whole(&own) {
-            Ok(whole) => (whole, None),
-            Err(_) => (self.journey.since(&own, hop)?, Some(Rest { id: own.id(), first: hop })),
+        let (envelope, rest) = match self.journey.whole(&self.record) {
+            Ok(whole) => (whole.onward(), None),
+            Err(_) => {
+                (self.journey.since(&self.record, hop)?.onward(), Some(Rest { id, first: hop }))
+            }
         };
         let open = |part| if is_whole { self.journey.open(hop, part) } else { Ok(in_memory()?) };
         let (archive, output) = (&open(Part::Departure)?, open(Part::Output)?);

@@ -15,7 +15,7 @@ use dago_wire::frames::{Frame, Kind, Log};
 use dago_wire::stream;
 
 use super::protocol::{self, Beats, Payload, Phase, Query, Reply, Request, Status};
-use super::{Caller, dispatch, family, handover, returns};
+use super::{Caller, dispatch, family, handover};
 use crate::Host;
 use crate::services::keys::HostKey;
 use crate::spool::{Journey, Part, Pointer, Promise, Record, Sender, State};
@@ -104,13 +104,13 @@ fn answer(host: &Host, caller: &Caller, query: &mut Query, sink: &mut dyn Sink) 
             Ok(Reply::Status(status)) if status.state == Phase::Ended => {
                 let note = |end| dispatch::change_files(host, &record, || journey.note_end(&end));
                 let _ = status.summary().map(note);
-                returns::drop_output(host, &id);
+                host.spool.drop_left_output(&id);
                 return Ok(Reply::Status(status));
             }
             Ok(reply) => return Ok(reply),
             Err(fault) if fault.kind == FaultKind::Unknown => bail!(fault),
             Err(fault) => {
-                let (detail, trail) = (Some(fault.why), trail(&journey.whole(&record.envelope)));
+                let (detail, trail) = (Some(fault.why), trail(&journey.whole(&record)));
                 return Ok(Reply::Status(Status { detail, trail, ..status(host, record) }.into()));
             }
         }
@@ -125,7 +125,7 @@ fn deliver(
     sink: &mut dyn Sink,
 ) -> Result<Status> {
     let journey = host.spool.journey(&record.envelope.id());
-    let envelope = journey.whole(&record.envelope);
+    let envelope = journey.whole(&record);
     let State::Ended { kept, .. } = record.state else {
         return Ok(Status { trail: trail(&envelope), ..status(host, record) });
     };

@@ -145,8 +145,7 @@ impl Session<'_, '_> {
             birth: None,
         };
         trail::sign_entry(self.host, &mut leaving, end)?;
-        let (onward, mut first) =
-            (leaving.envelope.onward(), leaving.handed.get(&to.to_string()).copied());
+        let (signed, mut first) = (leaving.clone(), leaving.handed.get(&to.to_string()).copied());
         let checksum = self.record.checksums.get(&Part::Output);
         // A host does not wait for ever for the first word.
         let early = early.filter(|(_, joined)| joined.elapsed() < Duration::from_secs(60));
@@ -155,10 +154,10 @@ impl Session<'_, '_> {
         let mut synced = None;
         let offered = loop {
             let outgoing = Outgoing {
-                envelope: &journey.since(&onward, first.unwrap_or(0))?,
+                envelope: &journey.since(&signed, first.unwrap_or(0))?.onward(),
                 archive: &archive,
                 output: Some(Output { file: &output, checksum }),
-                rest: first.map(|first| Rest { id: onward.id(), first }),
+                rest: first.map(|first| Rest { id: signed.envelope.id(), first }),
                 committed: None,
             };
             let offered = handover::briefly(&client, &mut || self.visit.watch(), |watch| {

@@ -19,7 +19,6 @@ pub mod local;
 pub mod protocol;
 pub mod removal;
 pub(crate) mod requests;
-mod returns;
 pub mod review;
 pub mod serve;
 mod service;

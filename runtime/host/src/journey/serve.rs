@@ -13,9 +13,9 @@ use dago_wire::stream::{self, IncomingFile};
 
 use super::arrival::{self, Arrival, NoRoom};
 use super::follow::{self, Sink};
-use super::protocol::{self, Decision, Offer, Reply, Request};
+use super::protocol::{self, Decision, Offer, Reply, Request, Rest};
 use super::settlement::{Denial, Reception, Settled};
-use super::{Caller, dispatch, family, info, removal, returns};
+use super::{Caller, dispatch, family, info, removal};
 use crate::spool::{Promise, Sender, Stage};
 use crate::{Host, admission};
 
@@ -87,10 +87,11 @@ fn take_offer(
     if envelope.hop == 0 {
         (envelope.owner, envelope.sent) = (key.to_string(), Time::now());
     }
-    match &rest {
-        Some(rest) => envelope = returns::complete(host, &envelope, rest)?,
-        None => envelope.check_form().inspect_err(|why| host.refused(key, None, why))?,
-    }
+    let checked = match &rest {
+        Some(rest) => complete(host, &envelope, rest).map(|whole| envelope = whole),
+        None => envelope.check_form(),
+    };
+    checked.inspect_err(|why| host.refused(key, None, why))?;
     let (host_id, retention) = (host.spool.host_id()?.clone(), host.config.spool.retention.0);
     let earlier = arrival::earlier_answer(host, &host.spool.lock()?, &envelope)?;
     match Reception::of(committed.as_ref(), earlier, &host_id, retention) {
@@ -137,6 +138,14 @@ fn take_offer(
     stream::send(&mut output, &Reply::Ready { id: arrival.id(), host_id })?;
     let Decision::Commit = stream::receive(&mut input).context("the offer was withdrawn")?;
     Ok(reply(arrival.id(), arrival.accept()?))
+}
+
+/// Puts what this host has of a trail before the `rest` that is offered.
+fn complete(host: &Host, offered: &Envelope, rest: &Rest) -> Result<Envelope> {
+    let journey = host.spool.journey(&rest.id);
+    let own = journey.latest().ok().flatten().filter(|own| journey.has_trail_of(own));
+    let whole = own.and_then(|own| offered.continuing(rest.first, &own.envelope));
+    whole.context("the start of its trail is not here; offer all of it")
 }
 
 fn reply(id: Id, answer: Settled) -> Reply {

@@ -22,7 +22,7 @@ use super::follow::{self, Discard};
 use super::handover::Backoff;
 use super::protocol::Query;
 use super::requests::{self, Exit};
-use super::{Caller, conclusion, dispatch, removal, returns, review, trail};
+use super::{Caller, conclusion, dispatch, removal, review, trail};
 use crate::admission::{self, Admission, Submitter};
 use crate::evidence::Evidence;
 use crate::services::keys::HostKey;
@@ -122,10 +122,10 @@ impl<'a> Worker<'a> {
             State::Ended { kept: Part::Departure, .. } => &[Part::Arrival],
             State::Ended { .. } => &[Part::Departure],
             State::Held { .. } => &[],
-            _ => &[Part::Arrival, Part::Departure, Part::Output, Part::Withheld, Part::Released],
+            _ => &Part::ALL,
         };
         self.journey.sync()?;
-        returns::leave_output(&self.journey, &self.record);
+        self.host.spool.leave_output(&self.record);
         self.journey.discard(self.record.envelope.hop, unneeded)?;
         // A damaged balance has lost its open charges anyway.
         let refunded = super::service::refund_unanswered(&self.host.home, &self.record);

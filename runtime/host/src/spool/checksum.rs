@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Journey, Part, Record, State};
 
-const CHANGED: &str = "its bytes have changed";
+pub(super) const CHANGED: &str = "its bytes have changed";
 pub(super) const FIX: &str = "restore it from a backup, or remove the journey with `rm ID`";
 
 /// A log has a digest for each block of this size, so that one that grows is not read anew.
@@ -141,7 +141,7 @@ impl Journey {
     pub fn check(&self, record: &Record) -> Result<()> {
         let mut parts = record.parts().into_iter();
         let found = parts.try_for_each(|part| self.open_whole(record, part).map(drop));
-        let found = found.and_then(|()| self.whole(&record.envelope).map(drop));
+        let found = found.and_then(|()| self.whole(record).map(drop));
         found.or_else(|error| match self.load(record.envelope.hop)? {
             Some(now) if now.state == record.state => Err(error),
             _ => Ok(()),

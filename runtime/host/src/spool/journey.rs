@@ -3,7 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dago_common::disk::{self, Damaged, ignore_absence, load, names, remove, store, sync};
@@ -16,6 +17,7 @@ use super::{BLOCK, Record, Sender, checksum, promise};
 /// Empty files whose names say who owns a journey and who else may ask about it.
 const OWNER: &str = "owner.";
 const KEY: &str = "key.";
+const FRESH: Duration = Duration::from_secs(60);
 
 /// A visit's files besides its record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,8 +29,6 @@ pub enum Part {
     Departure,
     /// The output of the whole journey so far.
     Output,
-    /// The same after the agent has left, for when it comes back.
-    Left,
     /// The output of a visit that is under review.
     Withheld,
     /// The archive with what the steward has released.
@@ -36,15 +36,14 @@ pub enum Part {
 }
 
 impl Part {
-    pub const ALL: [Self; 6] =
-        [Self::Arrival, Self::Departure, Self::Output, Self::Left, Self::Withheld, Self::Released];
+    pub const ALL: [Self; 5] =
+        [Self::Arrival, Self::Departure, Self::Output, Self::Withheld, Self::Released];
 
     pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::Arrival => "in.tar",
             Self::Departure => "out.tar",
             Self::Output => "log",
-            Self::Left => "left.log",
             Self::Withheld => "held.log",
             Self::Released => "released.tar",
         }
@@ -122,7 +121,25 @@ impl Journey {
     }
 
     pub fn load(&self, hop: u32) -> Result<Option<Record>> {
-        load(&self.record_path(hop)).map_err(Damaged::mended_by(checksum::FIX))
+        let path = self.record_path(hop);
+        let record: Option<Record> = load(&path).map_err(Damaged::mended_by(checksum::FIX))?;
+        ensure!(
+            record.as_ref().is_none_or(|record| record.envelope.is_consistent()),
+            Damaged {
+                path,
+                why: "its trail does not match its hop count".into(),
+                fix: checksum::FIX
+            }
+        );
+        Ok(record)
+    }
+
+    /// Whether a `file` that `record` names needs no reading to be trusted: it has not been written since
+    /// the record was, and that was a moment ago. So no hop of a quick journey reads all that it has kept.
+    pub(super) fn is_fresh(&self, record: &Record, file: &Path) -> bool {
+        let written = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
+        let times = written(file).zip(written(&self.record_path(record.envelope.hop)));
+        times.is_some_and(|(file, record)| file <= record && Time(record).age() < FRESH)
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {

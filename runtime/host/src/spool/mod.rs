@@ -2,6 +2,7 @@
 
 mod checksum;
 mod journey;
+mod left;
 mod promise;
 mod record;
 mod ticket;

@@ -77,6 +77,9 @@ pub struct Record {
     /// Those of them that take it back with only what is new, and the last hop that each was handed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub handed: BTreeMap<String, u32>,
+    /// The digests of the files that have what an abridged envelope's trail lacks, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trail_files: Vec<String>,
     /// Whether the journey had been here before.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_return: bool,
@@ -107,6 +110,7 @@ impl Record {
             peers,
             sent_to,
             handed: BTreeMap::new(),
+            trail_files: Vec::new(),
             is_return: false,
             ssh_variables: Variables::new(),
             checksums: BTreeMap::new(),

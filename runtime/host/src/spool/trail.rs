@@ -1,69 +1,71 @@
-//! The older entries of a long trail. They lie in files that never change, each named by the digest of its
-//! last entry, so the trail's own links lead from one file to the one before.
+//! The older entries of a long trail. They lie in files that never change, each named by its BLAKE3.
 
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use dago_agent::signed::Signed;
 use dago_agent::{Envelope, TrailEntry};
-use dago_common::disk::{Damaged, load, store};
-use serde::{Deserialize, Serialize};
+use dago_common::disk::{self, Damaged};
 
-use super::{Journey, checksum};
+use super::{Journey, Record, checksum};
 
 /// With more recent entries than this, a record gives them up to a file.
 const MAX_RECENT: usize = 16;
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    entries: Vec<Signed<TrailEntry>>,
-}
 
 impl Journey {
     fn trail_path(&self, digest: &str) -> PathBuf {
         self.folder.join(format!("{digest}.trail"))
     }
 
-    /// Abridges one that has just arrived, if that is due.
-    pub fn abridge(&self, envelope: &mut Envelope) -> Result<()> {
-        if envelope.recent().len() <= MAX_RECENT {
+    /// Abridges the trail of one that is about to be accepted, if that is due.
+    pub fn abridge(&self, record: &mut Record) -> Result<()> {
+        if record.envelope.recent().len() <= MAX_RECENT {
             return Ok(());
         }
-        let stored = Stored { entries: envelope.abridge() };
-        store(&self.trail_path(&envelope.link_before(envelope.whole_from() as usize)), &stored)
+        let bytes = serde_json::to_vec(&record.envelope.abridge())?;
+        let digest = blake3::hash(&bytes).to_string();
+        disk::store_bytes(&self.trail_path(&digest), &bytes)?;
+        record.trail_files.push(digest);
+        Ok(())
     }
 
-    /// Whether the file is there at which an abridged one's gaps start to be filled.
-    pub fn has_trail_of(&self, envelope: &Envelope) -> bool {
-        let end = envelope.whole_from() as usize;
-        end == 0 || self.trail_path(&envelope.link_before(end)).exists()
+    /// Whether a later visit can rest on the files of `record`'s trail.
+    pub fn has_trail_of(&self, record: &Record) -> bool {
+        let is_sound = |digest: &String| {
+            self.is_fresh(record, &self.trail_path(digest)) || self.read_trail(digest).is_ok()
+        };
+        record.trail_files.iter().all(is_sound)
     }
 
-    /// `envelope` with every entry of its trail.
-    pub fn whole(&self, envelope: &Envelope) -> Result<Envelope> {
-        self.since(envelope, 0)
+    fn read_trail(&self, digest: &str) -> Result<Vec<u8>> {
+        let path = self.trail_path(digest);
+        let read = fs::read(&path).map(Some).or_else(disk::ignore_absence);
+        let read = read.map_err(|error| disk::unreadable(&path, error))?;
+        let damaged =
+            |why: &str| Damaged { path: path.clone(), why: why.into(), fix: checksum::FIX };
+        let bytes = read.ok_or_else(|| damaged("it is missing"))?;
+        ensure!(blake3::hash(&bytes).to_string() == digest, damaged(checksum::CHANGED));
+        Ok(bytes)
     }
 
-    /// `envelope` with every entry from the hop `first` on, and no other.
-    pub fn since(&self, envelope: &Envelope, first: u32) -> Result<Envelope> {
+    /// The envelope of `record` with every entry of its trail.
+    pub fn whole(&self, record: &Record) -> Result<Envelope> {
+        self.since(record, 0)
+    }
+
+    /// The same with every entry from the hop `first` on, and no other.
+    pub fn since(&self, record: &Record, first: u32) -> Result<Envelope> {
+        let (envelope, mut files) = (&record.envelope, record.trail_files.iter().rev());
         let mut backwards = Vec::from_iter(envelope.recent().iter().rev().cloned());
-        let mut start = envelope.whole_from() as usize;
-        let (end, mut digest) = (start + backwards.len(), envelope.link_before(start));
-        while start > first as usize {
-            let path = self.trail_path(&digest);
-            let damaged =
-                |why: &str| Damaged { path: path.clone(), why: why.into(), fix: checksum::FIX };
-            let stored = load::<Stored>(&path).map_err(Damaged::mended_by(checksum::FIX))?;
-            let entries = stored.ok_or_else(|| damaged("it is missing"))?.entries;
-            ensure!((1..=start).contains(&entries.len()), damaged("its bytes have changed"));
-            start -= entries.len();
-            for entry in entries.into_iter().rev() {
-                ensure!(entry.digest() == digest, damaged("its bytes have changed"));
-                digest.clone_from(&entry.previous);
-                backwards.push(entry);
-            }
+        let count =
+            (envelope.whole_from() as usize + backwards.len()).saturating_sub(first as usize);
+        while backwards.len() < count {
+            let bytes = self.read_trail(files.next().map_or("older", String::as_str))?;
+            let entries: Vec<Signed<TrailEntry>> = serde_json::from_slice(&bytes)?;
+            backwards.extend(entries.into_iter().rev());
         }
-        backwards.truncate(end.saturating_sub(first as usize));
+        backwards.truncate(count);
         backwards.reverse();
         Ok(envelope.with_trail(backwards))
     }

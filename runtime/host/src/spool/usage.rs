@@ -133,6 +133,7 @@ impl Spool {
         }
         self.charge(lock, &owner, change)?;
         journey.promises()?.iter().try_for_each(|one| self.remove_promise(lock, id, one))?;
+        self.drop_left_output(id);
         journey.remove()
     }
 
