@@ -132,7 +132,8 @@ fn the_kernel_shows_the_limits_and_a_killed_supervisor_leaves_no_cgroup_taken() 
 #[test]
 fn a_pid_1_that_stands_still_puts_off_no_limit_and_no_kill() {
     let (_turn, lab) = (turn(false), Lab::new());
-    let hog = "head -c 60M /dev/zero | tail; echo survived";
+    // The kernel kills only the hog, and the supervisor the rest at its next look.
+    let hog = "head -c 60M /dev/zero | tail; sleep 200; echo survived";
     for (then, status) in
         [(hog, 137), ("while ((SECONDS < 200)); do :; done", 124), ("sleep 200", 137)]
     {
