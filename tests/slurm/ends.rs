@@ -30,6 +30,8 @@ fn a_pending_job_shows_slurms_reason_and_ends_with_its_caller() {
     }
     let pending =
         cluster.command("exec dago sandbox create --slurm --name w").start().hear("is pending");
+    cluster.bash("dago sandbox ls").ok().says("pending");
+    assert_eq!(cluster.bash("dago sandbox ls --json").json()[0]["state"], "pending");
     cluster.bash("dago sandbox rm w").ok();
     pending.wait().refuses("was removed");
 
@@ -66,6 +68,11 @@ fn scancel_is_named() {
 }
 
 #[test]
+fn a_signal_from_scancel_is_no_lost_node() {
+    ends("scancel --signal USR1 $job", 125, "slurm_cancelled", "was ended by a signal");
+}
+
+#[test]
 fn the_jobs_time_limit_is_named() {
     ends(
         "scontrol update job=$job EndTime=now+2",
@@ -89,6 +96,19 @@ fn a_program_that_kills_itself_is_not_blamed_on_slurm() {
         .bash("dago sandbox create --name w --slurm; dago sandbox exec w -- sh -c 'kill $$'")
         .exits(143);
     cluster.bash("dago sandbox exec w -- true && dago sandbox rm w").ok();
+}
+
+#[test]
+fn a_reader_that_has_had_enough_ends_the_job_without_a_word() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 1);
+    for start in ["dago-run", "dago send"] {
+        let line = format!("{start} -q --slurm --report r.json -- yes | head -1");
+        let ran = cluster.bash(&format!("{line}; exit ${{PIPESTATUS[0]}}")).exits(141);
+        assert_eq!([ran.stdout, ran.stderr], ["y\n", ""]);
+        assert_eq!(lab.read_json("r.json")["signal"], 13);
+        cluster.await_empty_queue();
+    }
 }
 
 #[test]

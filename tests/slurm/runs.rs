@@ -101,3 +101,12 @@ fn the_manuals_first_jobs() {
     let script = String::from_iter(commands.iter().map(|line| format!("{}\n", &line[2..])));
     cluster.bash(&format!("set -e\n{script}")).ok().prints(&(shown.join("\n") + "\n"));
 }
+
+#[test]
+fn a_partition_after_a_space_is_told_its_sign() {
+    let lab = Lab::new();
+    for line in ["dago-run --slurm short -- true", "dago sandbox create --slurm short"] {
+        lab.bash(line).refuses("write --slurm=short");
+    }
+    lab.bash("dago-run --slurm --nonsense -- --slurm short").fails().never_says("partition");
+}

@@ -14,7 +14,7 @@ fn a_sandbox_on_each_node_takes_commands_and_copies_until_it_is_removed() {
         "sandbox", "create", "--slurm", "--host", "login", "--name", "far", "--in", "bytes",
     ])
     .ok();
-    lab.dago(&["sandbox", "ls"]).says("here").says("far");
+    lab.dago(&["sandbox", "ls"]).says("here").says("far").never_says("pending");
     for (name, node) in [("here", "n1\n"), ("far", "n2\n")] {
         // One that never reads must not hold up the others.
         let _stalled = lab

@@ -1,5 +1,7 @@
 //! The flags for a jail's limits and grants.
 
+use std::ffi::OsString;
+
 use anyhow::{Context, Result};
 use dago_agent::{Requests, Variables};
 use dago_common::grants::{ImageName, Network, Port, Profile, Secret, SecretValues, Share};
@@ -161,6 +163,15 @@ impl SlurmFlags {
         let partition = (!partition.is_empty()).then(|| format!("--partition={partition}"));
         Some(Slurm { options: partition.into_iter().chain(self.slurm_option.clone()).collect() })
     }
+}
+
+/// For a command line with a word too many, if that may be the one after `--slurm`.
+pub(super) fn hint_at_partition(error: &clap::Error, arguments: &[OsString]) -> Option<String> {
+    use clap::error::ErrorKind::{ArgumentConflict, UnknownArgument};
+    let mut own = arguments.iter().take_while(|word| *word != "--");
+    let next = own.find(|word| *word == "--slurm").and(own.next())?.to_str()?;
+    (matches!(error.kind(), ArgumentConflict | UnknownArgument) && !next.starts_with('-'))
+        .then(|| format!("if {next} is a partition, write --slurm={next}"))
 }
 
 impl Flags {

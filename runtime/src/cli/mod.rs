@@ -63,22 +63,26 @@ pub fn main<A: clap::Parser>(
         }
         _ => A::try_parse_from(&arguments).map_or_else(
             |error| {
+                let hint = flags::hint_at_partition(&error, &arguments);
                 let again = for_help(A::command()).try_get_matches_from(&arguments);
-                Ok(explain_usage(&again.err().unwrap_or(error)))
+                let status = explain_usage(&again.err().unwrap_or(error));
+                hint.into_iter().for_each(say);
+                Ok(status)
             },
             run,
         ),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-        {
+        if is_closed_pipe(&error) {
             return 128 + libc::SIGPIPE as u8;
         }
         say(&error);
         signals::interrupt().map_or(Report::REFUSED, |signal| 128 + signal as u8)
     }))
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 /// A mistake in the options must not look like an exit status of the agent's.

@@ -144,6 +144,7 @@ impl Work {
     /// Says how a run that started on the machine `name` has ended, and returns its exit status.
     pub fn conclude(&self, outcome: Result<Report>, id: &Id, name: &str) -> Result<u8> {
         let report = outcome.unwrap_or_else(|error| {
+            let is_unread = super::is_closed_pipe(&error) && stdout::has_lost_its_reader();
             let refusal = Report::refusal(Some(id), name, error);
             let interrupted = |signal| Report {
                 reason: Reason::Killed,
@@ -151,6 +152,9 @@ impl Work {
                 signal: Some(signal),
                 ..refusal.clone()
             };
+            if is_unread {
+                return Report { message: None, ..interrupted(libc::SIGPIPE) };
+            }
             dago_sys::signals::interrupt()
                 .filter(|_| self.slurm.job().is_some())
                 .map(interrupted)

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Write};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use dago_agent::Report;
@@ -10,9 +9,7 @@ use dago_archive::returned::Returned;
 use dago_client::verify::TrailCheck;
 use dago_client::{Finished, Observer};
 use dago_common::text::{printable, printable_line, say};
-use dago_common::wait;
 use dago_wire::frames::Kind;
-use rustix::event::PollFlags;
 
 use super::options::{Results, final_archive};
 
@@ -141,7 +138,7 @@ impl Observer for Printer {
 
     fn check_open(&self) -> io::Result<()> {
         // sshd sends no signal when its client goes. Only the pipe shows it.
-        match wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO)? {
+        match super::stdout::has_lost_its_reader() {
             true => Err(ErrorKind::BrokenPipe.into()),
             false => Ok(()),
         }

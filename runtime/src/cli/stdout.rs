@@ -1,18 +1,26 @@
-//! `-` in place of a file to write.
+//! Standard output, and `-` in place of a file to write.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Seek, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use dago_common::wait;
+use rustix::event::PollFlags;
 
 /// What was standard output, once it has been reserved.
 static RESERVED: OnceLock<File> = OnceLock::new();
 
 pub fn is_meant(path: &Path) -> bool {
     path.as_os_str() == "-"
+}
+
+/// Whether standard output is a pipe that nobody reads any more.
+pub fn has_lost_its_reader() -> bool {
+    wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO).unwrap_or(false)
 }
 
 /// Keeps standard output for an archive. As with tar, all else then goes to standard error.

@@ -6,6 +6,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -42,6 +43,9 @@ pub struct Record {
     pub pid: u32,
     /// The parent of its jail's cgroup.
     pub cgroup: Option<PathBuf>,
+    /// Whether it waits for its Slurm job.
+    #[serde(default)]
+    pub is_pending: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,6 +76,7 @@ impl Record {
             machine: crate::machine_name(),
             pid: std::process::id(),
             cgroup: None,
+            is_pending: creation.slurm.is_some(),
         }
     }
 
@@ -82,6 +87,7 @@ impl Record {
             id: id.to_string(),
             created: created.to_string(),
             idle_ms: *idle_ms,
+            pending: self.is_pending,
         }
     }
 }
@@ -234,16 +240,21 @@ impl Folder {
         }
         let make = || {
             self.clear(name, None)?;
-            let mut file = writing(&path, File::create_new(&path))?;
+            let file = writing(&path, File::create_new(&path))?;
             file.lock()?;
-            let text = serde_json::to_vec(&Versioned { version: VERSION, body: record })?;
-            writing(&path, file.write_all(&text))?;
+            writing(&path, write_record(&file, record))?;
             let listener =
                 writing(&self.file(name, "sock"), self.at_socket(name, UnixListener::bind))?;
             Ok((Claim { folder: self.clone(), name: name.clone(), file }, listener))
         };
         make().inspect_err(|_: &Error| drop(self.clear(name, None)))
     }
+}
+
+/// The folder must be locked, as it is by whoever reads a record.
+fn write_record(file: &File, record: &Record) -> io::Result<()> {
+    let text = serde_json::to_vec(&Versioned { version: VERSION, body: record })?;
+    file.write_all_at(&text, 0).and_then(|()| file.set_len(text.len() as u64))
 }
 
 pub fn taken(name: &str) -> Error {
@@ -265,6 +276,11 @@ impl Claim {
     pub fn sign_of_life(&self) -> io::Result<impl Fn() + use<>> {
         let file = self.file.try_clone()?;
         Ok(move || drop(file.set_modified(SystemTime::now())))
+    }
+
+    pub fn update(&self, record: &Record) -> Result<()> {
+        let _lock = disk::lock_folder(&self.folder.0)?;
+        writing(&self.folder.file(&self.name, "json"), write_record(&self.file, record))
     }
 
     /// With no `end`, it is as if there had never been a sandbox.

@@ -10,7 +10,7 @@ use super::{Job, queue};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A state of `squeue`'s, what `srun` says of it, and what that means.
-const ENDS: [(&str, &str, Reason, &str); 7] = [
+const ENDS: [(&str, &str, Reason, &str); 8] = [
     (
         "TIMEOUT",
         "DUE TO TIME LIMIT",
@@ -23,6 +23,12 @@ const ENDS: [(&str, &str, Reason, &str); 7] = [
     ("PREEMPTED", "DUE TO PREEMPTION", Reason::SlurmCancelled, "was preempted; run it again"),
     ("OUT_OF_MEMORY", "Out Of Memory", Reason::Memory, "ran out of memory; raise --memory"),
     ("CANCELLED", "CANCELLED AT", Reason::SlurmCancelled, "was cancelled, as by scancel"),
+    (
+        "SIGNALING",
+        "User defined signal",
+        Reason::SlurmCancelled,
+        "was ended by a signal, as from scancel --signal; DAGO passes none on to the program",
+    ),
 ];
 
 pub struct Fate {

@@ -253,4 +253,7 @@ pub struct Listed {
     /// In RFC 3339.
     pub created: String,
     pub idle_ms: u64,
+    /// Whether it waits for its Slurm job.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pending: bool,
 }

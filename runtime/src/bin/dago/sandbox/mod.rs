@@ -215,7 +215,7 @@ fn list(rows: &[Row], is_json: bool) -> Result<u8> {
             json!({
                 "name": name,
                 "host": host,
-                "state": if error.is_some() { "unreachable" } else { "running" },
+                "state": listed.map_or("unreachable", |one| if one.pending { "pending" } else { "running" }),
                 "id": listed.map(|one| &one.id),
                 "created": listed.map(|one| &one.created),
                 "idle_seconds": listed.map(|one| one.idle_ms as f64 / 1e3),
@@ -227,6 +227,9 @@ fn list(rows: &[Row], is_json: bool) -> Result<u8> {
         let line = |Row { name, host, facts }: &Row| {
             let host = host.as_ref().map_or("(here)".into(), ToString::to_string);
             match facts {
+                Ok(one) if one.pending => {
+                    row([name, &host, &one.created, &"pending: it waits for its Slurm job"])
+                }
                 Ok(one) => row([
                     name,
                     &host,
