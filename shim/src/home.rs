@@ -70,7 +70,6 @@ impl Home {
         let (mut home, mut folders, mut environments) = (Self::default(), Vec::new(), Vec::new());
         let tick = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
         home.began = Timestamp::new(tick.tv_sec, tick.tv_nsec);
-        let has_files = fs::read_dir(".")?.next().is_some();
         for entry in archive.entries()? {
             let mut entry = entry?;
             let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
@@ -82,8 +81,8 @@ impl Home {
                 home.windows_scripts.push(path.clone());
             }
             environments.extend(venv::marked_by(&path).map(Path::to_owned));
-            (has_files.then(|| make_room(&path, kind)).transpose())
-                .and_then(|_| create(&path, &head, &mut entry))
+            make_room(&path, kind)
+                .and_then(|()| create(&path, &head, &mut entry))
                 .with_context(|| format!("can't unpack {}", path.display()))?;
             match kind {
                 EntryType::Directory => folders.push((path, entry.header().mode()?, mtime)),
