@@ -36,7 +36,7 @@ mod tests {
 
     #[test]
     fn each_verb_is_in_one_group() {
-        let command = <crate::Arguments>::command();
+        let command = crate::Arguments::command();
         let shown = command.get_subcommands().filter(|verb| !verb.is_hide_set());
         let mut verbs: Vec<_> = shown.map(|verb| verb.get_name()).collect();
         let mut grouped = super::GROUPS.map(|(_, verbs)| verbs).concat();

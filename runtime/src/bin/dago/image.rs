@@ -19,15 +19,16 @@ use serde_json::{Value, json};
 use crate::sandbox::Machine;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// List the images that a jail can have
-    #[command(alias = "ls", mut_arg("host", |arg| arg.help("List your snapshots on this machine")))]
+    #[command(alias = "ls")]
     List {
         /// Print JSON
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        machine: Machine,
+        on: Snapshots,
     },
     /// Collect programs of this machine, with their libraries, into an image
     Build {
@@ -57,13 +58,13 @@ pub enum Verb {
         new: New,
     },
     /// Delete images that no agent is using
-    #[command(alias = "rm", mut_arg("host", |arg| arg.help("Delete your snapshots on this machine")))]
+    #[command(alias = "rm")]
     Remove {
         /// As `dago image list` shows it
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
         #[command(flatten)]
-        machine: Machine,
+        on: Snapshots,
     },
     /// Write an image as an OCI layout, which skopeo and podman read
     Export {
@@ -88,6 +89,13 @@ pub struct New {
     max_entries: u64,
 }
 
+#[derive(clap::Args)]
+#[command(mut_arg("host", |arg| arg.help("Your snapshots on this machine, in place of the images here")))]
+pub struct Snapshots {
+    #[command(flatten)]
+    machine: Machine,
+}
+
 pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
     let (home, store) = (sender.home.clone(), sender.home.images());
     let snapshots = |machine: Machine, remove| machine.sandboxes(sender)?.snapshots(remove);
@@ -96,11 +104,11 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
         scratch::prune(&host.scratch(), host.config.uids, all)
     };
     match verb {
-        Verb::List { json, machine } if machine.host.is_some() => {
+        Verb::List { json, on: Snapshots { machine } } if machine.host.is_some() => {
             show(snapshots(machine, Vec::new())?, json).map(|()| 0)
         }
         Verb::List { json, .. } => list(&store, json),
-        Verb::Remove { names, machine } if machine.host.is_some() => {
+        Verb::Remove { names, on: Snapshots { machine } } if machine.host.is_some() => {
             snapshots(machine, names).map(|_| 0)
         }
         Verb::Export { name, folder } => {

@@ -42,7 +42,7 @@ use dago_transport::Destination;
     after_help = "Start with `dago sandbox create`, or with `dago new hello` and then `dago-run hello`.\n\
                   `dago help VERB` says more about each."
 )]
-struct Arguments<V: clap::Subcommand = Verb> {
+struct Arguments {
     /// The folder with DAGO's settings and state [default: the XDG folders]
     #[arg(
         long,
@@ -64,17 +64,12 @@ struct Arguments<V: clap::Subcommand = Verb> {
     ssh_config: Option<PathBuf>,
 
     #[command(subcommand)]
-    verb: V,
+    verb: Verb,
 }
 
-/// Setting up the parser for all other verbs takes a quarter of the time of a `sandbox exec`.
+// Setting up the parsers of all verbs would take a quarter of the time of a `sandbox exec`.
 #[derive(clap::Subcommand)]
-enum OnlySandbox {
-    #[command(subcommand)]
-    Sandbox(sandbox::Verb),
-}
-
-#[derive(clap::Subcommand)]
+#[command(defer = true)]
 enum Verb {
     /// Write a working agent into a new folder
     New { name: PathBuf },
@@ -263,15 +258,7 @@ fn id_prefix(text: &str) -> Result<String> {
 /// Under the name `dago-run` it is that program, for tools that need a dynamically linked one.
 fn main() -> ExitCode {
     let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    if name.ends_with("dago-run") {
-        return cli::dago_run();
-    } else if std::env::args_os().nth(1).is_none_or(|verb| verb != "sandbox") {
-        return cli::main(run, help::grouped);
-    }
-    let run_sandbox = |Arguments { home, ssh_config, verb: OnlySandbox::Sandbox(verb) }| {
-        run(Arguments { home, ssh_config, verb: Verb::Sandbox(verb) })
-    };
-    cli::main(run_sandbox, |command| command)
+    if name.ends_with("dago-run") { cli::dago_run() } else { cli::main(run, help::grouped) }
 }
 
 fn run(Arguments { home, ssh_config, verb }: Arguments) -> Result<u8> {

@@ -14,7 +14,7 @@ pub fn write(share: &Path) -> Result<()> {
         fs::create_dir_all(&path).with_context(|| format!("can't make {}", path.display()))?;
         anyhow::Ok(path)
     };
-    for command in [<crate::Arguments>::command(), run::Arguments::command()] {
+    for command in [crate::Arguments::command(), run::Arguments::command()] {
         let name = command.get_name();
         clap_mangen::generate_to(command.clone(), folder("man/man1")?)?;
         for (shell, path) in [

@@ -11,6 +11,7 @@ use dago_rules::Scope;
 use crate::signing::key_argument;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Credits {
     /// Show each key's balance
     List {
@@ -30,6 +31,7 @@ pub enum Credits {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Var {
     /// Show the variables that host.toml declares, hidden ones too
     List {

@@ -16,6 +16,7 @@ use dago_rules::{Config, Tier};
 use serde::Serialize;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Find where mechanisms interfere with each other, with the shortest trace to each place
     Check(Source),

@@ -13,6 +13,7 @@ use dago_host::{Home, Host};
 use crate::upkeep;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Write a new host's settings, keys and unit, and say what to do next. It overwrites nothing
     Init(init::Init),

@@ -27,6 +27,7 @@ use serde_json::json;
 
 /// Make a jail that lasts, here or on a host, and run commands in it
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 #[command(after_help = "\
 Example:
   dago sandbox create --name w --memory 256M

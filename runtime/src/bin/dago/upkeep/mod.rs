@@ -15,6 +15,7 @@ use dago_host::{Home, Host};
 use dago_transport::Destination;
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Build a jail, and say which protections are in force and how to get the others
     Doctor {
@@ -30,6 +31,7 @@ pub enum Verb {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum HostVerb {
     /// Check host.toml and what it names, and ask each peer whether it takes this host's agents
     Check {
