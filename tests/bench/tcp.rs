@@ -5,6 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Instant;
 
 use dago_tests::{Lab, Run, project};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::measure::table;
 
@@ -25,6 +26,26 @@ fn serve(listener: TcpListener) {
         while let Ok(count @ 1..) = stream.read(&mut buffer) {
             if *purpose.get_or_insert(buffer[0]) == ECHO {
                 stream.write_all(&buffer[..count]).unwrap();
+            }
+        }
+    }
+}
+
+/// The least that any relay does: no namespace, no check, and one connection at a time.
+fn relay(listener: TcpListener, port: u16) {
+    let mut buffer = vec![0; PIECE];
+    for near in listener.incoming().flatten() {
+        let sockets = [near, TcpStream::connect(("127.0.0.1", port)).unwrap()];
+        let mut open = vec![0, 1];
+        while !open.is_empty() {
+            let interest = |&side: &usize| PollFd::new(&sockets[side], PollFlags::IN);
+            let mut interests = Vec::from_iter(open.iter().map(interest));
+            poll(&mut interests, None).unwrap();
+            let index = interests.iter().position(|one| !one.revents().is_empty()).unwrap();
+            let (mut from, mut to) = (&sockets[open[index]], &sockets[1 - open[index]]);
+            match from.read(&mut buffer).unwrap() {
+                0 => _ = (open.remove(index), to.shutdown(Shutdown::Write)),
+                count => to.write_all(&buffer[..count]).unwrap(),
             }
         }
     }
@@ -61,6 +82,9 @@ pub fn main(lab: &Lab) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(|| serve(listener));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let relayed = listener.local_addr().unwrap();
+    std::thread::spawn(move || relay(listener, port));
     let program = project("suite");
     let (program, asked) = (program.display(), format!("{CLIENT} 127.0.0.1:{port}"));
     let jail = format!("dago-run --quiet --allow-port {port} --share {program}:/suite -- /suite");
@@ -72,6 +96,7 @@ pub fn main(lab: &Lab) {
         ("dago-run, to host: by the veth", format!("{jail} {CLIENT} host:{port}")),
         ("dago-run, to localhost", format!("{jail} {asked}")),
         ("pasta", format!("{pasta} {asked}")),
+        ("a bare relay", format!("{program} {CLIENT} {relayed}")),
         ("direct", format!("{program} {asked}")),
     ];
     lab.write("names", "127.0.0.1 localhost bench.test\n");
