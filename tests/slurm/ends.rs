@@ -69,7 +69,9 @@ fn scancel_is_named() {
 
 #[test]
 fn a_signal_from_scancel_is_no_lost_node() {
-    ends("scancel --signal USR1 $job", 125, "slurm_cancelled", "was ended by a signal");
+    for signal in ["USR1", "HUP"] {
+        ends(&format!("scancel -s {signal} $job"), 125, "slurm_cancelled", "was ended by a signal");
+    }
 }
 
 #[test]
@@ -102,8 +104,9 @@ fn a_program_that_kills_itself_is_not_blamed_on_slurm() {
 fn a_reader_that_has_had_enough_ends_the_job_without_a_word() {
     let lab = Lab::new();
     let cluster = Cluster::start(&lab, 1);
-    for start in ["dago-run", "dago send"] {
-        let line = format!("{start} -q --slurm --report r.json -- yes | head -1");
+    let _login = lab.build_host("login").sshd(&cluster.login("there")).start();
+    for start in ["dago-run", "dago send", "dago send login"] {
+        let line = format!("rm -f r.json; {start} -q --slurm --report r.json -- yes | head -1");
         let ran = cluster.bash(&format!("{line}; exit ${{PIPESTATUS[0]}}")).exits(141);
         assert_eq!([ran.stdout, ran.stderr], ["y\n", ""]);
         assert_eq!(lab.read_json("r.json")["signal"], 13);

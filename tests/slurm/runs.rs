@@ -108,5 +108,7 @@ fn a_partition_after_a_space_is_told_its_sign() {
     for line in ["dago-run --slurm short -- true", "dago sandbox create --slurm short"] {
         lab.bash(line).refuses("write --slurm=short");
     }
-    lab.bash("dago-run --slurm --nonsense -- --slurm short").fails().never_says("partition");
+    for words in ["agent.sh --nonsense", "--nonsense -- --slurm short"] {
+        lab.bash(&format!("dago-run --slurm {words}")).fails().never_says("partition");
+    }
 }

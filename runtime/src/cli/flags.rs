@@ -167,10 +167,16 @@ impl SlurmFlags {
 
 /// For a command line with a word too many, if that may be the one after `--slurm`.
 pub(super) fn hint_at_partition(error: &clap::Error, arguments: &[OsString]) -> Option<String> {
-    use clap::error::ErrorKind::{ArgumentConflict, UnknownArgument};
+    use clap::error::{ContextKind, ErrorKind};
+    let is_one_too_many = match error.kind() {
+        ErrorKind::UnknownArgument => {
+            !error.get(ContextKind::InvalidArg)?.to_string().starts_with('-')
+        }
+        kind => kind == ErrorKind::ArgumentConflict && error.to_string().contains("[AGENT]"),
+    };
     let mut own = arguments.iter().take_while(|word| *word != "--");
     let next = own.find(|word| *word == "--slurm").and(own.next())?.to_str()?;
-    (matches!(error.kind(), ArgumentConflict | UnknownArgument) && !next.starts_with('-'))
+    (is_one_too_many && !next.starts_with('-'))
         .then(|| format!("if {next} is a partition, write --slurm={next}"))
 }
 

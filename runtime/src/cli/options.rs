@@ -141,25 +141,25 @@ impl Work {
         printer.deliver(&end.unsealed(&host.home, &printer)?, &results, Some(&archive), self.quiet)
     }
 
+    /// The report of a run on the machine `name` that has ended with `error` in place of one.
+    pub fn report_of(&self, error: &anyhow::Error, id: Option<&Id>, name: &str) -> Report {
+        let refusal = Report::refusal(id, name, error);
+        let ended_by = |signal| Report {
+            reason: Reason::Killed,
+            exit_status: 128 + signal as u8,
+            signal: Some(signal),
+            ..refusal.clone()
+        };
+        if super::is_closed_pipe(error) && stdout::has_lost_its_reader() {
+            return Report { message: None, ..ended_by(libc::SIGPIPE) };
+        }
+        let interrupt = dago_sys::signals::interrupt().filter(|_| self.slurm.job().is_some());
+        interrupt.map(ended_by).unwrap_or(refusal)
+    }
+
     /// Says how a run that started on the machine `name` has ended, and returns its exit status.
     pub fn conclude(&self, outcome: Result<Report>, id: &Id, name: &str) -> Result<u8> {
-        let report = outcome.unwrap_or_else(|error| {
-            let is_unread = super::is_closed_pipe(&error) && stdout::has_lost_its_reader();
-            let refusal = Report::refusal(Some(id), name, error);
-            let interrupted = |signal| Report {
-                reason: Reason::Killed,
-                exit_status: 128 + signal as u8,
-                signal: Some(signal),
-                ..refusal.clone()
-            };
-            if is_unread {
-                return Report { message: None, ..interrupted(libc::SIGPIPE) };
-            }
-            dago_sys::signals::interrupt()
-                .filter(|_| self.slurm.job().is_some())
-                .map(interrupted)
-                .unwrap_or(refusal)
-        });
+        let report = outcome.unwrap_or_else(|error| self.report_of(&error, Some(id), name));
         if let Some(message) = report.message_to_show(self.quiet) {
             let place =
                 if report.host == name { String::new() } else { format!("{}: ", report.host) };

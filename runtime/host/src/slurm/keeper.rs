@@ -43,7 +43,8 @@ pub fn live(host: &Host, creation: Creation, slurm: &Slurm, maker: &UnixStream) 
         if let Err(fate) = super::start(host, &mut job, (&granted, &mut requests), &note, watch)? {
             bail!(fate.message);
         }
-        claim.update(&Record { is_pending: false, ..record })?;
+        // It is only for `ls`, and not worth a job that has waited for hours.
+        let _ = claim.update(&Record { is_pending: false, ..record });
         // It may be the maker's terminal, for the progress of an image.
         rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
         let requests = serde_json::from_value(json!(requests))?;

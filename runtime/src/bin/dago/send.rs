@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use dago::cli::options::Work;
 use dago::cli::printer::Printer;
 use dago::cli::{print, show};
-use dago_agent::Report;
 use dago_archive::source::Source;
 use dago_client::inventory::Inventory;
 use dago_client::{Job, Observer, Packed, Route, Sender};
@@ -126,7 +125,7 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     let work = &arguments.work;
     let is_labelled = work.command.is_empty() && !work.quiet;
     let refused = |why: &anyhow::Error| {
-        drop(work.results.write_report(&Report::refusal(None, &host.to_string(), why)))
+        drop(work.results.write_report(&work.report_of(why, None, &host.to_string())))
     };
     if let Some(program) = packed.program() {
         let mut printer = match is_labelled {

@@ -10,7 +10,7 @@ use super::{Job, queue};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A state of `squeue`'s, what `srun` says of it, and what that means.
-const ENDS: [(&str, &str, Reason, &str); 8] = [
+const ENDS: [(&str, &str, Reason, &str); 7] = [
     (
         "TIMEOUT",
         "DUE TO TIME LIMIT",
@@ -23,13 +23,12 @@ const ENDS: [(&str, &str, Reason, &str); 8] = [
     ("PREEMPTED", "DUE TO PREEMPTION", Reason::SlurmCancelled, "was preempted; run it again"),
     ("OUT_OF_MEMORY", "Out Of Memory", Reason::Memory, "ran out of memory; raise --memory"),
     ("CANCELLED", "CANCELLED AT", Reason::SlurmCancelled, "was cancelled, as by scancel"),
-    (
-        "SIGNALING",
-        "User defined signal",
-        Reason::SlurmCancelled,
-        "was ended by a signal, as from scancel --signal; DAGO passes none on to the program",
-    ),
 ];
+
+/// How `srun` names the signals that people send with `scancel`, once one has ended DAGO on the node.
+const SIGNALS: [&str; 6] =
+    ["Hangup", "Interrupt", "Quit", "User defined signal", "Alarm clock", "Terminated"];
+const SIGNALLED: &str = "was ended by a signal, as from scancel --signal; send one with `kill` in the jail, since DAGO passes none on";
 
 pub struct Fate {
     pub reason: Reason,
@@ -75,7 +74,9 @@ impl Job {
                 return Some(self.told(reason, meaning));
             }
             if state != "COMPLETING" || start.elapsed() > PATIENCE {
-                return None;
+                let is_signalled =
+                    SIGNALS.iter().any(|one| words.contains(&format!("task 0: {one}")));
+                return is_signalled.then(|| self.told(Reason::SlurmCancelled, SIGNALLED));
             }
             std::thread::sleep(Duration::from_millis(20) + start.elapsed() / 2);
         }

@@ -229,7 +229,7 @@ fn list(rows: &[Row], is_json: bool) -> Result<u8> {
             let host = host.as_ref().map_or("(here)".into(), ToString::to_string);
             match facts {
                 Ok(one) if one.pending => {
-                    row([name, &host, &one.created, &"pending: it waits for its Slurm job"])
+                    row([name, &host, &one.created, &"pending: its Slurm job is not ready"])
                 }
                 Ok(one) => row([
                     name,
