@@ -29,6 +29,15 @@ fn setting(name: &str, default: u64) -> u64 {
         .map_or(default, |text| text.parse().unwrap())
 }
 
+/// All of sshd but its listener. A child that has just been forked looks like that, and once PIDs
+/// have wrapped it comes first, so only the parent tells.
+fn sshd_connections(host: &Host) -> Vec<Process> {
+    let mut all = host.sshd_processes();
+    let pids = Vec::from_iter(all.iter().map(|process| process.pid));
+    all.retain(|process| pids.contains(&process.parent));
+    all
+}
+
 /// Sends until a host says yes. Returns that ID, and how many tries failed before it.
 fn send(lab: &Lab, network: &Network, n: usize, route: &str) -> (String, usize) {
     let (set_n, set_route) = (format!("n={n}"), format!("route={route}"));
@@ -54,7 +63,7 @@ fn strike(random: &mut Rng, host: &mut Host, network: &Network) -> Option<&'stat
     match kind {
         0..4 => kill_one(host.processes(), "dago-run").map(|()| "dago-run"),
         4..6 => kill_one(host.processes(), "ssh").map(|()| "ssh"),
-        6 | 7 => kill_one(host.sshd_processes().split_off(1), "sshd").map(|()| "sshd"),
+        6 | 7 => kill_one(sshd_connections(host), "sshd").map(|()| "sshd"),
         8 => {
             network.cut(&host.name, length);
             Some("link")

@@ -7,7 +7,7 @@ use dago_tests::{Lab, Ran, Run, processes, until};
 use fastrand::Rng;
 
 use crate::network::Network;
-use crate::setting;
+use crate::{setting, sshd_connections};
 
 const USERS: usize = 3;
 
@@ -62,7 +62,7 @@ fn a_sandbox_keeps_each_step_or_says_that_it_has_ended_and_leaves_nothing() {
             std::thread::sleep(Duration::from_millis(random.u64(..700)));
             let (kind, victims) = match random.u8(..5) {
                 0 | 1 => ("supervisor", lab.sandbox_supervisors()),
-                2 | 3 => ("sshd", host.sshd_processes().split_off(1)),
+                2 | 3 => ("sshd", sshd_connections(&host)),
                 _ => {
                     network.cut("a", Duration::from_millis(random.u64(100..1500)));
                     *faults.entry("link").or_default() += 1;
