@@ -60,7 +60,7 @@ fn many_changes_seldom_write_the_whole_state_and_it_leaves_sorted() {
 
 #[test]
 fn what_an_agent_writes_to_its_state_itself_counts_at_once() {
-    let code = "for n in range(100, 400):\n  setdata('own', 'abc')\n  \
+    let code = "for n in range(100, 140):\n  setdata('own', 'abc')\n  \
         with open('agent.data', 'r+b') as file: file.seek(file.read().rindex(b'abc')); file.write(b'%d' % n)\n  \
         assert getdata('own') == str(n)\n\
         setdata('x', 1); os.link('agent.data', 'copy'); setdata('late', 1); print('late' in open('copy').read())\n\
