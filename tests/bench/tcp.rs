@@ -31,7 +31,7 @@ fn serve(listener: TcpListener) {
     }
 }
 
-/// The least that any relay does: no namespace, no check, and one connection at a time.
+/// A relay with no namespace, no check, and one connection at a time.
 fn relay(listener: TcpListener, port: u16) {
     let mut buffer = vec![0; PIECE];
     for near in listener.incoming().flatten() {

@@ -150,7 +150,7 @@ impl Work {
             signal: Some(signal),
             ..refusal.clone()
         };
-        if super::is_closed_pipe(error) && stdout::has_lost_its_reader() {
+        if super::is_closed_pipe(error) && stdout::has_lost_its_reader().unwrap_or(false) {
             return Report { message: None, ..ended_by(libc::SIGPIPE) };
         }
         let interrupt = dago_sys::signals::interrupt().filter(|_| self.slurm.job().is_some());

@@ -138,7 +138,7 @@ impl Observer for Printer {
 
     fn check_open(&self) -> io::Result<()> {
         // sshd sends no signal when its client goes. Only the pipe shows it.
-        match super::stdout::has_lost_its_reader() {
+        match super::stdout::has_lost_its_reader()? {
             true => Err(ErrorKind::BrokenPipe.into()),
             false => Ok(()),
         }

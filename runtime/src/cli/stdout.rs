@@ -19,8 +19,8 @@ pub fn is_meant(path: &Path) -> bool {
 }
 
 /// Whether standard output is a pipe that nobody reads any more.
-pub fn has_lost_its_reader() -> bool {
-    wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO).unwrap_or(false)
+pub fn has_lost_its_reader() -> io::Result<bool> {
+    wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO)
 }
 
 /// Keeps standard output for an archive. As with tar, all else then goes to standard error.
