@@ -161,7 +161,8 @@ fn a_registry_on_loopback_is_not_reached_through_a_proxy() {
     let (reference, closed) =
         (registry.push(&lab, ""), registry.address.replace(":25000", ":25001"));
     sh(&lab, &format!("env {{http,https}}_proxy=http://{closed} dago image pull {reference}"));
-    lab.dago(&["image", "pull", &reference.replace("1.2", "9")]).refuses("manifest unknown");
+    lab.dago(&["image", "pull", &reference.replace("tool:1.2", "tool:9")])
+        .refuses("manifest unknown");
     lab.dago(&["image", "pull", &format!("{closed}/tool")]).refuses("Connection refused");
 }
 
