@@ -28,12 +28,16 @@ fn a_pending_job_shows_slurms_reason_and_ends_with_its_caller() {
         pending.signal(signal).wait().fails();
         until("the job was cancelled", || cluster.queue().len() == 2);
     }
-    let pending =
-        cluster.command("exec dago sandbox create --slurm --name w").start().hear("is pending");
-    cluster.bash("dago sandbox ls").ok().says("pending");
-    assert_eq!(cluster.bash("dago sandbox ls --json").json()[0]["state"], "pending");
-    cluster.bash("dago sandbox rm w").ok();
-    pending.wait().refuses("was removed");
+    for place in ["", "--host login"] {
+        let create = format!("exec dago sandbox create --slurm --name w {place}");
+        let pending = cluster.command(&create).start().hear("is pending");
+        cluster.bash("dago sandbox ls").ok().says("pending");
+        let listed = cluster.bash("dago sandbox ls --json").json();
+        assert_eq!([&listed[0]["name"], &listed[0]["state"]], ["w", "pending"]);
+        cluster.bash("dago sandbox rm w").ok();
+        pending.wait().refuses("was removed");
+        assert_eq!(cluster.bash("dago sandbox ls --json").json(), serde_json::json!([]));
+    }
 
     let cancelled = start(&cluster, "--report r.json").hear("is pending");
     cluster.bash("scancel --state PENDING --me").ok();

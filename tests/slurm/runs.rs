@@ -108,6 +108,10 @@ fn a_partition_after_a_space_is_told_its_sign() {
     for line in ["dago-run --slurm short -- true", "dago sandbox create --slurm short"] {
         lab.bash(line).refuses("write --slurm=short");
     }
+    lab.write("ssh_config", "Host short\n  ProxyCommand false\n");
+    let send = |words| lab.bash(&format!("dago -F ssh_config send {words} -- true")).fails();
+    send("--slurm short").says("write --slurm=short");
+    send("short --slurm").never_says("partition");
     for words in ["agent.sh --nonsense", "--nonsense -- --slurm short"] {
         lab.bash(&format!("dago-run --slurm {words}")).fails().never_says("partition");
     }

@@ -165,8 +165,27 @@ impl SlurmFlags {
     }
 }
 
+/// The word after a bare `--slurm`, which may have been meant as its value.
+fn word_after_slurm(arguments: &[OsString]) -> Option<&str> {
+    let mut own = arguments.iter().take_while(|word| *word != "--");
+    own.find(|word| *word == "--slurm")
+        .and(own.next())?
+        .to_str()
+        .filter(|word| !word.starts_with('-'))
+}
+
+fn hint_at_partition(word: &str) -> String {
+    format!("if {word} is a partition, write --slurm={word}")
+}
+
+/// For a login that can't be reached, if it was named right after `--slurm`.
+pub fn hint_for_login(login: &str) -> Option<String> {
+    let arguments = Vec::from_iter(std::env::args_os());
+    word_after_slurm(&arguments).filter(|word| *word == login).map(hint_at_partition)
+}
+
 /// For a command line with a word too many, if that may be the one after `--slurm`.
-pub(super) fn hint_at_partition(error: &clap::Error, arguments: &[OsString]) -> Option<String> {
+pub(super) fn hint_for_usage(error: &clap::Error, arguments: &[OsString]) -> Option<String> {
     use clap::error::{ContextKind, ErrorKind};
     let is_one_too_many = match error.kind() {
         ErrorKind::UnknownArgument => {
@@ -174,10 +193,7 @@ pub(super) fn hint_at_partition(error: &clap::Error, arguments: &[OsString]) -> 
         }
         kind => kind == ErrorKind::ArgumentConflict && error.to_string().contains("[AGENT]"),
     };
-    let mut own = arguments.iter().take_while(|word| *word != "--");
-    let next = own.find(|word| *word == "--slurm").and(own.next())?.to_str()?;
-    (is_one_too_many && !next.starts_with('-'))
-        .then(|| format!("if {next} is a partition, write --slurm={next}"))
+    word_after_slurm(arguments).filter(|_| is_one_too_many).map(hint_at_partition)
 }
 
 impl Flags {

@@ -63,7 +63,7 @@ pub fn main<A: clap::Parser>(
         }
         _ => A::try_parse_from(&arguments).map_or_else(
             |error| {
-                let hint = flags::hint_at_partition(&error, &arguments);
+                let hint = flags::hint_for_usage(&error, &arguments);
                 let again = for_help(A::command()).try_get_matches_from(&arguments);
                 let status = explain_usage(&again.err().unwrap_or(error));
                 hint.into_iter().for_each(say);

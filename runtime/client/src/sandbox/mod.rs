@@ -216,15 +216,23 @@ impl Sandboxes {
                 }
             }
         }
-        let mut connection = self.connect(self.given.as_ref(), name, Purpose::Create(creation))?;
-        prepare(&mut connection)?;
+        let note_place = || {
+            self.given.iter().try_for_each(|remote| {
+                let socket = self.client(remote).control_path(&remote.host);
+                places.store(name, &Remote { socket, ..remote.clone() })
+            })
+        };
+        // A job may be pending for hours, in which `ls` and `rm` must find it.
+        let is_noted_early = is_kept && creation.slurm.is_some();
+        is_noted_early.then(note_place).transpose()?;
+        let made = self.connect(self.given.as_ref(), name, Purpose::Create(creation));
+        let mut connection = made
+            .and_then(|mut connection| prepare(&mut connection).map(|()| connection))
+            .inspect_err(|_| places.forget(name))?;
         if !is_kept {
             return Ok(connection);
         }
-        if let Some(remote) = &self.given {
-            let socket = self.client(remote).control_path(&remote.host);
-            places.store(name, &Remote { socket, ..remote.clone() })?;
-        }
+        note_place()?;
         connection.send(SANDBOX, &Ask::Keep)?;
         checked(name, connection.receive(&self.on_note)?).map(|_| connection)
     }

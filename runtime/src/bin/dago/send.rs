@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use dago::cli::options::Work;
 use dago::cli::printer::Printer;
-use dago::cli::{print, show};
+use dago::cli::{flags, print, show};
 use dago_archive::source::Source;
 use dago_client::inventory::Inventory;
 use dago_client::{Job, Observer, Packed, Route, Sender};
@@ -14,8 +14,8 @@ use dago_common::text::say;
 use dago_common::units::Span;
 use dago_host::Host;
 use dago_sys::signals;
-use dago_transport::Destination;
 use dago_transport::bootstrap::Program;
+use dago_transport::{Destination, Fault};
 
 use crate::fanout;
 use crate::progress::Progress;
@@ -133,8 +133,12 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
             false => Printer::plain(work.quiet),
         };
         let end = packed.bootstrap(program, &host, &mut printer);
-        let end =
-            end.inspect_err(refused).inspect_err(|why| hint_at_home(work, &format!("{why:#}")))?;
+        let end = end.inspect_err(refused).inspect_err(|why| {
+            hint_at_home(work, &format!("{why:#}"));
+            if Fault::kind_of(why).is_some() {
+                flags::hint_for_login(&host.to_string()).into_iter().for_each(say);
+            }
+        })?;
         printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
         work.note_if_jail_was_asked(end.report.has_run());
         return Ok(show::ending(&end, work.quiet));
