@@ -1,6 +1,6 @@
-//! Links `dago-run` statically, so that it starts sooner and `--bootstrap` can copy it to any Linux.
-//! Cargo has no setting for one program of a package, so the linker is given stand-ins for the
-//! shared libraries. `dago` gets only libseccomp in that way, so that a wheel needs none on the machine.
+//! Links the two programs statically, so that they start sooner, and a wheel or `--bootstrap` can take
+//! them to any Linux. A package can't ask Cargo for that, so the linker is given stand-ins for the
+//! shared libraries.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,17 +14,12 @@ fn main() -> io::Result<()> {
     for name in ["c", "m", "gcc_s"] {
         fs::write(folder.join(format!("lib{name}.so")), format!("GROUP({system})"))?;
     }
-    let only_seccomp = folder.with_file_name("seccomp");
-    fs::create_dir_all(&only_seccomp)?;
-    for place in [&folder, &only_seccomp] {
-        fs::write(place.join("libseccomp.so"), "INPUT(-l:libseccomp.a)")?;
-    }
-    println!("cargo::rustc-link-arg-bin=dago=-L{}", only_seccomp.display());
-    println!("cargo::rustc-link-arg-bin=dago-run=-L{}", folder.display());
-    println!("cargo::rustc-link-arg-bin=dago-run=-static-pie");
+    fs::write(folder.join("libseccomp.so"), "INPUT(-l:libseccomp.a)")?;
+    println!("cargo::rustc-link-arg-bins=-L{}", folder.display());
+    println!("cargo::rustc-link-arg-bins=-static-pie");
     // Packed relocations make a start quicker, but an older C library would not apply them.
     if env::var("HOST") == env::var("TARGET") && glibc_version() >= Some(vec![2, 36]) {
-        println!("cargo::rustc-link-arg-bin=dago-run=-Wl,-z,pack-relative-relocs");
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
     Ok(())
 }

@@ -35,5 +35,5 @@ fn it_has_man_pages_and_completions_of_both_programs() {
 fn it_pulls_in_no_server() {
     let fields =
         format!("dpkg-deb --field {}/*.deb Depends Recommends", project("package").display());
-    Lab::new().bash(&fields).ok().says("uidmap").says("libc6").never_says("openssh-server");
+    Lab::new().bash(&fields).ok().says("uidmap").never_says("openssh-server");
 }

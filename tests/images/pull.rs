@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use dago_tests::{Lab, Run, Running, until};
 
 use crate::fixtures::*;
+use crate::server::{Server, answer};
 
 struct Registry {
     address: String,
@@ -167,6 +168,27 @@ fn a_registry_on_loopback_is_not_reached_through_a_proxy() {
 }
 
 #[test]
+fn a_registry_and_the_server_that_it_points_to_are_found_by_name() {
+    let lab = Lab::new();
+    layout(&lab);
+    lab.write("hosts", "127.0.0.1 blobs.lab\n");
+    let by_name = |server: &Server, name| server.address.replace("127.0.0.1", name);
+    let blobs = Server::start(&lab, |_, usual| usual);
+    let pull_from = |name| {
+        let other = by_name(&blobs, name);
+        let registry = Server::start(&lab, move |request, usual| match request.is_for("/blobs/") {
+            true => answer(307, &format!("Location: http://{other}{}\r\n", &request.line[4..]), ""),
+            false => usual,
+        });
+        let pull = format!("dago image pull {}/team/tool", by_name(&registry, "localhost"));
+        lab.bash(&format!("HOME=$PWD unshare -rm sh -c 'mount --bind hosts /etc/hosts && {pull}'"))
+    };
+    pull_from("--help").refuses("starts with a hyphen");
+    pull_from("blobs.lab").ok();
+    assert!(!blobs.requests("/blobs/").is_empty());
+}
+
+#[test]
 fn a_pull_replaces_an_image_from_another_source_only_by_name() {
     let lab = Lab::new();
     layout(&lab);
@@ -189,5 +211,11 @@ fn only_dago_holds_the_registry_client() {
         let search = format!("cd $(dirname $(command -v dago)) && grep -lF {word} dago dago-run");
         lab.bash(&search).ok().prints("dago\n");
     }
-    lab.bash("ldd $(which dago-run)").ok().never_says("libssl").never_says("libcrypto");
+}
+
+#[test]
+fn neither_program_needs_a_library() {
+    for program in ["dago", "dago-run"] {
+        Lab::new().bash(&format!("ldd $(which {program})")).prints("\tstatically linked\n");
+    }
 }

@@ -1,6 +1,6 @@
 //! A crash before each step that a host takes on its spool, in turn: every sync, rename and removal.
 
-use dago_tests::{Gate, Host, Lab, Run, until};
+use dago_tests::{Gate, Host, Lab, Run, project, until};
 
 /// Sends one journey to and fro, from `a` on, for each step of `victim`. Returns how many there were.
 fn crash_at_each_step(victim: &str, visits: usize) -> usize {
@@ -9,9 +9,10 @@ fn crash_at_each_step(victim: &str, visits: usize) -> usize {
     gate.open();
     lab.write("crash_at.c", include_str!("crash_at.c"));
     // Workers take no library from the environment, and the static program can't take one at all.
+    std::fs::copy(project("dynamic-run"), lab.path("dago-run")).unwrap();
     lab.bash(
         r#"cc -Wall -Werror -shared -fPIC "-DCOUNTER=\"$PWD/counter\"" -o crash_at.so crash_at.c &&
-           cp "$(command -v dago)" dago-run && patchelf --add-needed "$PWD/crash_at.so" dago-run"#,
+           patchelf --add-needed "$PWD/crash_at.so" dago-run"#,
     )
     .ok();
     let crashing = format!("ForceCommand exec {0}dago-run --home {0}{victim}", lab.at(""));

@@ -1,7 +1,7 @@
 //! The machine's accounts and host names.
 //!
-//! `dago-run` is linked statically, so it can't load the C library's modules for LDAP, mDNS and the
-//! like. `getent` asks them on its behalf.
+//! DAGO is linked statically, so it can't load the C library's modules for LDAP, mDNS and the like.
+//! `getent` asks them on its behalf.
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind, Read};
@@ -103,8 +103,11 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// `host` is a name that can't be taken for an option.
     pub fn start(host: &str) -> io::Result<Self> {
+        // `getent` would take it for an option.
+        if host.starts_with('-') {
+            return Err(io::Error::new(ErrorKind::NotFound, "no host's name starts with a hyphen"));
+        }
         let started = getent("ahosts", host).spawn();
         let mut getent =
             started.map_err(|error| io::Error::other(format!("can't run getent: {error}")))?;

@@ -20,6 +20,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use crate::resolver::{LOOPBACK, Resolver};
 use crate::tls;
 
 /// The longest silence of a server, and the longest pause that it may ask for.
@@ -43,6 +44,8 @@ impl Http {
     pub fn new(registry: &str) -> Result<Self> {
         let builder = Client::builder()
             .redirect(Policy::none())
+            .dns_resolver(Resolver)
+            .resolve_to_addrs("localhost", &LOOPBACK)
             .connect_timeout(PATIENCE)
             .read_timeout(PATIENCE);
         let builder = builder.user_agent(concat!("dago/", env!("CARGO_PKG_VERSION")));

@@ -6,6 +6,7 @@
 mod authorization;
 mod credentials;
 mod http;
+mod resolver;
 mod tls;
 
 use std::fs::File;
