@@ -67,6 +67,17 @@ fn ends(harm: &str, status: i32, reason: &str, words: &str) {
 }
 
 #[test]
+fn a_login_that_never_answered_does_not_keep_the_name() {
+    let lab = Lab::new();
+    lab.write("ssh_config", "Host silent\n  ProxyCommand sh -c 'touch asked; cat >/dev/null'\n");
+    let words = "-F ssh_config sandbox create --slurm --host silent --name w".split(' ');
+    let creating = lab.command("dago").args(words).start();
+    until("the login was asked", || lab.path("asked").exists());
+    creating.signal(Signal::TERM).wait().fails();
+    assert_eq!(lab.dago(&["sandbox", "ls", "--json"]).json(), serde_json::json!([]));
+}
+
+#[test]
 fn scancel_is_named() {
     ends("scancel $job", 125, "slurm_cancelled", "on n1 was cancelled");
 }

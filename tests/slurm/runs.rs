@@ -108,10 +108,11 @@ fn a_partition_after_a_space_is_told_its_sign() {
     for line in ["dago-run --slurm short -- true", "dago sandbox create --slurm short"] {
         lab.bash(line).refuses("write --slurm=short");
     }
-    lab.write("ssh_config", "Host short\n  ProxyCommand false\n");
+    lab.write("ssh_config", "Host short\n  ProxyCommand sh -c 'echo No route to host >&2'\n");
     let send = |words| lab.bash(&format!("dago -F ssh_config send {words} -- true")).fails();
     send("--slurm short").says("write --slurm=short");
     send("short --slurm").never_says("partition");
+    send("--slurm me@short").never_says("partition");
     for words in ["agent.sh --nonsense", "--nonsense -- --slurm short"] {
         lab.bash(&format!("dago-run --slurm {words}")).fails().never_says("partition");
     }

@@ -181,7 +181,9 @@ fn hint_at_partition(word: &str) -> String {
 /// For a login that can't be reached, if it was named right after `--slurm`.
 pub fn hint_for_login(login: &str) -> Option<String> {
     let arguments = Vec::from_iter(std::env::args_os());
-    word_after_slurm(&arguments).filter(|word| *word == login).map(hint_at_partition)
+    word_after_slurm(&arguments)
+        .filter(|word| *word == login && !word.contains(['@', ':']))
+        .map(hint_at_partition)
 }
 
 /// For a command line with a word too many, if that may be the one after `--slurm`.

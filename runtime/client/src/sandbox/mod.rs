@@ -80,6 +80,17 @@ impl Sandboxes {
         name: &str,
         purpose: Purpose,
     ) -> Result<(Tell, Option<Connection>)> {
+        self.open_hearing(at, name, purpose, &self.on_note)
+    }
+
+    /// `on_note` hears the notes that come before that answer.
+    fn open_hearing(
+        &self,
+        at: Option<&Remote>,
+        name: &str,
+        purpose: Purpose,
+        on_note: &dyn Fn(&str),
+    ) -> Result<(Tell, Option<Connection>)> {
         let opening = Opening { version: VERSION, purpose };
         let Some(remote) = at else {
             return match local::open(&self.sender.home, Owner::Account, &opening) {
@@ -87,7 +98,7 @@ impl Sandboxes {
                 Answer::Connected(socket) => {
                     let socket = File::from(OwnedFd::from(socket));
                     let mut connection = Connection::new(name, (socket.try_clone()?, socket), None);
-                    Ok((connection.receive(&self.on_note)?, Some(connection)))
+                    Ok((connection.receive(on_note)?, Some(connection)))
                 }
             };
         };
@@ -110,7 +121,7 @@ impl Sandboxes {
                     Err(error) => return error.downcast().map_or_else(|other| Ok(Err(other)), Err),
                 },
             };
-            self.greet(link, name, &opening)
+            Self::greet(link, name, &opening, on_note)
         })?
     }
 
@@ -133,10 +144,10 @@ impl Sandboxes {
 
     /// The outer error is one of the link.
     fn greet(
-        &self,
         link: Link,
         name: &str,
         opening: &Opening,
+        on_note: &dyn Fn(&str),
     ) -> Result<Result<(Tell, Option<Connection>)>, Fault> {
         let sent = protocol::encode(SANDBOX, opening).map_err(io::Error::other).and_then(|frame| {
             let _ = link.writer(&mut until_interrupted).write_all(&frame);
@@ -147,7 +158,7 @@ impl Sandboxes {
             Err(error) => return Err(link.fault(&error)),
         };
         let mut link = link;
-        let error = match connection.receive(&self.on_note) {
+        let error = match connection.receive(on_note) {
             Ok(message) => {
                 connection.link = Some(link);
                 return Ok(Ok((message, Some(connection))));
@@ -166,22 +177,6 @@ impl Sandboxes {
             )));
         }
         Err(link.fault(&error))
-    }
-
-    fn connect(&self, at: Option<&Remote>, name: &str, purpose: Purpose) -> Result<Connection> {
-        let (message, connection) = self.open(at, name, purpose)?;
-        match (checked(name, message)?, connection) {
-            (Tell::Ready { version: VERSION, missing }, Some(mut connection)) => {
-                connection.missing = missing;
-                Ok(connection)
-            }
-            (Tell::Ready { version, .. }, _) => {
-                bail!(
-                    "the sandbox {name} speaks version {version} of the protocol; use the dago that made it"
-                )
-            }
-            _ => bail!("the sandbox {name} has answered out of turn"),
-        }
     }
 
     /// Makes one that lasts. `prepare` works on it first: if that fails, there is none.
@@ -222,11 +217,17 @@ impl Sandboxes {
                 places.store(name, &Remote { socket, ..remote.clone() })
             })
         };
-        // A job may be pending for hours, in which `ls` and `rm` must find it.
-        let is_noted_early = is_kept && creation.slurm.is_some();
-        is_noted_early.then(note_place).transpose()?;
-        let made = self.connect(self.given.as_ref(), name, Purpose::Create(creation));
-        let mut connection = made
+        // A job may be pending for hours, in which `ls` and `rm` must find it. Once the login node
+        // says anything of it, it lists it too.
+        let may_be_pending = is_kept && creation.slurm.is_some();
+        let on_note = |words: &str| {
+            may_be_pending.then(note_place);
+            (self.on_note)(words);
+        };
+        let answer =
+            self.open_hearing(self.given.as_ref(), name, Purpose::Create(creation), &on_note);
+        let mut connection = answer
+            .and_then(|answer| ready(name, answer))
             .and_then(|mut connection| prepare(&mut connection).map(|()| connection))
             .inspect_err(|_| places.forget(name))?;
         if !is_kept {
@@ -238,7 +239,7 @@ impl Sandboxes {
     }
 
     fn attach_at(&self, at: Option<&Remote>, name: &str) -> Result<Connection> {
-        let attach = || self.connect(at, name, Purpose::Attach { name: name.into() });
+        let attach = || ready(name, self.open(at, name, Purpose::Attach { name: name.into() })?);
         // One that is dying may yet take a connection.
         let attached =
             attach().or_else(|error| if error.is::<Lost>() { attach() } else { Err(error) });
@@ -376,6 +377,22 @@ impl Sandboxes {
         });
         rows.extend(asked.into_iter().flatten());
         Ok(rows)
+    }
+}
+
+/// The connection, if the first answer says that the sandbox is ready.
+fn ready(name: &str, (message, connection): (Tell, Option<Connection>)) -> Result<Connection> {
+    match (checked(name, message)?, connection) {
+        (Tell::Ready { version: VERSION, missing }, Some(mut connection)) => {
+            connection.missing = missing;
+            Ok(connection)
+        }
+        (Tell::Ready { version, .. }, _) => {
+            bail!(
+                "the sandbox {name} speaks version {version} of the protocol; use the dago that made it"
+            )
+        }
+        _ => bail!("the sandbox {name} has answered out of turn"),
     }
 }
 

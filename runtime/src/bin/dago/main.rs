@@ -255,7 +255,7 @@ fn id_prefix(text: &str) -> Result<String> {
     Ok(text.trim().to_ascii_lowercase())
 }
 
-/// Under the name `dago-run` it is that program, for tools that need a dynamically linked one.
+/// Under the name `dago-run` it is that program, since DAGO starts its own file anew under that name.
 fn main() -> ExitCode {
     let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     if name.ends_with("dago-run") { cli::dago_run() } else { cli::main(run, help::grouped) }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use dago::cli::options::Work;
 use dago::cli::printer::Printer;
 use dago::cli::{flags, print, show};
@@ -15,7 +15,7 @@ use dago_common::units::Span;
 use dago_host::Host;
 use dago_sys::signals;
 use dago_transport::bootstrap::Program;
-use dago_transport::{Destination, Fault};
+use dago_transport::{Destination, Fault, FaultKind};
 
 use crate::fanout;
 use crate::progress::Progress;
@@ -133,12 +133,8 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
             false => Printer::plain(work.quiet),
         };
         let end = packed.bootstrap(program, &host, &mut printer);
-        let end = end.inspect_err(refused).inspect_err(|why| {
-            hint_at_home(work, &format!("{why:#}"));
-            if Fault::kind_of(why).is_some() {
-                flags::hint_for_login(&host.to_string()).into_iter().for_each(say);
-            }
-        })?;
+        let end = end.map_err(|why| hint_at_partition(&host, why)).inspect_err(refused);
+        let end = end.inspect_err(|why| hint_at_home(work, &format!("{why:#}")))?;
         printer.deliver(&end, &work.results, Some(&packed.archive()?), work.quiet)?;
         work.note_if_jail_was_asked(end.report.has_run());
         return Ok(show::ending(&end, work.quiet));
@@ -175,6 +171,14 @@ fn to_own_cluster(
     let (host, stdin) =
         (Host::load(sender.home)?, if no_stdin { None } else { work.read_stdin()? });
     work.conclude(work.run_by_slurm(&host, None, stdin), &work.envelope("").id(), host.name())
+}
+
+fn hint_at_partition(host: &Destination, error: Error) -> Error {
+    let is_unreachable = Fault::kind_of(&error) == Some(FaultKind::Unreachable);
+    match flags::hint_for_login(&host.to_string()).filter(|_| is_unreachable) {
+        Some(hint) => anyhow!("{error:#}; {hint}"),
+        None => error,
+    }
 }
 
 /// The user's shell puts this machine's home in place of a `~` that is not quoted.
