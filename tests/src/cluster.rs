@@ -3,12 +3,17 @@
 //! Each node has a mount namespace in which the account has no home and no subordinate IDs, and DAGO is
 //! not installed. The lab's folder stands for a shared file system.
 
-use std::net::TcpListener;
+use std::fs;
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 
-use crate::{Lab, Ran, Run, Running, account, eventually, project, until};
+use crate::{Lab, Process, Ran, Run, Running, account, eventually, processes, project, until};
 
 const NODES: [&str; 2] = ["n1", "n2"];
+/// Slurm listens on every address, so no two clusters of a suite get the same ports.
+static NEXT_PORT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..20_000).into());
 
 pub struct Cluster<'a> {
     lab: &'a Lab,
@@ -24,7 +29,7 @@ impl<'a> Cluster<'a> {
         let address = format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..));
         let is_free = |port: &u16| TcpListener::bind(("0.0.0.0", *port)).is_ok();
         let first = eventually("ports were free", || {
-            Some(fastrand::u16(10_000..20_000))
+            Some(NEXT_PORT.fetch_add(3, Ordering::Relaxed))
                 .filter(|&first| (first..first + 3).all(|port| is_free(&port)))
         });
         let node = |(name, port)| {
@@ -57,7 +62,8 @@ impl<'a> Cluster<'a> {
         let munge = cluster.root(&munge).start();
         until("munge listened", || lab.path("slurm/munge.socket").exists());
         let controller = cluster.root(&format!("exec slurmctld -D -f {root}.conf")).start();
-        until("the controller listened", || !is_free(&first));
+        // Not by `is_free`, which holds the port for a moment, and so may keep the controller from it.
+        until("the controller listened", || TcpStream::connect((&*address, first)).is_ok());
         for name in NODES {
             let (home, programs) = (account().dir, project("bin"));
             let script = format!(
@@ -124,6 +130,16 @@ impl Drop for Cluster<'_> {
     fn drop(&mut self) {
         // A job's own daemon would outlive the node's.
         self.as_root(&format!("scancel --user {}; for i in $(seq 50); do [ -z \"$(squeue -h)\" ] && break; sleep 0.1; done", crate::ACCOUNT));
+        // On a node that is down, it is never told. It holds the node's log open.
+        let is_ours = |daemon: &&Process| {
+            let mut files = fs::read_dir(format!("/proc/{}/fd", daemon.pid)).into_iter().flatten();
+            let root = self.lab.path("slurm");
+            files.any(|file| {
+                file.and_then(|file| fs::read_link(file.path()))
+                    .is_ok_and(|path| path.starts_with(&root))
+            })
+        };
+        processes("slurmstepd").iter().filter(is_ours).for_each(Process::kill);
         if std::thread::panicking() {
             eprintln!(
                 "{}",

@@ -19,16 +19,16 @@ const UNWIND: &str = "unwind_agent --authkey \"$(cat key)\" wound";
 fn a_wound_agent_runs_in_the_outer_jail_and_does_not_travel_in_the_clear() {
     let lab = Lab::new();
     let _hosts = federation(&lab, ["a", "b"], "", "");
-    lab.write("inner/agent.data", "word=hush");
+    lab.write("inner/agent.data", "word=hush_hush");
     lab.write("inner/file", "inner file");
     lab.agent("inner", "echo $word $(cat file) $GOLD $(cat /tmp/mark); result inside; go b");
     wind(&lab, "inner", &[]);
     lab.agent("outer", &format!("echo outer jail >/tmp/mark; {UNWIND}"));
     let ran = lab.dago(&["send", "a", "outer", "--save", "end.tar"]).exits(1);
-    ran.says("a | hush inner file yes outer jail\n")
+    ran.says("a | hush_hush inner file yes outer jail\n")
         .says("b | unwind_agent: it was not wound for this host")
         .says("inside\n");
-    lab.bash("grep -c hush end.tar").prints("0\n");
+    lab.bash("grep -c hush_hush end.tar").prints("0\n");
 }
 
 #[test]
@@ -36,22 +36,22 @@ fn it_opens_only_for_its_owner_and_only_as_its_signers() {
     let lab = Lab::new();
     let _hosts = federation(&lab, ["a", "b"], "", "");
     lab.person("other", "");
-    lab.write("inner.sh", "echo hush");
+    lab.write("inner.sh", "echo hush_hush");
     wind(&lab, "inner.sh", &[]);
     lab.agent("outer", UNWIND);
     let as_other = || lab.dago(&["--home", "other", "send", "a", "outer"]);
-    lab.dago(&["send", "a", "outer"]).ok().prints("a | hush\n");
-    as_other().exits(1).says("wound for another owner").never_says("hush");
+    lab.dago(&["send", "a", "outer"]).ok().prints("a | hush_hush\n");
+    as_other().exits(1).says("wound for another owner").never_says("hush_hush");
     lab.agent("outer", &format!("[ $DAGO_HOST = a ] || go a; {UNWIND}"));
     lab.dago(&["send", "b", "outer", "--unsigned"])
         .exits(1)
         .says("no verified owner")
-        .never_says("hush");
+        .never_says("hush_hush");
 
     wind(&lab, "inner.sh", &["--owner", "other/key.pub"]);
-    as_other().ok().prints("a | hush\n");
+    as_other().ok().prints("a | hush_hush\n");
     lab.write("outer/key", lab.identity("other"));
-    as_other().exits(1).says("not by SHA256:").never_says("hush");
+    as_other().exits(1).says("not by SHA256:").never_says("hush_hush");
     lab.bash("sed -i '4y/ABCDEFGHabcdefgh/abcdefghABCDEFGH/' outer/wound").ok();
     as_other().exits(1).says("damaged");
 }

@@ -133,7 +133,7 @@ fn only_state_may_change_and_new_code_stays_behind() {
 #[test]
 fn a_sealed_result_is_closed_to_later_hosts_and_opened_for_its_owner() {
     let lab = Lab::new();
-    let (a, _b) = (lab.host("a", "env = {SECRET = 'hush'}"), lab.host("b", ""));
+    let (a, _b) = (lab.host("a", "env = {SECRET = 'hush_hush'}"), lab.host("b", ""));
     let code = "if [ $DAGO_HOP = 0 ]; then
                   printf open | result; result --seal $SECRET; echo piped $SECRET | result --seal
                   python3 -c \"import dago; dago.result('python', '$SECRET', seal=True)\"
@@ -142,18 +142,19 @@ fn a_sealed_result_is_closed_to_later_hosts_and_opened_for_its_owner() {
                 fi; result last";
     let tar = lab.agent("agent", code);
     let id = lab.dago(&["send", "-d", "a", "agent"]).line();
-    let clear = "openhush\npiped hush\npython hush\nperl hush\ntcl hush\nlast\n";
+    let clear =
+        "openhush_hush\npiped hush_hush\npython hush_hush\nperl hush_hush\ntcl hush_hush\nlast\n";
     lab.dago(&["wait", &id]).ok().prints(clear);
-    lab.bash("grep -r hush b").exits(1);
-    let closed = a.ssh(&format!("wait {id}")).ok().never_says("hush").stdout;
+    lab.bash("grep -r hush_hush b").exits(1);
+    let closed = a.ssh(&format!("wait {id}")).ok().never_says("hush_hush").stdout;
     lab.command("dago").arg("unseal").feed(&closed).ok().prints(clear);
     let first = &closed[4..closed.find("END AGE ENCRYPTED FILE-----\n").unwrap() + 28];
     lab.command("age")
         .args(["-d", "-i", "sender/keys/owner.age"])
         .feed(first)
         .ok()
-        .prints("hush\n");
-    a.feed("run", tar).says("only a signed agent").never_says("hush");
+        .prints("hush_hush\n");
+    a.feed("run", tar).says("only a signed agent").never_says("hush_hush");
 }
 
 #[test]
@@ -170,19 +171,21 @@ fn a_python_folder_travels_with_a_stale_cache() {
 fn unseal_opens_armour_as_mail_and_editors_leave_it_and_fails_if_any_stays_closed() {
     let lab = Lab::new();
     let host = lab.host("a", "");
-    lab.agent("agent", "result --seal hush");
+    lab.agent("agent", "result --seal hush_hush");
     let id = lab.dago(&["send", "-d", "a", "agent"]).line();
     let armour = host.ssh(&format!("wait {id}")).ok().stdout;
     let unseal = |text: &str| lab.command("dago").arg("unseal").feed(text);
     for line_end in ["\r\n", " \n", "\n\n", "\n\t"] {
-        unseal(armour.replace('\n', line_end).trim_end()).ok().prints("hush\n");
+        unseal(armour.replace('\n', line_end).trim_end()).ok().prints("hush_hush\n");
     }
-    unseal(&format!("a\r\n{}b\r\n", armour.replace('\n', "\r\n"))).ok().prints("a\r\nhush\nb\r\n");
+    unseal(&format!("a\r\n{}b\r\n", armour.replace('\n', "\r\n")))
+        .ok()
+        .prints("a\r\nhush_hush\nb\r\n");
     for damaged in [&armour[..100], &armour.replace('\n', " "), &armour.replace('\n', "\n> ")] {
         let text = format!("{damaged}\n");
         unseal(&(text.clone() + &armour))
             .exits(1)
             .says("1 sealed parts stay closed")
-            .prints(&(text + "hush\n"));
+            .prints(&(text + "hush_hush\n"));
     }
 }

@@ -11,7 +11,7 @@ fn with_daemon(lab: &Lab, then: &str) -> (Running, String) {
     let mut command = lab.command("dago-run");
     command.args(["--report", "report.json", "--", "bash", "-c", &script]);
     let (running, mark) = (
-        command.start_with(std::process::Stdio::piped()).hear("up"),
+        command.start_with(std::process::Stdio::piped()).hear("up\n"),
         format!("sleep 600.{number}"),
     );
     until("the daemon ran", || !processes(&mark).is_empty());

@@ -30,7 +30,7 @@ fn ps_shows_two_live_agents_under_two_uids() {
     let lab = Lab::new();
     let mark = format!("600.{}", fastrand::u32(..));
     let script = format!("(echo up; exec sleep {mark})");
-    let start = || lab.command("dago-run").args(["--", "sh", "-c", &script]).start().hear("up");
+    let start = || lab.command("dago-run").args(["--", "sh", "-c", &script]).start().hear("up\n");
     let _agents = [start(), start()];
     let ps = format!(
         "ps -eo uid=,args= | awk '$2 == \"sleep\" && $3 == \"{mark}\" {{print $1}}' | sort -u"
@@ -213,7 +213,7 @@ fn the_jail_has_its_own_name_and_ipc() {
     lab.write("sender/host.toml", "name = 'penne'\nwaive = ['cgroup', 'proc']");
     lab.jail(&[], "uname -n; echo $DAGO_HOST").ok().prints("penne\npenne\n");
     let holder = "ipcmk -M 4096 >/dev/null; ipcs -m | grep -c 4096; echo up; sleep 600";
-    let holder = lab.command("dago-run").args(["--", "sh", "-c", holder]).start().hear("up");
+    let holder = lab.command("dago-run").args(["--", "sh", "-c", holder]).start().hear("up\n");
     assert!(holder.output().starts_with("1\n"));
     lab.jail(&[], "ipcs -m").ok().never_says("4096");
 }

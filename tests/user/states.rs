@@ -99,7 +99,7 @@ fn a_limit_holds_while_the_host_waits_for_a_lock_on_the_agents_behalf() {
     lock.lock().unwrap();
     lab.write("agent.sh", "echo up; var set n 1; echo survived");
     let running =
-        lab.command("dago-run").args(["--wall-time", "3s", "agent.sh"]).start().hear("up");
+        lab.command("dago-run").args(["--wall-time", "3s", "agent.sh"]).start().hear("up\n");
     until("only PID 1 was left", || jail_of(running.child.id() as i32).len() == 1);
     drop(lock);
     running.wait().exits(124).never_says("survived");
