@@ -137,10 +137,7 @@ fn a_job_whose_own_daemon_dies_is_lost_and_one_that_is_only_silent_is_not() {
     cluster.bash("dago sandbox create --name quiet --slurm=second").ok();
     let command = start(&cluster, "--report r.json --slurm-option=-wn1").hear("started");
     cluster.bash("dago sandbox create --name w --slurm --slurm-option=-wn1").ok();
-    // Another cluster's daemons have the same names, so these are found by their children.
-    let children = processes(&lab.at(&format!("disk/dago-{}/n1", dago_tests::account().uid)));
-    let mut daemons = processes("slurmstepd");
-    daemons.retain(|daemon| children.iter().any(|child| child.parent == daemon.pid));
+    let daemons = cluster.job_daemons("n1");
     assert_eq!(daemons.len(), 2);
     daemons.iter().for_each(dago_tests::Process::kill);
     std::thread::sleep(std::time::Duration::from_secs(85));

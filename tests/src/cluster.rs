@@ -120,6 +120,17 @@ impl<'a> Cluster<'a> {
         self.as_root("squeue -ho '%i %T %N'").ok().stdout.lines().map(String::from).collect()
     }
 
+    /// One for each job on `node`. Another cluster's have the same names, so these are told by the
+    /// node's log, which they hold open.
+    pub fn job_daemons(&self, node: &str) -> Vec<Process> {
+        let log = self.lab.path(&format!("slurm/{node}.log"));
+        let holds_log = |daemon: &Process| {
+            let files = fs::read_dir(format!("/proc/{}/fd", daemon.pid)).into_iter().flatten();
+            files.flatten().any(|file| fs::read_link(file.path()).is_ok_and(|path| path == log))
+        };
+        processes("slurmstepd").into_iter().filter(holds_log).collect()
+    }
+
     #[track_caller]
     pub fn await_empty_queue(&self) {
         until("the queue was empty", || self.queue().is_empty());
@@ -130,16 +141,8 @@ impl Drop for Cluster<'_> {
     fn drop(&mut self) {
         // A job's own daemon would outlive the node's.
         self.as_root(&format!("scancel --user {}; for i in $(seq 50); do [ -z \"$(squeue -h)\" ] && break; sleep 0.1; done", crate::ACCOUNT));
-        // On a node that is down, it is never told. It holds the node's log open.
-        let is_ours = |daemon: &&Process| {
-            let mut files = fs::read_dir(format!("/proc/{}/fd", daemon.pid)).into_iter().flatten();
-            let root = self.lab.path("slurm");
-            files.any(|file| {
-                file.and_then(|file| fs::read_link(file.path()))
-                    .is_ok_and(|path| path.starts_with(&root))
-            })
-        };
-        processes("slurmstepd").iter().filter(is_ours).for_each(Process::kill);
+        // On a node that is down, it is never told.
+        NODES.iter().flat_map(|node| self.job_daemons(node)).for_each(|daemon| daemon.kill());
         if std::thread::panicking() {
             eprintln!(
                 "{}",
