@@ -89,6 +89,25 @@ fn the_owner_hears_what_was_denied_and_what_would_allow_it() {
 }
 
 #[test]
+fn a_server_in_the_jail_and_those_who_wait_for_it_are_denied_nothing() {
+    let lab = Lab::new();
+    let any = "socket.getaddrinfo(None, 8000, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)";
+    lab.python(&[], &format!("import socket; {any}")).ok().never_says("denied");
+
+    let early = "import socket\n\
+        for port in 8000, 8000, 8001: socket.socket().connect_ex(('127.0.0.1', port))\n\
+        socket.getaddrinfo('localhost', 8000)\n\
+        socket.create_server(('127.0.0.1', 8000))";
+    let run = lab.python(&["--report", "report.json"], early).ok();
+    run.says("denied once: a connection to 8001").never_says("8000");
+    assert_eq!(lab.read_json("report.json")["denied"], serde_json::json!(["8001"]));
+
+    // The machine's port of that number is another.
+    let outside = format!("{early}\nsocket.socket().connect_ex(('host', 8000))");
+    lab.python(&[], &outside).says("denied once: a connection to 8000");
+}
+
+#[test]
 fn a_flood_is_counted_and_not_written_out() {
     let lab = Lab::new();
     configure(&lab, "", "");

@@ -16,6 +16,10 @@ pub(super) struct Denials {
     destinations: Vec<String>,
 }
 
+pub(super) fn connection_to(destination: &str) -> String {
+    format!("a connection to {destination}")
+}
+
 impl Denials {
     pub fn add(&mut self, what: String, why: String) {
         let has_room = self.kinds.len() < MAX_KINDS;
@@ -39,6 +43,17 @@ impl Denials {
             && !self.destinations.iter().any(|known| known == destination)
         {
             self.destinations.push(destination.into());
+        }
+    }
+
+    /// Takes back `count` connections, as far as they have not been told of yet.
+    pub fn withdraw(&mut self, destination: &str, count: u64) {
+        let what = connection_to(destination);
+        let Some(index) = self.kinds.iter().position(|known| known.0 == what) else { return };
+        self.kinds[index].2 = self.kinds[index].2.saturating_sub(count);
+        if self.kinds[index].2 == 0 {
+            self.kinds.remove(index);
+            self.destinations.retain(|known| known != destination);
         }
     }
 

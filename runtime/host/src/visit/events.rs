@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use serde_json::json;
 
 use super::Visit;
-use super::denials::Denials;
+use super::denials::{self, Denials};
 use crate::audit::Kind;
 
 /// How many destinations are sure of a line in the audit log.
@@ -87,6 +87,9 @@ impl Visit<'_> {
         }
         if let Some(denial) = call.denial.take() {
             self.record_denial(denial);
+        }
+        if let Some((port, count)) = call.early_tries {
+            self.denials.withdraw(&port.to_string(), count);
         }
     }
 
@@ -166,7 +169,7 @@ impl Visit<'_> {
         };
         let what = what.unwrap_or_else(|| match kind {
             "call" => format!("the system call {target}"),
-            _ => format!("a connection to {target}"),
+            _ => denials::connection_to(&target),
         });
         let detail = || json!({"what": kind, "arguments": [target], "remedy": remedy});
         self.audit.sample(Kind::Denial, kind, detail);

@@ -1,7 +1,7 @@
 //! The system calls that the supervisor hears of: those that are denied, those that it was told to
 //! watch, and `connect` and `bind`, for the record.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::str::FromStr;
@@ -98,6 +98,9 @@ pub struct HeldCall {
     /// Set if it is one of [`Spec::watched`]. It then fails unless it is allowed.
     pub watched: Option<Call>,
     pub denial: Option<Denial>,
+    /// Set if it binds a port of the jail's own that was tried before, with the number of tries. Those
+    /// were told of as [`Denial::Unreachable`], but have only come early.
+    pub early_tries: Option<(u16, u64)>,
 }
 
 impl HeldCall {
@@ -124,6 +127,8 @@ pub struct Calls {
     reach: net::Reach,
     /// The ports that the program has bound, and so may well connect to.
     bound: BTreeSet<u16>,
+    /// How often it has tried each other port of its own.
+    tried: BTreeMap<u16, u64>,
 }
 
 impl Calls {
@@ -135,53 +140,67 @@ impl Calls {
             init,
             reach: net::Reach { secrets: Default::default(), ..spec.reach.clone() },
             bound: BTreeSet::new(),
+            tried: BTreeMap::new(),
         }
     }
 
     /// Takes one call, once the listener polls as readable. Those of PID 1 are answered at once, and
-    /// so are those that are neither denied nor watched.
+    /// so are those of which there is nothing to tell.
     pub fn take(&mut self) -> io::Result<Option<HeldCall>> {
         let Some(held) = self.listener.receive()? else { return Ok(None) };
         let (call, is_init) = (Call(held.number), held.pid == self.init);
         let errno_of = |filter: &[u8]| {
             program::denial(filter, held.number, held.architecture, Some(&held.arguments))
         };
-        let (errno, watched, denial) = match self.filters.iter().find_map(|filter| errno_of(filter))
-        {
-            Some(errno) => {
-                let default_allows = errno_of(DEFAULT).is_none();
-                (Some(errno), None, Some(Denial::Profile { call, default_allows }))
-            }
-            None if self.watched.contains(&call) && !is_init => {
-                (Some(libc::EPERM), Some(call), self.observe(&held))
-            }
-            None => (None, None, self.observe(&held)),
+        let errno = self.filters.iter().find_map(|filter| errno_of(filter));
+        let mut taken = HeldCall {
+            listener: self.listener.clone(),
+            held,
+            errno,
+            watched: None,
+            denial: None,
+            early_tries: None,
         };
-        let call = HeldCall { listener: self.listener.clone(), held, errno, watched, denial };
+        match held.number.into() {
+            _ if errno.is_some() => {
+                let default_allows = errno_of(DEFAULT).is_none();
+                taken.denial = Some(Denial::Profile { call, default_allows });
+            }
+            libc::SYS_bind => {
+                taken.early_tries = address(&held).and_then(|at| self.bind(at.port()))
+            }
+            libc::SYS_connect => taken.denial = address(&held).and_then(|to| self.connect(to)),
+            _ => {}
+        }
+        if errno.is_none() && self.watched.contains(&call) && !is_init {
+            (taken.errno, taken.watched) = (Some(libc::EPERM), Some(call));
+        }
         // Callers that are killed while they wait leave their calls behind.
         let has_room = Arc::strong_count(&self.listener) <= MAX_HELD;
-        Ok(Some(call)
-            .filter(|call| !is_init && has_room && (watched.is_some() || call.denial.is_some())))
+        let has_news =
+            taken.watched.is_some() || taken.denial.is_some() || taken.early_tries.is_some();
+        Ok((!is_init && has_room && has_news).then_some(taken))
     }
 
-    fn observe(&mut self, held: &Held) -> Option<Denial> {
-        match held.number.into() {
-            libc::SYS_bind => {
-                self.bound.insert(address(held)?.port());
-                None
-            }
-            libc::SYS_connect => {
-                let to = address(held)?;
-                let is_bound = self.bound.contains(&to.port())
-                    || to.port() >= FIRST_EPHEMERAL && self.bound.contains(&0);
-                // The C library connects to port 0 to learn its routes.
-                let is_fine = to.port() == 0
-                    || is_bound && net::is_own(to.ip())
-                    || self.reach.has_listener(to);
-                (!is_fine).then_some(Denial::Unreachable(to))
-            }
-            _ => None,
+    fn bind(&mut self, port: u16) -> Option<(u16, u64)> {
+        self.bound.insert(port);
+        self.tried.remove_entry(&port)
+    }
+
+    fn connect(&mut self, to: SocketAddr) -> Option<Denial> {
+        let is_own = net::is_own(to.ip());
+        let is_bound = self.bound.contains(&to.port())
+            || to.port() >= FIRST_EPHEMERAL && self.bound.contains(&0);
+        // To learn its routes, the C library connects over UDP to each address that it has looked up:
+        // to port 0 if none was named, and for a server to the address that stands for any.
+        let is_probe = to.port() == 0 || to.ip().is_unspecified();
+        if is_probe || is_bound && is_own || self.reach.has_listener(to) {
+            return None;
         }
+        if is_own {
+            *self.tried.entry(to.port()).or_default() += 1;
+        }
+        Some(Denial::Unreachable(to))
     }
 }
 
