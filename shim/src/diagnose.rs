@@ -1,6 +1,7 @@
 //! Why a program does not start, in words that name what it lacks and the image.
 
 use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -51,10 +52,15 @@ fn lacks(role: &str, name: &OsStr) -> String {
     let elsewhere = Path::new(name).file_name().and_then(program::locate);
     let fix = match elsewhere {
         _ if role == "loader" => "link the program statically, or choose another image".into(),
+        _ if Path::new(name).is_file() => format!("for the file here, write ./{}", name.display()),
         Some(path) => format!("it has {}", path.display()),
         None => "bring it along, or choose an image that has it".into(),
     };
     format!("{} has no {role} {}; {fix}", image(), name.display())
+}
+
+pub fn lacks_execute_bit(name: &OsStr) -> bool {
+    Path::new(name).metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 == 0)
 }
 
 /// Whether `name` is no program of the image's.

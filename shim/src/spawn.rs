@@ -207,10 +207,16 @@ fn lead_group(exec: &Exec) -> Result<()> {
 
 fn enter_directory(exec: &Exec) -> Result<()> {
     let Some(directory) = &exec.directory else { return Ok(()) };
-    exec.makes_directory.then(|| std::fs::create_dir_all(directory));
+    let made = exec.makes_directory.then(|| std::fs::create_dir_all(directory));
+    let fix = match made {
+        Some(Err(error)) if error.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {
+            ", and can't be made in a read-only image; name one in the home, or add --root"
+        }
+        _ => "",
+    };
     rustix::process::chdir(directory.as_str()).map_err(|error| {
         let cause = dago_wire::tree::cause(error);
-        anyhow::anyhow!(CantRun(126, format!("the working directory {directory} {cause}")))
+        anyhow::anyhow!(CantRun(126, format!("the working directory {directory} {cause}{fix}")))
     })
 }
 
@@ -253,6 +259,9 @@ fn become_program(
         }
         ErrorKind::OutOfMemory | ErrorKind::WouldBlock => {
             Err(error).with_context(|| format!("can't start {}", name.display()))
+        }
+        ErrorKind::PermissionDenied if diagnose::lacks_execute_bit(name) => {
+            anyhow::bail!(CantRun(126, format!("{error}; `chmod +x` it, or name its interpreter")))
         }
         _ => anyhow::bail!(CantRun(126, error.to_string())),
     }

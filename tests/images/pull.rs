@@ -75,6 +75,22 @@ fn an_agent_runs_in_a_pulled_image() {
 }
 
 #[test]
+fn a_reference_is_taken_as_people_type_it_or_refused_with_its_form() {
+    let lab = Lab::new();
+    layout(&lab);
+    let registry = Registry::start(&lab, false);
+    let reference = registry.push(&lab, "");
+    for typed in [format!("docker://{reference}"), reference.replacen("127.0.0.1", "LOCALHOST", 1)]
+    {
+        lab.dago(&["image", "pull", &typed]).ok().says("stored tool:1.2");
+        remove(&lab, "tool:1.2");
+    }
+    for typed in [format!("https://{reference}"), reference.replace("/tool:", "/Tool:")] {
+        lab.dago(&["image", "pull", &typed]).fails().says("write REGISTRY/NAME:TAG");
+    }
+}
+
+#[test]
 fn a_pull_takes_this_machines_image_from_an_index() {
     let lab = Lab::new();
     layout(&lab);

@@ -34,8 +34,14 @@ fn with_no_command_the_images_own_runs_and_a_given_one_keeps_its_meaning() {
         run("--image app --entrypoint=").exits(125);
         run("--image app --entrypoint pwd").ok().prints("/home/agent\n");
         run("--image base").refuses("names no program");
-        run("--workdir /absent -- true").exits(126).says("/absent is not there");
+        run("--workdir /absent -- true").exits(126).says("/absent is not there").says("--root");
     }
+    sh(
+        &lab,
+        "umoci config --image layout:base --config.cmd pwd --config.workingdir /in/no/layer
+         dago image import layout --tag base --name lacking",
+    );
+    lab.dago_run(&["--image", "lacking"]).ok().prints("/in/no/layer\n");
     run(&lab, "--image app --root", "pwd; echo $HOME $USER")
         .ok()
         .prints("/app\n/home/agent root\n");

@@ -56,12 +56,51 @@ fn many_start_from_one_and_it_costs_only_what_has_changed() {
     many.iter().for_each(|one| {
         drop(inside(one, "echo $$ >>project/kept; wc -l <project/kept").prints("2\n"))
     });
-    snapshot(&w, "home").exits(125).says("is in use");
+    snapshot(&w, "home").exits(125).says("is in use; try again");
+    snapshot(&many[0], "home").exits(125).says("give the snapshot another name");
 
     // `--in` goes on top, and `--out` has nothing of the image's.
     lab.write("project/replaced", "new\n");
     run(&lab, "--image home --in project --out out", "cat project/* >made").ok();
     assert_eq!(sh(&lab, "cd out; find . -type f; cat made"), "./made\nold\nnew");
+}
+
+#[test]
+fn its_home_comes_back_from_an_export_also_through_another_tool() {
+    let lab = Lab::new();
+    busybox(&lab, "sender");
+    let first = lab.sandbox("--image busybox");
+    inside(&first, "mkdir d; echo 1 | tee d/note gone; chmod 600 d/note; ln -s d/note link");
+    snapshot(&first, "first").ok();
+    let second = lab.sandbox("--image first");
+    inside(&second, "echo 2 >>d/note; rm gone");
+    snapshot(&second, "second").ok();
+    sh(&lab, "dago image export second layout; skopeo copy -q oci:layout docker-archive:saved.tar");
+    for source in ["layout", "saved.tar"] {
+        lab.dago(&["image", "import", source, "--name", "back"]).ok();
+        let look = "echo 3 >>link; ls; stat -c %a d/note; cat d/note";
+        run(&lab, "--image back", look).ok().prints("d\nlink\n600\n1\n2\n3\n");
+    }
+    lab.dago(&["image", "export", "second", "second.tar"]).refuses("writes a folder");
+}
+
+#[test]
+fn a_name_finds_its_image_with_and_without_latest() {
+    let lab = Lab::new();
+    busybox(&lab, "sender");
+    let w = lab.sandbox("--image busybox:latest");
+    inside(&w, "echo tagged >note");
+    snapshot(&w, "mine:latest").ok();
+    run(&lab, "--image mine", "cat note").ok().prints("tagged\n");
+    // Where both are stored, each keeps its own.
+    inside(&w, "echo bare >note");
+    snapshot(&w, "mine").ok();
+    run(&lab, "--image mine", "cat note").ok().prints("bare\n");
+    run(&lab, "--image mine:latest", "cat note").ok().prints("tagged\n");
+    lab.dago(&["image", "rm", "busybox:latest"]).refuses("in use");
+    w.remove().ok();
+    lab.dago(&["image", "rm", "busybox:latest"]).ok();
+    run(&lab, "--image lab.test/team/mine", "true").refuses("what follows the last /");
 }
 
 #[test]

@@ -41,6 +41,10 @@ impl Snapshot {
     pub fn make(&self, changes: &Changes) -> Result<Size> {
         let Self { host, key, name, image, .. } = self;
         let store = store(&host.home, *key);
+        ensure!(
+            !image.as_ref().is_some_and(|image| image.name == *name && store.has(name)),
+            "the image \"{name}\" is in use by this very sandbox; give the snapshot another name"
+        );
         let limits = Limits {
             max_size: Size(self.room.0.saturating_mul(2)),
             max_entries: self.room.0 / 2048,

@@ -11,6 +11,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+/// An image with this label has a snapshot's home at the place of the jail's.
+pub(crate) const HOME_LABEL: &str = "dago.home";
+
 /// Reads JSON in which a field that is `null` counts as absent, and the case of a key does not
 /// count. `T` gets all keys in lower case.
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
@@ -103,6 +106,7 @@ pub struct Process {
     pub cmd: Value,
     pub workingdir: Value,
     pub user: Value,
+    pub labels: Value,
 }
 
 #[derive(Deserialize)]

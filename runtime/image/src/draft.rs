@@ -2,11 +2,13 @@
 //! meet what lower layers have made. What each layer has changed is then linked into a folder of its own.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use dago_common::grants::ImageName;
+use dago_common::paths::resolve;
 use dago_common::random::random_hex;
 use dago_wire::tree::{OPAQUE_ATTRIBUTE, make_whiteout};
 use rustix::fs::{CWD, RenameFlags, XattrFlags};
@@ -14,8 +16,9 @@ use rustix::fs::{CWD, RenameFlags, XattrFlags};
 use crate::record::FORMAT;
 use rustix::io::Errno;
 
+use crate::oci::layer_id;
 use crate::store::{RECORD, Work};
-use crate::{Layer, Origin, Record, Role, Store, Tree, closed, tree};
+use crate::{Access, Layer, Origin, Record, Role, Store, Tree, closed, tree};
 
 /// Dropping it leaves the store as it was.
 pub struct Draft<'a> {
@@ -72,6 +75,29 @@ impl<'a> Draft<'a> {
         let folder = self.new_folder();
         self.tree.take_changes(&folder).context("can't make a layer")?;
         self.push(id, Role::Files, Some(folder))
+    }
+
+    /// Makes a layer with `folder`, unless something is in its place or in its way. `top` is the ID of
+    /// the last layer.
+    pub(crate) fn add_missing_folder(&mut self, top: &str, folder: &str) -> Result<()> {
+        let Ok(path) = resolve(self.tree.root(), Path::new(folder)) else { return Ok(()) };
+        let found = self.tree.root().join(&path).symlink_metadata();
+        if !found.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            return Ok(());
+        }
+        self.tree.add_folder(&path, Access::Kept(0o755)).context("the working folder")?;
+        self.seal(&layer_id(top, folder))
+    }
+
+    /// Makes a layer for the jail's home of what the image has in that place.
+    pub(crate) fn add_home(&mut self, top: &str) -> Result<()> {
+        let home = self.tree.root().join(resolve(self.tree.root(), Path::new(dago_wire::HOME))?);
+        if !home.is_dir() {
+            return Ok(());
+        }
+        let folder = self.new_folder();
+        Tree::create(folder.clone(), self.tree.limits)?.apply(&home).context("the home")?;
+        self.push(&layer_id(top, "home"), Role::Home, Some(folder))
     }
 
     /// Puts it in the store, in place of any image of its name.

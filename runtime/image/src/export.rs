@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::digest::{self, Hashing};
+use crate::documents::HOME_LABEL;
 use crate::{Image, Process, Role, progress};
 
 /// `to` must not be there, or be an empty folder. It is whole or absent afterwards.
@@ -22,6 +23,11 @@ pub fn export(image: &Image, to: &Path) -> Result<()> {
         !image.record.base.as_ref().is_some_and(|base| base.is_host()),
         "\"{}\" is a snapshot on this machine's own /usr, which is in no layer; start from a stored image",
         image.name
+    );
+    ensure!(
+        to.extension().is_none_or(|ending| ending != "tar"),
+        "an export writes a folder; name one, and make a file of it with `tar -C FOLDER -cf {} .`",
+        to.display()
     );
     let is_free = fs::read_dir(to).map_or(!to.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} is there already; name a new folder", to.display());
@@ -47,12 +53,14 @@ pub fn export(image: &Image, to: &Path) -> Result<()> {
         (&image.record.origin, Vec::from_iter(layers.iter().map(|layer| &layer["digest"])));
     let Process { entrypoint, command, workdir, user } = &origin.process;
     let env = Vec::from_iter(origin.env.iter().map(|(name, value)| format!("{name}={value}")));
+    let has_home = image.layers().iter().any(|layer| layer.role == Role::Home);
+    let labels = if has_home { json!({HOME_LABEL: "true"}) } else { json!({}) };
     let config = json!({
         "created": image.record.added,
         "architecture": Arch::default(),
         "os": "linux",
         "config": {
-            "Env": env, "Entrypoint": entrypoint, "Cmd": command,
+            "Env": env, "Entrypoint": entrypoint, "Cmd": command, "Labels": labels,
             "WorkingDir": workdir.as_deref().unwrap_or_default(), "User": user.as_deref().unwrap_or_default(),
         },
         "rootfs": {"type": "layers", "diff_ids": ids},

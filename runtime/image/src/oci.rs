@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::Arch;
 
 use crate::digest::{self, Hashing};
-use crate::documents::{Configuration, Document, Platform, parse, words};
+use crate::documents::{Configuration, Document, HOME_LABEL, Platform, parse, words};
 pub use crate::documents::{Descriptor, from_json};
 use crate::tree::Tree;
 use crate::{Draft, Origin, Process, layer, progress};
@@ -159,6 +159,10 @@ pub fn unpack_layers(
             .map(|folder| format!("/{}", folder.trim_start_matches('/'))),
         user: text(&config.user),
     };
+    if let Some(top) = ids.last() {
+        process.workdir.iter().try_for_each(|folder| draft.add_missing_folder(top, folder))?;
+        (config.labels[HOME_LABEL] == "true").then(|| draft.add_home(top)).transpose()?;
+    }
     Ok(Origin { env, process, ..Origin::default() })
 }
 

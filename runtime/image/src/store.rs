@@ -104,8 +104,18 @@ impl Store {
         self.path.join(name.as_str())
     }
 
+    /// What the image that `name` means is called here.
+    pub fn stored_name(&self, name: &ImageName) -> ImageName {
+        let other = name.other_spelling();
+        if !self.folder(name).exists() && self.folder(&other).exists() {
+            other
+        } else {
+            name.clone()
+        }
+    }
+
     pub fn has(&self, name: &ImageName) -> bool {
-        self.folder(name).exists()
+        self.folder(&self.stored_name(name)).exists()
     }
 
     pub fn names(&self) -> Result<Vec<ImageName>> {
@@ -120,6 +130,7 @@ impl Store {
     }
 
     pub fn open(&self, name: &ImageName) -> Result<Image> {
+        let name = &self.stored_name(name);
         let lock = self.lock(name, |folder| Ok(folder.lock_shared()?))?.with_context(|| {
             format!(
                 "there is no image \"{name}\" here; add it with `dago image build`, `import` or `pull`"
@@ -169,14 +180,14 @@ impl Store {
         );
         self.lock(name, |folder| match folder.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                bail!("the image \"{name}\" is in use; try again when its agents have ended")
+                bail!("the image \"{name}\" is in use; try again when the jails that have it have ended")
             }
             locked => locked.map_err(Into::into).and_then(|()| (self.guard)(name)),
         })
     }
 
     pub fn remove(&self, name: &ImageName) -> Result<()> {
-        let work = self.start_work()?;
+        let (name, work) = (&self.stored_name(name), self.start_work()?);
         let lock = self
             .lock_unused(name)?
             .with_context(|| format!("there is no image \"{name}\" here; see `dago image list`"))?;

@@ -28,7 +28,8 @@ const SETTINGS: [&str; 5] = [
      common-lisp clisp racket/config.rktd octave.conf julia nim gprc groovy emacs/site-start.d maven/m2.conf \
      maven/logging luarocks openmpi",
     // Typesetters, and what draws.
-    "fonts texmf groff ghostscript libreoffice asciidoc xml sgml matplotlibrc ImageMagick*",
+    "fonts texmf groff ghostscript libreoffice asciidoc xml sgml matplotlibrc ImageMagick* \
+     manpath.config man_db.conf",
 ];
 /// What packages have built under /var when they were installed.
 const GENERATED: &str =

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Error, Result, ensure};
 
 const HOST: &str = "host";
+const LATEST: &str = ":latest";
 
 /// Safe as the name of a folder, and never that of a hidden one.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +27,11 @@ impl ImageName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// With `:latest` if it has none, and otherwise without. Docker takes both for one image.
+    pub fn other_spelling(&self) -> Self {
+        Self(self.0.strip_suffix(LATEST).map_or_else(|| [&self.0, LATEST].concat(), Into::into))
+    }
 }
 
 impl FromStr for ImageName {
@@ -36,9 +42,10 @@ impl FromStr for ImageName {
             text.len() <= 200
                 && text.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c)),
-            "{:?} is not the name of an image, which has letters, digits and -._: only; see \
+            "{:?} is not the name of an image, which has letters, digits and -._: only; {}see \
              `dago image list`",
-            text.chars().take(80).collect::<String>()
+            text.chars().take(80).collect::<String>(),
+            if text.contains('/') { "a pulled one goes by what follows the last /; " } else { "" }
         );
         Ok(Self(text.into()))
     }

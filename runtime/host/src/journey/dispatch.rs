@@ -172,7 +172,7 @@ pub(crate) fn require_unwanted(home: &Home, image: &ImageName) -> Result<()> {
             .tier(&host, &record.envelope)
             .and_then(|(_, tier)| Terms::decide(&host.config, &tier, &requests, Storage::Spool));
         ensure!(
-            !terms.is_ok_and(|terms| terms.image == *image),
+            !terms.is_ok_and(|terms| home.images().stored_name(&terms.image) == *image),
             "the image \"{image}\" is in use: journey {0} waits to run in it; try again once that has \
              run, or end it with `dago kill {0}`",
             record.envelope.id()

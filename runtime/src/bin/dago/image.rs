@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dago::cli::table::{row, table};
 use dago::cli::{json, print};
 use dago_client::Sender;
@@ -50,6 +50,7 @@ pub enum Verb {
     /// Fetch an image from a registry
     Pull {
         /// As in registry.example.org/team/tool:1.2, or with @sha256:DIGEST
+        #[arg(value_parser = reference)]
         reference: Reference,
         /// Do without TLS: the network can then read the login, and change an image named by tag
         #[arg(long)]
@@ -94,6 +95,16 @@ pub struct New {
 pub struct Snapshots {
     #[command(flatten)]
     machine: Machine,
+}
+
+/// Skopeo and Podman write `docker://` before it.
+fn reference(text: &str) -> Result<Reference> {
+    let text = text.trim();
+    text.strip_prefix("docker://").unwrap_or(text).parse().map_err(|error| {
+        anyhow!(
+            "{error}; write REGISTRY/NAME:TAG, with NAME in lower case and no http:// or https://"
+        )
+    })
 }
 
 pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
