@@ -36,6 +36,16 @@ fn a_port_is_allowed_at_one_address() {
 }
 
 #[test]
+fn ports_that_look_like_another_tools_are_not_taken_in_silence() {
+    let lab = Lab::new();
+    lab.jail(&["--allow-port", "a.test:80,443"], "true")
+        .ok()
+        .says("443 is a port of the host's own loopback; write a.test:443");
+    lab.jail(&["--allow-port", "80,443,a.test:80,host:81"], "true").ok().never_says("loopback");
+    lab.jail(&["--allow-port", "8080:80"], "true").refuses("dago sandbox forward");
+}
+
+#[test]
 fn udp_to_an_allowed_port_is_denied() {
     let (lab, socket) = (Lab::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
     let port = socket.local_addr().unwrap().port().to_string();

@@ -13,7 +13,8 @@ use glob::{MatchOptions, Pattern};
 #[derive(Debug, Default, Clone)]
 pub struct Skip {
     /// As in `.gitignore`: one with a `/` before its end is a path from the top, and any other a name
-    /// at any depth. A `/` at the end means only folders.
+    /// at any depth. A `/` at the end means only folders. A path may also start with the top's own, as
+    /// a shell completes it.
     pub patterns: Vec<String>,
     /// Whether to leave out what git ignores.
     pub gitignore: bool,
@@ -23,6 +24,8 @@ pub struct Skip {
 pub struct Skipper {
     /// Each with whether it is for the whole path, and whether only for folders.
     patterns: Vec<(Pattern, bool, bool)>,
+    /// What a whole path may start with: nothing, or the top as it was given, by its last name or in full.
+    starts: [PathBuf; 4],
     /// The top, if git is asked.
     repository: Option<PathBuf>,
     /// It grows with each repository that is met inside.
@@ -32,6 +35,10 @@ pub struct Skipper {
 impl Skip {
     pub fn in_folder(&self, top: &Path) -> Result<Skipper> {
         let parse = |text: &String| {
+            ensure!(
+                !text.replace("[,]", "").contains(','),
+                "--exclude {text} is one pattern; give --exclude for each, or write [,] for a comma in a name"
+            );
             let bare = text.trim_end_matches('/');
             let pattern = Pattern::new(bare.trim_start_matches("./").trim_start_matches('/'));
             let pattern = pattern.with_context(|| format!("--exclude {text}"))?;
@@ -40,7 +47,10 @@ impl Skip {
         let repository = (self.gitignore && top.is_dir()).then(|| top.to_owned());
         let ignored = repository.as_deref().map(ignored_by_git).transpose()?.unwrap_or_default();
         let patterns = self.patterns.iter().map(parse).collect::<Result<_>>()?;
-        Ok(Skipper { patterns, repository, ignored: ignored.into() })
+        let full = std::path::absolute(top).unwrap_or_default();
+        let starts = [Path::new(""), top, top.file_name().unwrap_or_default().as_ref(), &full]
+            .map(|start| start.iter().filter(|part| *part != "." && *part != "/").collect());
+        Ok(Skipper { patterns, starts, repository, ignored: ignored.into() })
     }
 }
 
@@ -49,9 +59,16 @@ impl Skipper {
     pub fn skips(&self, path: &Path, is_folder: bool) -> bool {
         let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
         let matches = |(pattern, is_whole, for_folders): &(Pattern, bool, bool)| {
-            let part =
-                if *is_whole { path.as_os_str() } else { path.file_name().unwrap_or_default() };
-            (is_folder || !for_folders) && pattern.matches_with(&part.to_string_lossy(), options)
+            let fits = |part: &OsStr| pattern.matches_with(&part.to_string_lossy(), options);
+            // A `*` must not stand for the top's name, which would shift the whole pattern.
+            let fits_from = |start: &PathBuf| {
+                Path::new(pattern.as_str()).starts_with(start) && fits(start.join(path).as_os_str())
+            };
+            (is_folder || !for_folders)
+                && match is_whole {
+                    true => self.starts.iter().any(fits_from),
+                    false => fits(path.file_name().unwrap_or_default()),
+                }
         };
         let mut ignored = self.ignored.lock().unwrap_or_else(PoisonError::into_inner);
         if ignored.contains(path) || self.patterns.iter().any(matches) {
@@ -89,6 +106,22 @@ fn ignored_by_git(top: &Path) -> Result<HashSet<PathBuf>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_may_start_with_the_folder_that_is_copied() {
+        let skipper = |pattern: &str, top: &str| {
+            Skip { patterns: vec![pattern.into()], gitignore: false }.in_folder(Path::new(top))
+        };
+        let skips =
+            |pattern: &str, top| skipper(pattern, top).unwrap().skips(Path::new("key"), false);
+        let full = std::path::absolute("work/app/key").unwrap();
+        for pattern in ["work/app/key", "./work/app/k*", "app/key", full.to_str().unwrap()] {
+            assert!(skips(pattern, "work/app") && skips(pattern, "./work/app/."), "{pattern}");
+        }
+        assert!(skips("../app/key", "../app"));
+        assert!(!skips("*/key", "app") && !skips("other/key", "app") && !skips("app", "app"));
+        assert!(skipper("*.{o,c}", "app").is_err() && skipper("a[,]b", "app").is_ok());
+    }
 
     #[test]
     fn a_pattern_means_what_it_would_in_gitignore() {

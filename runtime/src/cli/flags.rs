@@ -2,11 +2,15 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use dago_agent::{Requests, Variables};
 use dago_common::grants::{ImageName, Network, Port, Profile, Secret, SecretValues, Share};
+use dago_common::text::say;
 use dago_common::units::{Cores, Size, Span};
 use dago_wire::sandbox::Slurm;
+
+/// One word of the command line. Clap would take a plain `Vec` in a `Vec` for several.
+type PortList = Vec<Port>;
 
 #[derive(Clone, clap::Args)]
 pub struct Flags {
@@ -66,10 +70,10 @@ pub struct Flags {
     #[arg(
         long = "allow-port",
         value_name = "PORT",
-        value_delimiter = ',',
+        value_parser = ports,
         help_heading = "Grants"
     )]
-    ports: Vec<Port>,
+    ports: Vec<PortList>,
 
     /// Let the names of a pattern lead to these addresses too, which are not public
     #[arg(
@@ -248,7 +252,7 @@ impl Flags {
             max_hops,
             max_children,
             env,
-            ports,
+            ports: ports.concat(),
             go,
             mail,
             services,
@@ -264,6 +268,25 @@ impl Flags {
             secrets,
         }
     }
+}
+
+/// Parted by commas. It speaks up where the words look like something else than they mean.
+fn ports(text: &str) -> Result<PortList> {
+    let ports: PortList = text.split(',').map(str::parse).collect::<Result<_>>()?;
+    ensure!(
+        !ports.iter().flat_map(|port| &port.host).any(|host| host.parse::<u16>().is_ok()),
+        "this allows connections from the jail, to PORT or NAME:PORT; for a way into a sandbox, see \
+         `dago sandbox forward`"
+    );
+    for (before, (word, port)) in ports.iter().zip(text.split(',').zip(&ports).skip(1)) {
+        if let Some(name) = before.host.as_ref().filter(|_| !word.contains(':')) {
+            say(format_args!(
+                "in --allow-port {text}, {port} is a port of the host's own loopback; write \
+                 {name}:{port} for that name's, or host:{port} if you mean it"
+            ));
+        }
+    }
+    Ok(ports)
 }
 
 pub fn variable(text: &str) -> Result<(String, String)> {

@@ -54,8 +54,12 @@ impl FromStr for Port {
         let lower = text.trim().to_ascii_lowercase();
         let (host, number) = lower.rsplit_once(':').unwrap_or(("host", &lower));
         let number = number.trim().parse().ok().filter(|&number| number > 0);
-        let number =
-            number.with_context(|| format!("{text:?} is not a port; write 4444 or NAME:4444"))?;
+        let number = number.with_context(|| {
+            match lower.contains('.') && !lower.contains(':') || lower == "*" {
+                true => format!("{text:?} is not a port; add its number, as in {lower}:443"),
+                false => format!("{text:?} is not a port; write 4444 or NAME:4444"),
+            }
+        })?;
         let host = host.trim();
         let name = if host == "*" { "any" } else { host.strip_prefix("*.").unwrap_or(host) };
         ensure!(
@@ -67,7 +71,9 @@ impl FromStr for Port {
                 ""
             }
         );
-        let host = if host.starts_with('*') { host.trim_end_matches('.') } else { host };
+        // After a single label, the dot keeps the host from trying its own domains.
+        let host =
+            Some(host.trim_end_matches('.')).filter(|bare| bare.contains('.')).unwrap_or(host);
         let own = |address: Ipv4Addr| address.octets()[..2] == Self::JAILS_NETWORK;
         ensure!(
             !host.parse().is_ok_and(|address| own(address) || Ipv4Addr::is_unspecified(&address)),
@@ -88,6 +94,19 @@ impl fmt::Display for Port {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_name_is_the_same_with_its_final_dot_and_one_with_no_number_is_told_so() {
+        let read = |text: &str| {
+            text.parse::<Port>().map_or_else(|why| why.to_string(), |port| port.to_string())
+        };
+        assert_eq!(
+            ["A.org.:80", "*.org.:80", "db.:80"].map(read),
+            ["a.org:80", "*.org:80", "db.:80"]
+        );
+        assert!(read("*.a.org").ends_with("as in *.a.org:443"));
+        assert!(read("a.org:http").ends_with("NAME:4444"));
+    }
 
     #[test]
     fn a_pattern_covers_the_names_and_the_patterns_below_it_and_no_address() {

@@ -125,8 +125,12 @@ impl Dial {
                         self.addresses.clear();
                         let words = answer
                             .map_or_else(|cause| cause.to_string(), Option::unwrap_or_default);
+                        let fix = match words.split(' ').nth(1) {
+                            Some("407") => "; check the USER:PASSWORD@ in its URL",
+                            _ => "",
+                        };
                         self.try_next(Some(format!(
-                            "it answers {:.100}",
+                            "it answers {:.100}{fix}",
                             dago_common::text::printable(&words)
                         )))
                     }
