@@ -80,6 +80,33 @@ fn the_code_and_what_left_outlast_the_senders_rm_for_as_long_as_the_host_says() 
 }
 
 #[test]
+fn a_study_in_variables_or_a_makefile_is_shown_and_kept_too() {
+    let lab = Lab::new();
+    let host = clinic(&lab, "");
+    lab.write("p/Makefile", "all:\n\tprintf 'ward;mean\\nnorth;3,5\\n' >t.csv\n");
+    lab.write("study", "true");
+    for (options, shown) in [
+        (
+            "--env 'QUERY=select 6*7' --in p --workdir p -- make",
+            &["QUERY='select 6*7'", "  | all:"][..],
+        ),
+        ("--set query=select-42 study", &["select-42"]),
+    ] {
+        let id = lab.bash(&format!("dago send -dn clinic {options}")).line();
+        host.await_state(&id, "held");
+        if options.contains("make") {
+            host.dago(&["review", &id, "--html", "-"]).says("<td>north</td><td>3,5</td>");
+        }
+        let review = host.dago(&["review", &id]).ok();
+        host.dago(&["release", &id, "--output"]).ok();
+        lab.dago(&["rm", &id]).ok();
+        for view in [review, host.dago(&["evidence", &id]).ok()] {
+            shown.iter().fold(view, |view, words| view.says(words));
+        }
+    }
+}
+
+#[test]
 fn code_that_can_not_be_kept_is_not_run() {
     let lab = Lab::new();
     let _host = clinic(&lab, "audit.evidence_max_size = '4KiB'");

@@ -84,6 +84,9 @@ fn the_sender_gets_just_what_is_released() {
     );
     assert_eq!(lab.read("looked/copy").trim(), SECRET);
     host.dago(&["release", &id, "absent"]).refuses("no file absent");
+    host.dago(&["release", &id, "sub/"]).refuses("sub is a folder; name each file");
+    host.ssh(&format!("kill {id}")).says("until the steward releases or rejects it");
+    host.ssh(&format!("rm {id}")).fails().says("once the steward has released or rejected it");
     host.dago(&["release", &id, "./sub/count"]).ok();
 
     waiting.wait().ok().never_says(SECRET);

@@ -79,6 +79,11 @@ pub fn killed(status: &Status) -> Result<String> {
         (None, Phase::Unreachable) => {
             bail!("it is marked as killed as far as {host}, but has gone on: {detail}; try again")
         }
+        (None, Phase::Held) => {
+            format!(
+                "it runs no more, and is held on {host} until the steward releases or rejects it"
+            )
+        }
         (None, _) => {
             format!("it is marked as killed on {host}, and ends as soon as it can. {detail}")
         }

@@ -10,7 +10,7 @@ use dago_agent::sealed;
 use dago_archive::Entry;
 use dago_archive::stored::{self, Index};
 use dago_common::sha256;
-use dago_wire::{CODE, MANIFEST, RESULT, STDIN};
+use dago_wire::{CODE, DATA, MANIFEST, RESULT, STDIN};
 use serde::{Deserialize, Serialize};
 
 /// The most that is read of one file to show it, and of all together.
@@ -19,8 +19,10 @@ const MIN_HEAD: u64 = 2 << 10;
 const MAX_HEADS: u64 = 32 << 20;
 /// So many of the files that came are shown as code.
 const MAX_CODE_FILES: usize = 40;
-const CODE_EXTENSIONS: &str =
-    "sh bash py r rmd pl pm tcl rb js mjs ts jl lua php sql do sas m c h cc cpp go rs java awk";
+const CODE_EXTENSIONS: &str = "sh bash py r rmd pl pm tcl rb js mjs ts jl lua php sql do sas m c h cc cpp go rs java awk \
+     mk smk nf qmd ipynb stan sps scala kt hs f f90";
+const BUILD_FILES: &str =
+    "makefile gnumakefile justfile snakefile rakefile cmakelists.txt package.json .rprofile";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Digest {
@@ -111,7 +113,7 @@ pub fn code(arrival: &File, command: &[String]) -> Result<(Vec<Shown>, Vec<Strin
         Ok(())
     })?;
     ranked.sort();
-    let count = ranked.iter().take(MAX_CODE_FILES).filter(|((rank, _), _)| *rank < DATA).count();
+    let count = ranked.iter().take(MAX_CODE_FILES).filter(|((rank, _), _)| *rank < NO_CODE).count();
     let mut shown = Vec::new();
     for (_, path) in ranked.drain(..count) {
         shown.extend(
@@ -124,19 +126,22 @@ pub fn code(arrival: &File, command: &[String]) -> Result<(Vec<Shown>, Vec<Strin
     Ok((shown, ranked.iter().map(|(_, path)| path.to_string_lossy().into()).collect()))
 }
 
-const DATA: u8 = 5;
+const NO_CODE: u8 = 5;
 
 /// Lower for what is surer to be code.
 fn rank(entry: &Entry, mentioned: &HashSet<&str>) -> u8 {
     let (name, extension) =
         (entry.path.to_string_lossy(), entry.path.extension().unwrap_or_default());
-    let is_source = CODE_EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known));
+    let is_source = CODE_EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known))
+        || BUILD_FILES.split(' ').any(|known| {
+            entry.path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(known))
+        });
     match &*name {
         CODE => 0,
-        MANIFEST | STDIN => 1,
+        MANIFEST | DATA | STDIN => 1,
         name if mentioned.contains(name) => 2,
         _ if is_source => 3,
         _ if entry.mode & 0o100 != 0 => 4,
-        _ => DATA,
+        _ => NO_CODE,
     }
 }

@@ -3,6 +3,7 @@
 
 pub mod contents;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -36,6 +37,11 @@ pub struct Facts {
     pub signer: Option<String>,
     pub arrived: Time,
     pub command: Vec<String>,
+    /// Those that the sender has set. They may well be the study itself, as a query is.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub workdir: Option<String>,
     /// Of the whole archive that ran.
     pub code: Digest,
     pub decision: Option<Decided>,
@@ -84,6 +90,7 @@ impl Evidence {
         };
         writing(&folder, link())?;
         let name_of = |key| host.config.party(key).map(|(name, _)| name.to_owned());
+        let asked = record.metadata.manifest.requests.overlaid(&envelope.requests);
         let facts = Facts {
             id: envelope.id(),
             name: record.name().into(),
@@ -92,6 +99,8 @@ impl Evidence {
             signer: envelope.signer().map(|key| name_of(key).unwrap_or(key.to_string())),
             arrived: record.arrived,
             command: envelope.command.clone(),
+            env: asked.env.0,
+            workdir: asked.workdir,
             code,
             decision: None,
         };

@@ -41,6 +41,10 @@ pub fn remove(host: &Host, caller: &Caller, removal: Removal) -> Result<Vec<Stri
         };
         ensure!(status.state != Phase::Unreachable, status.detail.unwrap_or_default());
         ensure!(
+            status.state != Phase::Held,
+            "the journey is held for review; it can be removed once the steward has released or rejected it"
+        );
+        ensure!(
             status.state == Phase::Ended,
             "the journey has not ended; wait for it, or kill it first"
         );

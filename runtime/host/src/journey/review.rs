@@ -84,6 +84,12 @@ impl Held {
         let archive = self.open(Part::Departure)?;
         let (made, id) = (Index::of(&archive)?, self.record.envelope.id());
         match wanted.iter().find(|file| made.entry(file).and_then(Entry::size).is_none()) {
+            Some(folder) if made.entry(folder).is_some_and(|one| one.kind == EntryKind::Folder) => {
+                bail!(
+                    "{} is a folder; name each file that is to leave, from `dago review {id}`",
+                    folder.display()
+                )
+            }
             Some(absent) => bail!(
                 "the agent left no file {}, or only as a link; `dago review {id}` lists its files",
                 absent.display()

@@ -89,12 +89,16 @@ struct Case {
 impl Case {
     /// Each with its label.
     fn summary(&self) -> Vec<(&'static str, String)> {
-        let Facts { id, name, signer, arrived, command, code, .. } = &self.facts;
+        let Facts { id, name, signer, arrived, command, env, workdir, code, .. } = &self.facts;
         let ending = self.report.as_ref().map(|report| {
             let message = report.message.as_ref().map(|message| format!(": {message}"));
             report.outcome() + &message.unwrap_or_default()
         });
         let command = shlex::try_join(command.iter().map(String::as_str)).ok();
+        let quoted = |(name, value): (&String, &String)| {
+            format!("{name}={}", shlex::try_quote(value).unwrap_or_default())
+        };
+        let env = env.iter().map(quoted).reduce(|all, next| format!("{all} {next}"));
         let lines = [
             ("Journey", Some(id.to_string())),
             ("Name", Some(name.clone())),
@@ -102,6 +106,8 @@ impl Case {
             ("Signed by", Some(signer.clone().unwrap_or("nobody".into()))),
             ("Arrived", Some(arrived.to_string())),
             ("Command", command.filter(|command| !command.is_empty())),
+            ("Variables", env),
+            ("Folder", workdir.clone()),
             ("Archive", Some(format!("{} bytes, SHA-256 {}", code.bytes, code.sha256))),
             ("Ending", ending),
             ("Decision", (!self.is_held).then(|| decision(&self.facts))),

@@ -70,6 +70,15 @@ fn file(
     let note = match preview::text_of(head, most) {
         Some((ref text, length)) => {
             *page += &match extension.as_deref() {
+                // Where the comma is the decimal mark, spreadsheets write semicolons.
+                Some("csv")
+                    if text
+                        .lines()
+                        .next()
+                        .is_some_and(|head| head.contains(';') && !head.contains(',')) =>
+                {
+                    cells(text, b';')
+                }
                 Some("csv") => cells(text, b','),
                 Some("tsv") => cells(text, b'\t'),
                 _ => lines(text),
