@@ -99,6 +99,10 @@ fn an_inventory_gives_the_hosts_users_and_ports_that_ansible_reads() {
         assert_eq!(ours(&lab, &format!("--each {file} --limit @out/failed.txt")), expected);
         lab.write("saved", format!("\u{feff}{}", text.replace('\n', " \r\n")));
         assert_eq!(ours(&lab, "--each saved"), expected);
+        let directive = if file.ends_with("yml") { "%YAML 1.1\n---\n" } else { "" };
+        let body = text.trim_start().trim_start_matches("---");
+        lab.write("saved", [b"# B\xfcro\n", directive.as_bytes(), body.as_bytes()].concat());
+        assert_eq!(ours(&lab, "--each saved"), expected);
         lab.bash(&format!("ansible-inventory -i {file} --list --yaml >piped")).ok();
         assert_eq!(ours(&lab, "--each - <piped"), expected);
     }
@@ -152,6 +156,7 @@ fn what_is_not_supported_is_named() {
         ("a ansible_host=-oProxyCommand=x", "is not a host"),
         ("a[0:999999]", "over 100000 hosts"),
         ("web1\nweb2 web3", "line 2"),
+        ("w\0e\0b\0", "save it as UTF-8"),
         ("[web]\na\n[wbe:vars]\nansible_user=b", "the group wbe has no section"),
         (&format!("g0: &g0 x\n{laughs}"), "repetition limit"),
     ] {
@@ -159,6 +164,11 @@ fn what_is_not_supported_is_named() {
         send(&lab, "--each hosts").refuses(words);
     }
     send(&lab, "--each .").refuses("is a folder");
-    lab.write("hosts", "a ansible_ssh_common_args='-J b'\nc ansible_connection=local");
-    send(&lab, "--each hosts --limit '!c'").says("ansible_ssh_common_args is not supported");
+    lab.write(
+        "hosts",
+        "a ansible_ssh_common_args='-J b' ansible_become=True\nc ansible_connection=local",
+    );
+    send(&lab, "--each hosts --limit '!c'")
+        .says("ansible_ssh_common_args is not supported")
+        .says("ansible_become is not used");
 }

@@ -95,9 +95,12 @@ pub struct Inventory {
 }
 
 fn read_text(input: impl Read) -> Result<String> {
-    let text = io::read_to_string(input.take(MAX_FILE + 1))?;
-    ensure!(text.len() as u64 <= MAX_FILE, "it is over 16MiB, too long for a list of hosts");
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let mut bytes = Vec::new();
+    input.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE, "it is over 16MiB, too long for a list of hosts");
+    ensure!(!bytes.contains(&0), "it has NUL bytes, as UTF-16 does; save it as UTF-8");
+    // A comment may be in any encoding.
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
 }
 
 impl Inventory {

@@ -47,6 +47,11 @@ impl<'a> Resolver<'a> {
         );
         let unused = LEFT_TO_SSH.split_whitespace().filter(|name| all.contains_key(*name));
         self.warnings.extend(unused.map(|name| format!("the inventory's {name} is not supported and not used; set that in ssh's own configuration")));
+        let is_yes =
+            |value: &String| ["true", "yes", "on", "1"].contains(&&*value.to_ascii_lowercase());
+        if all.get("ansible_become").is_some_and(is_yes) {
+            self.warnings.insert("the inventory's ansible_become is not used; the command has the login's own rights".into());
+        }
 
         let listed = host.destination.as_ref();
         let login = get("host")?.map_or_else(|| host.bare_name(), String::from);

@@ -12,6 +12,7 @@ pub(super) fn looks_like(text: &str) -> bool {
     let first = lines.next().unwrap_or_default().split(" #").next().unwrap_or_default().trim();
     let is_key = first.ends_with(':') && lines.any(|line| line.starts_with(' '));
     first.starts_with("---")
+        || first.starts_with("%YAML")
         || first.starts_with('{')
         || is_key
         || first.split(' ').next().is_some_and(|word| word != first && word.ends_with(':'))
