@@ -47,9 +47,29 @@ class DagoConfig(BaseModel, frozen=True, extra="allow"):
         return self
 
 
+def _read(file: Path) -> DagoConfig:
+    """`inputs` and `ssh_config` start at the file's folder."""
+    is_dockers = "dockerfile" in file.name.lower()
+    keys = {} if is_dockers else yaml.safe_load(file.read_bytes()) or {}
+    if is_dockers or not isinstance(keys, dict) or "services" in keys:
+        raise ValueError(
+            f"{file} is no dago.yaml, and DAGO reads neither Dockerfiles nor compose files; store "
+            "the image with `dago image pull` or `import`, and name it as `image` in a dago.yaml"
+        )
+
+    def beside(paths: object) -> object:
+        if isinstance(paths, list):
+            return [beside(path) for path in paths]
+        # A path that ends in `/.` has a meaning of its own, which `Path` would drop.
+        return posixpath.join(file.parent, paths) if isinstance(paths, str) else paths
+
+    keys.update({key: beside(keys[key]) for key in ("inputs", "ssh_config") if key in keys})
+    return DagoConfig.model_validate(keys)
+
+
 def _load(config: SandboxEnvironmentConfigType | None) -> DagoConfig:
     if isinstance(config, str):
-        return DagoConfig.model_validate(yaml.safe_load(Path(config).read_bytes()) or {})
+        return _read(Path(config))
     if config is None or isinstance(config, DagoConfig):
         return config or DagoConfig()
     raise TypeError("the sandbox type dago takes a DagoConfig, or the path of a dago.yaml")
@@ -156,8 +176,16 @@ class DagoSandboxEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with self._as(user):
-            await self.box.write_file(file, contents)
+        try:
+            with self._as(user):
+                await self.box.write_file(file, contents)
+        except OSError as error:
+            if error.errno != errno.EROFS:
+                raise
+            fix = "use a path in the home or /tmp, or set root=True with an image"
+            raise OSError(
+                errno.EROFS, f"{file} is on a read-only file system; {fix}", file
+            ) from None
 
     @overload
     async def read_file(

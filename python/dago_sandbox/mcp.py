@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import subprocess
 import sys
 import warnings
@@ -48,7 +49,7 @@ def _told() -> Iterator[None]:
 
 
 def _expanded(path: str) -> str:
-    return HOME + path[1:] if path.startswith("~/") else path
+    return HOME + path[1:] if path == "~" or path.startswith("~/") else path
 
 
 def _picture_format(data: bytes) -> str | None:
@@ -74,6 +75,20 @@ def _lines(data: bytes, first: int, count: int) -> str:
     return text.decode(errors="replace") + (note if following <= len(lines) else "")
 
 
+async def _rewrite(box: AsyncSandbox, path: str, old: bytes, new: bytes) -> None:
+    """A file that no longer fits would be left cut short."""
+    try:
+        await box.write_file(path, new)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        try:
+            await box.write_file(path, old)
+        except OSError:
+            raise ValueError(f"{error}; the file has lost its end") from error
+        raise ValueError(f"{error}; the file is as it was") from error
+
+
 def make_server(box: AsyncSandbox) -> MCPServer:
     """No tool takes a limit or a grant."""
     server = MCPServer(
@@ -92,7 +107,10 @@ def make_server(box: AsyncSandbox) -> MCPServer:
         head, tail, total, half = b"", b"", 0, MAX_TEXT // 2
         with _told():
             process = await box.start(
-                bash(command), timeout=timeout or None, cwd=cwd, merge_stderr=True
+                bash(command),
+                timeout=timeout or None,
+                cwd=cwd and _expanded(cwd),
+                merge_stderr=True,
             )
             async for _, data in process:
                 room = half - len(head)
@@ -104,7 +122,11 @@ def make_server(box: AsyncSandbox) -> MCPServer:
             done = await process.wait()
         if cut := total - len(head) - len(tail):
             head += f"\n[{cut} bytes cut; write the output to a file to read all]\n".encode()
-        output = with_notes((head + tail).decode(errors="replace"), done).removesuffix("\n")
+        output = (head + tail).decode(errors="replace")
+        # The output of one that never started has the cause already.
+        output = (
+            output if done.report["never_started"] and output else with_notes(output, done)
+        ).removesuffix("\n")
         return f"{output}\n[exit status {done.exit_status}]".removeprefix("\n")
 
     @server.tool(structured_output=False, annotations=ToolAnnotations(read_only_hint=True))
@@ -145,7 +167,7 @@ def make_server(box: AsyncSandbox) -> MCPServer:
                     raise ValueError(f"{path} does not have that text; read it again")
                 if count > 1 and not replace_all:
                     raise ValueError(f"{path} has it {count} times; quote more, or set replace_all")
-                await box.write_file(_expanded(path), data.replace(old.encode(), new.encode()))
+                await _rewrite(box, _expanded(path), data, data.replace(old.encode(), new.encode()))
         return f"replaced {count} in {path}"
 
     return server

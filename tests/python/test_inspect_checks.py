@@ -17,3 +17,21 @@ async def sandbox_env(request):
     environments = await DagoSandboxEnvironment.sample_init("checks", config, {})
     yield environments["default"]
     await DagoSandboxEnvironment.sample_cleanup("checks", config, environments, False)
+
+
+async def test_what_was_written_for_docker_is_answered_with_the_way_to_do_it(sandbox_env, tmp_path):
+    for name, text in [("Dockerfile", "FROM debian\n"), ("compose.yaml", "services: {a: {}}\n")]:
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match="dago image pull"):
+            await DagoSandboxEnvironment.task_init("docker", str(tmp_path / name))
+    with pytest.raises(OSError, match=r"/app/b.*root=True"):
+        await sandbox_env.write_file("/app/b", "")
+
+
+async def test_inputs_start_at_the_folder_of_the_configuration(tmp_path):
+    (tmp_path / "data").write_text("beside")
+    (tmp_path / "dago.yaml").write_text("inputs: [data]\n")
+    config = str(tmp_path / "dago.yaml")
+    environments = await DagoSandboxEnvironment.sample_init("inputs", config, {})
+    assert await environments["default"].read_file("data") == "beside"
+    await DagoSandboxEnvironment.sample_cleanup("inputs", config, environments, False)

@@ -60,6 +60,19 @@ async def test_files_are_written_edited_read_in_parts_and_shown():
         assert base64.b64decode(picture.data) == b"\x89PNG\r\n\x1a\nrest"
 
 
+async def test_an_edit_that_does_not_fit_leaves_the_file_as_it_was():
+    async with connected("--storage", "2M") as session:
+        fill = "mkdir p; seq 100000 >p/f; head -c 1400000 /dev/zero >fill"
+        await said(session, "run_command", command=fill)
+        answer = await said(session, "edit_file", True, path="p/f", old="\n5\n", new="x" * 200_000)
+        assert "No space left" in answer and "as it was" in answer
+        same = await said(session, "run_command", command="seq 100000 | cmp - f", cwd="~/p")
+        assert same == "[exit status 0]"
+        assert (await said(session, "run_command", command="true", cwd="no")).count(
+            "not there"
+        ) == 1
+
+
 def test_its_help_has_the_options_and_a_wrong_one_is_named():
     assert "--memory" in subprocess.check_output([SERVER, "--help"], text=True)
     done = subprocess.run([SERVER, "--memroy=1G"], capture_output=True, text=True)
