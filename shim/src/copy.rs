@@ -15,6 +15,9 @@ use rustix::io::Errno;
 
 use crate::venv;
 
+/// Of the files that a copy in can't write.
+const MAX_TOLD: usize = 1000;
+
 /// Returns the exit status, which is 0 if the whole stream was read, or all of it written.
 pub fn run(copy: Copy, max_holes: u64) -> u8 {
     let done = match copy {
@@ -116,7 +119,7 @@ fn next_entry(input: &mut impl BufRead) -> Result<Option<Entry>> {
     }
 }
 
-/// It stops at the first problem, since a full storage would make one of every file after it.
+/// It stops at a full storage, which would make a problem of every file after it.
 fn write_all(
     top: Entry,
     place: Place,
@@ -131,13 +134,19 @@ fn write_all(
         Ok(extractor) => extractor,
         Err(error) => return Ok(tell(Problem::new(Path::new(""), error))?),
     };
-    let (mut next, mut environments) = (Some(top), Vec::new());
+    let (mut next, mut environments, mut problems) = (Some(top), Vec::new(), 0);
     while let Some(entry) = next {
-        if let Some(problem) = extractor.add(&entry, input)? {
-            tell(problem)?;
-            break;
+        match extractor.add(&entry, input)? {
+            None => environments.extend(venv::marked_by(&entry.path).map(PathBuf::from)),
+            Some(problem) => {
+                let is_last = problem.is_for_want_of_room() || problem.path.as_os_str().is_empty();
+                problems += 1;
+                (problems <= MAX_TOLD).then(|| tell(problem)).transpose()?;
+                if is_last {
+                    break;
+                }
+            }
         }
-        environments.extend(venv::marked_by(&entry.path).map(PathBuf::from));
         next = next_entry(input)?;
     }
     for environment in environments {

@@ -144,6 +144,29 @@ fn a_repositorys_hooks_are_treated_as_by_out() {
 }
 
 #[test]
+fn commits_that_an_old_branch_file_hides_are_told_of() {
+    let lab = Lab::new();
+    let commit = "git -c user.name=a -c user.email=a@example.org commit -q --allow-empty -m";
+    lab.bash(&format!("git init -qb main p; cd p; {commit} one; git tag same")).ok();
+    let w = lab.sandbox("--in p");
+    w.exec("--cwd p", "git gc -q").ok();
+    w.cp(":p .").ok().never_says("packed-refs");
+    w.exec("--cwd p", &format!("{commit} two; git gc -q")).ok();
+    w.cp(":p .").ok().says("1 old file (p/.git/refs/heads/main)");
+    lab.bash("cd p; rm .git/refs/heads/main; git log --format=%s").ok().prints("two\none\n");
+}
+
+#[test]
+fn a_folder_in_the_way_of_one_file_keeps_no_other_from_going_in() {
+    let lab = Lab::new();
+    let w = lab.sandbox("");
+    w.exec("", "mkdir -p p/5; echo old >p/9").ok();
+    lab.bash("mkdir p; echo new | tee p/{1..9}").ok();
+    w.cp("p :").exits(125).says("p/5 is a folder; remove what is in the way");
+    w.exec("", "cat p/{1..4} p/{6..9}").ok().prints(&"new\n".repeat(8));
+}
+
+#[test]
 fn a_virtual_environment_works_where_it_lands() {
     let lab = Lab::new();
     lab.bash("/usr/bin/python3 -m venv --without-pip venv").ok();

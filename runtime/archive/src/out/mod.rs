@@ -5,6 +5,7 @@
 
 mod folder;
 mod plan;
+mod refs;
 mod repositories;
 pub mod staged;
 

@@ -11,6 +11,7 @@ use dago_wire::tree::{Entry, Extractor, Place, Problem};
 use rustix::io::Errno;
 use tempfile::TempDir;
 
+use super::refs;
 use super::repositories::{Change, Repositories, Verdict};
 use crate::links;
 use crate::returned::listed;
@@ -115,6 +116,14 @@ impl Staged {
             format!(
                 "cp left out {what} that would lead out of the copy or to a repository's own files; \
                  --allow-links writes those too"
+            )
+        }));
+        let packed = items.iter().filter(|item| item.change == Change::File && is_kept(&item.path));
+        let stale = packed.flat_map(|item| refs::stale(&from, &to, &item.path)).collect::<Vec<_>>();
+        warnings.extend(listed("old file", "", named(stale.iter().map(|path| &**path).collect())).map(|what| {
+            format!(
+                "git won't show the copy's commits, since cp has kept {what} of branches or tags that \
+                 the copy has in packed-refs; remove those, or copy to a new folder"
             )
         }));
         // One that is there keeps its mode.

@@ -145,10 +145,18 @@ impl Copier<'_> {
     }
 }
 
-fn failure(top: &Path, Problem { path, error }: &Problem, more: usize) -> anyhow::Error {
+fn failure(top: &Path, problem: &Problem, more: usize) -> anyhow::Error {
+    let Problem { path, error } = problem;
+    let advice = match error {
+        _ if problem.is_for_want_of_room() => "; the copy has stopped there",
+        Some(Errno::ISDIR | Errno::NOTDIR) if !path.as_os_str().is_empty() => {
+            "; remove what is in the way, and copy again"
+        }
+        _ => "",
+    };
     let whole = if path.as_os_str().is_empty() { top.into() } else { top.join(path) };
     let more = if more > 0 { format!("; {more} more could not be copied") } else { String::new() };
-    anyhow!("{} {}{more}", whole.display(), error.map(tree::cause).unwrap_or_default())
+    anyhow!("{} {}{advice}{more}", whole.display(), error.map(tree::cause).unwrap_or_default())
 }
 
 fn unwritable(destination: &Path, error: Errno) -> anyhow::Error {

@@ -75,6 +75,10 @@ impl Problem {
     pub fn new(path: &Path, error: Errno) -> Self {
         Self { path: path.into(), error: Some(error) }
     }
+
+    pub fn is_for_want_of_room(&self) -> bool {
+        matches!(self.error, Some(Errno::NOSPC | Errno::DQUOT))
+    }
 }
 
 /// What an error says about a path, in words that follow the path.
