@@ -80,7 +80,7 @@ fn it_ends_when_idle_and_not_during_a_command(place: &Place) {
 
 fn a_killed_supervisor_leaves_nothing_and_the_next_exec_says_so(place: &Place) {
     let w = place.create("");
-    let running = w.start("", "setsid -f sleep 900; echo ready; sleep 900");
+    let running = w.start("--report cut.json", "setsid -f sleep 900; echo ready; sleep 900");
     let [supervisor] = &place.lab.sandbox_supervisors()[..] else { panic!("there is not one") };
     let jail = jail_of(supervisor.pid);
     assert!(jail.len() >= 3, "{jail:?}");
@@ -89,7 +89,11 @@ fn a_killed_supervisor_leaves_nothing_and_the_next_exec_says_so(place: &Place) {
     until("its processes went", || {
         jail.iter().all(|old| processes(&old.command).iter().all(|one| one.pid != old.pid))
     });
-    w.exec("", "true").exits(125).says("ended at 20").says("supervisor was killed");
+    let late = w.exec("", "true").exits(125).says("ended at 20").says("supervisor was killed");
+    late.reports("never_started", true);
+    let cut = place.lab.read_json("cut.json");
+    assert_eq!(cut["never_started"], false, "{cut}");
+    assert_eq!(cut["host"] == "far", place.way != crate::Way::Here, "{cut}");
     place
         .host
         .iter()
@@ -143,6 +147,36 @@ fn a_supervisor_that_stands_still_is_removed_all_the_same() {
     lab.sandbox_supervisors()[0].signal(rustix::process::Signal::STOP);
     w.remove().ok();
     assert_nothing_is_left(&lab);
+}
+
+#[test]
+fn a_spoilt_record_hides_no_other_sandbox_and_the_doctor_finds_it() {
+    let lab = Lab::new();
+    let [spoilt, _whole] = ["spoilt", "whole"].map(|name| lab.sandbox(&format!("--name {name}")));
+    lab.bash(": >sender/sandboxes/local/spoilt.json").ok();
+    lab.write("sender/remote-sandboxes/far.json", "");
+    lab.dago(&["sandbox", "ls"]).says("whole").says("its record is damaged");
+    lab.dago(&["doctor"]).fails().says("spoilt.json").says("far.json");
+    spoilt.remove().ok();
+    lab.dago(&["sandbox", "rm", "--force", "far"]).ok();
+    assert_eq!(crate::names(&lab, ""), ["whole"]);
+
+    let host = lab.host("a", "sandboxes = 2");
+    let _far = ["bad", "good"].map(|name| lab.sandbox(&format!("--host a --name {name}")));
+    lab.bash("truncate -cs 0 a/sandboxes/*/bad.json").ok();
+    lab.dago(&["sandbox", "ls"]).says("good").says("its record is damaged");
+    host.dago(&["ps"]).says("good");
+}
+
+#[test]
+fn a_plain_login_without_bootstrap_is_refused_with_that_flag() {
+    crate::Way::Login.run(|place| {
+        // The second has a warm connection.
+        for _ in 0..2 {
+            let ran = place.lab.dago(&["sandbox", "create", "--host", "far"]);
+            ran.refuses("add --bootstrap").never_says("trying again");
+        }
+    });
 }
 
 #[test]

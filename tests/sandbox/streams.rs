@@ -14,7 +14,19 @@ every_way!(
     commands_run_at_once_and_signal_each_other,
     signals_reach_the_command_and_a_caller_that_vanishes_takes_it_along,
     a_terminal_follows_resizes_and_ctrl_c,
+    a_judge_sees_the_end_of_the_output_while_the_command_still_runs,
 );
+
+fn a_judge_sees_the_end_of_the_output_while_the_command_still_runs(place: &Place) {
+    let w = place.create("");
+    let judge = format!(
+        "mkfifo verdict
+         dago sandbox exec {} -i --timeout 30s -- sh -c 'echo answer; exec >&-; read v; echo $v >&2' <verdict |
+         {{ exec 3>verdict; cat; echo accepted >&3; }}",
+        w.name
+    );
+    place.lab.bash(&judge).ok().prints("answer\n").says("accepted");
+}
 
 fn bytes_pass_unchanged_and_apart(place: &Place) {
     let (w, mut random) = (place.create(""), fastrand::Rng::with_seed(1));

@@ -12,6 +12,19 @@ fn a_limit_kills_one_command_with_all_its_descendants(place: &Place) {
 }
 
 #[test]
+fn a_command_that_fails_at_a_shared_limit_is_told_so_and_not_blamed() {
+    let lab = Lab::new();
+    let forks = "sh -c 'for i in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 900 & done'";
+    lab.sandbox("--pids 10")
+        .exec("", &format!("exec {forks}"))
+        .fails()
+        .says("the process limit of 10");
+    let w = lab.sandbox("--storage 4M");
+    w.exec("", "head -c 9M /dev/zero >large").fails().says("the storage limit");
+    w.exec("", "false").says("failed while the sandbox was at the storage limit");
+}
+
+#[test]
 fn a_report_has_the_keys_of_dago_runs_and_the_commands_own_figures() {
     let lab = Lab::new();
     let w = lab.sandbox("");

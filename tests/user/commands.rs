@@ -97,3 +97,30 @@ fn the_report_tells_a_program_that_never_started_from_one_that_exits_with_127() 
         assert_eq!(ran.stderr.matches(why).count(), 1, "{}", ran.stderr);
     }
 }
+
+#[test]
+fn a_refusal_has_never_started_wherever_it_is_made() {
+    let lab = Lab::new();
+    let _host = lab.host("a", "");
+    for line in [
+        "dago-run --in absent",
+        "dago-run --share /absent",
+        "dago-run --out /proc/absent",
+        "dago send -n a --in absent",
+        "dago send -n a --memory 1T",
+    ] {
+        lab.bash(&format!("{line} --report r.json -- true")).exits(125);
+        assert_eq!(lab.read_json("r.json")["never_started"], true, "{line}");
+    }
+}
+
+#[test]
+fn a_newcomers_slips_are_answered_with_their_fixes() {
+    let lab = Lab::new();
+    ["run.sh", "one/same", "two/same"].iter().for_each(|file| drop(lab.write(file, "echo ran")));
+    lab.dago_run(&["--in", "run.sh", "--", "run.sh"]).exits(127).says("write ./run.sh");
+    lab.dago_run(&["--in", "run.sh", "--", "./run.sh"]).exits(126).says("chmod +x");
+    lab.jail(&["--in", "one/.", "--in", "two/."], "true").refuses("already has a same");
+    let ran = lab.bash("dago-run --report absent/r.json -- true").exits(125);
+    assert_eq!(ran.stderr.matches("can't write").count(), 1, "{}", ran.stderr);
+}

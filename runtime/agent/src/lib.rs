@@ -27,6 +27,6 @@ pub use header::Header;
 pub use key::Key;
 pub use manifest::{Address, Manifest, ManifestReader, parse_toml};
 pub use metadata::Metadata;
-pub use report::{Limit, Reason, Report};
+pub use report::{Limit, NeverStarted, Reason, Report};
 pub use requests::{Requests, Variables};
 pub use trail::TrailEntry;

@@ -54,7 +54,7 @@ pub struct Report {
     pub signal: Option<i32>,
     /// The cause in words, where the program's own status doesn't tell it.
     pub message: Option<String>,
-    /// Whether its jail was built, but the program could not be started there.
+    /// Whether the program is known not to have run.
     #[serde(default)]
     pub never_started: bool,
     /// Whether a steward has kept back how it ended. `reason` and `exit_status` then say nothing.
@@ -77,6 +77,28 @@ pub struct Report {
     /// What `--out` and `--save` have left out. Only the side that writes the files sets it.
     #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+}
+
+/// An error that has come before the program could start. It reads as the one that it holds.
+#[derive(Debug)]
+pub struct NeverStarted(anyhow::Error);
+
+impl NeverStarted {
+    pub fn mark(error: anyhow::Error) -> anyhow::Error {
+        Self(error).into()
+    }
+}
+
+impl fmt::Display for NeverStarted {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.0)
+    }
+}
+
+impl std::error::Error for NeverStarted {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source()
+    }
 }
 
 impl Report {

@@ -191,7 +191,7 @@ fn decompress<'a>(input: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     if is_tar(&head) {
         return Ok(Box::new(formats::without_label(stream)?));
     }
-    let advice = "an agent travels as a tar, plain, gzip or zstd: tar -cf agent.tar -C FOLDER .";
+    let advice = "DAGO takes a tar, plain, gzip or zstd, as from `tar -cf FILE.tar -C FOLDER .`";
     let is_text = !head.contains(&0);
     match other_format(&head) {
         Some(format) => bail!("this is {format}; {advice}"),

@@ -173,12 +173,24 @@ fn add_input(writer: &mut Writer, input: &Path, skip: &Skip) -> Result<()> {
         Some(name) => {
             ensure!(
                 !writer.has(&name.to_string_lossy()),
-                "the home already has a {}",
+                "the home already has a {}; leave one out",
                 name.display()
             );
             add(writer, input, Path::new(name), &found, stays)
         }
-        None => add_contents(writer, input, Path::new(""), stays),
+        None => {
+            for item in fs::read_dir(input)? {
+                let item = item?;
+                let (name, found) = (item.file_name(), item.metadata()?);
+                ensure!(
+                    !writer.has(&name.to_string_lossy())
+                        || stays(&item.path(), name.as_ref(), &found),
+                    "the home already has a {}; leave one out, or name the folder without /.",
+                    name.display()
+                );
+            }
+            add_contents(writer, input, Path::new(""), stays)
+        }
     }
 }
 

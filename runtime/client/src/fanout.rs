@@ -123,7 +123,11 @@ impl FanOut {
             (state.ok, state.outcome, state.detail) =
                 (false, outcome.to_owned(), Some(format!("{error:#}")));
             if state.id.is_none() {
-                observer.refused(&Report::refusal(None, &target.name, error));
+                let never_started = outcome == "refused";
+                observer.refused(&Report {
+                    never_started,
+                    ..Report::refusal(None, &target.name, error)
+                });
             }
         }
         HostOutcome { seconds: start.elapsed().as_millis() as f64 / 1e3, ..state }

@@ -386,6 +386,11 @@ impl Jail {
         }
     }
 
+    /// A sandbox's command has failed. The next [`Self::measure`] counts it among the processes.
+    pub fn note_failure(&mut self) {
+        self.meter.has_command_ended = self.cgroup.is_none();
+    }
+
     /// For a sandbox, which outlives them: [`Self::measure`] no longer tells of the limits that have
     /// been met so far.
     pub fn forget_limits(&mut self) {

@@ -37,6 +37,8 @@ pub(super) struct Meter {
     pub memory_limit: u64,
     pids_limit: u64,
     is_sandbox: bool,
+    /// Whether a sandbox's command has ended since the last count of processes.
+    pub has_command_ended: bool,
     /// How often the cgroup has refused a process: in all, and as of [`Self::forget_limits`].
     refused_forks: (u64, u64),
     /// Also counts children that nobody reaped, which /proc forgets.
@@ -67,6 +69,7 @@ impl Meter {
             memory_limit,
             pids_limit,
             is_sandbox: spec.is_sandbox,
+            has_command_ended: false,
             refused_forks: (0, 0),
             task_clock,
             storage,
@@ -92,7 +95,7 @@ impl Meter {
         let is_recent = self.taken.is_some_and(|taken| start - taken < self.trust_in_clock);
         if clock != self.clock || clock.is_zero() {
             self.awake = start;
-        } else if is_recent {
+        } else if is_recent && !self.has_command_ended {
             return Ok(&self.usage);
         }
         (self.taken, self.clock) = (Some(start), clock);
@@ -135,9 +138,10 @@ impl Meter {
             self.trust_in_clock = DOUBT_IN_CLOCK;
         }
         self.usage.cpu = self.usage.cpu.max(count.cpu).max(self.clock);
-        // The program is PID 2. It still counts when it has just ended, perhaps for want of a PID.
-        self.usage.out_of_pids |=
-            count.threads + u64::from(!self.is_sandbox && !pids.contains(&2)) > self.pids_limit;
+        // A program still counts when it has just ended, perhaps for want of a PID. A jail's only one is PID 2.
+        let has_ended =
+            std::mem::take(&mut self.has_command_ended) || !self.is_sandbox && !pids.contains(&2);
+        self.usage.out_of_pids |= count.threads + u64::from(has_ended) > self.pids_limit;
         self.mapped = self.mapped.max(count.most_mapped);
         // Mapped files of the tmpfs are both shared memory and stored.
         self.memory = count.private + count.shared.max(stored);

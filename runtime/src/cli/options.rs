@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use dago_agent::{Envelope, Id, Reason, Report};
+use dago_agent::{Envelope, Id, NeverStarted, Reason, Report};
 use dago_archive::out;
 use dago_archive::returned::{Returned, Run};
 use dago_archive::skip::Skip;
@@ -93,7 +93,10 @@ impl Work {
     /// Says so, if the command `has_run` and asked about a machine that it could not see.
     pub fn note_if_jail_was_asked(&self, has_run: bool) {
         let requests = self.flags.requests();
-        let note = machine_questions::note(&self.command, requests.observe);
+        let shared = Vec::from_iter(
+            requests.shares.iter().map(|share| share.place.as_deref().unwrap_or(&share.source)),
+        );
+        let note = machine_questions::note(&self.command, requests.observe, &shared);
         note.into_iter()
             .filter(|_| has_run && !self.quiet && requests.image.is_none())
             .for_each(say);
@@ -143,7 +146,8 @@ impl Work {
 
     /// The report of a run on the machine `name` that has ended with `error` in place of one.
     pub fn report_of(&self, error: &anyhow::Error, id: Option<&Id>, name: &str) -> Report {
-        let refusal = Report::refusal(id, name, error);
+        let never_started = error.is::<NeverStarted>();
+        let refusal = Report { never_started, ..Report::refusal(id, name, error) };
         let ended_by = |signal| Report {
             reason: Reason::Killed,
             exit_status: 128 + signal as u8,
@@ -166,7 +170,11 @@ impl Work {
             say(format_args!("{place}{message}"));
         }
         self.note_if_jail_was_asked(report.has_run());
-        self.results.write_report(&report).map(|()| report.exit_status)
+        match self.results.write_report(&report) {
+            // It has been refused for that very reason.
+            Err(error) if report.message == Some(format!("{error:#}")) => Ok(report.exit_status),
+            written => written.map(|()| report.exit_status),
+        }
     }
 
     /// For a new journey.

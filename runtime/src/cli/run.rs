@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::CommandFactory;
-use dago_agent::{Envelope, Report, Requests};
+use dago_agent::{Envelope, NeverStarted, Report, Requests};
 use dago_archive::returned::Run;
 use dago_archive::stored;
 use dago_client::{Journeys, unseal};
@@ -89,7 +89,7 @@ pub fn main(Arguments { home, tier, attach, sandbox_protocol, mut work }: Argume
     let envelope = work.envelope(local::OWNER);
     let (id, name) =
         (envelope.id(), host.as_ref().map_or("localhost", |host| &host.config.name).to_owned());
-    let outcome = work.results.prepare().and(host).and_then(|host| {
+    let outcome = work.results.prepare().and(host).map_err(NeverStarted::mark).and_then(|host| {
         if work.slurm.job().is_some() {
             ensure!(
                 attach.is_empty(),

@@ -52,7 +52,7 @@ impl Fault {
             Some(127) => (
                 FaultKind::Unreachable,
                 format!(
-                    "{to} is not a DAGO host ({words}); its sshd needs ForceCommand, or use `dago send --bootstrap`"
+                    "{to} is not a DAGO host ({words}); its sshd needs ForceCommand, or add --bootstrap to use a plain login"
                 ),
             ),
             Some(1) if words.is_empty() => (

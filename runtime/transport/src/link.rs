@@ -65,6 +65,8 @@ pub struct Link {
     pub takes_rest: bool,
     client: Box<Client>,
     channel: Channel,
+    /// A master tells it only once.
+    exit_status: Option<i32>,
     input: File,
     output: File,
     /// What ssh and the remote program wrote to standard error.
@@ -91,6 +93,7 @@ impl Link {
             takes_rest: false,
             client,
             channel,
+            exit_status: None,
             input: input.into(),
             output: output.into(),
             log,
@@ -157,7 +160,8 @@ impl Link {
 
     /// The command's, or 255 for a failure of ssh's own, if it ends in a moment.
     pub fn exit_status(&mut self) -> Option<i32> {
-        self.channel.exit_status()
+        self.exit_status = self.exit_status.or_else(|| self.channel.exit_status());
+        self.exit_status
     }
 
     /// The end of the command's standard error, for a link that is done with.

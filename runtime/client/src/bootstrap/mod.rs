@@ -29,6 +29,8 @@ enum Answer {
     Beat,
     /// No program was started.
     Refused(String),
+    /// One may have been.
+    Failed(String),
     Ended {
         report: Box<Report>,
         /// Whether the final archive follows.
@@ -92,6 +94,7 @@ fn read_answers(mut input: impl Read, observer: &mut dyn Observer) -> Result<io:
         match serde_json::from_slice(&frame.bytes).context("the host's answer is broken")? {
             Answer::Beat => {}
             Answer::Refused(why) => bail!(Fault { kind: FaultKind::Refused, why }),
+            Answer::Failed(why) => bail!(why),
             Answer::Ended { report, has_archive } => {
                 let archive = has_archive.then(|| scanned(IncomingFile::new(input))).transpose()?;
                 return Ok(Ok((*report, archive)));

@@ -12,7 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use dago_agent::Report;
+use dago_agent::{NeverStarted, Report};
 use dago_archive::scan;
 use dago_common::disk::in_memory;
 use dago_common::wait;
@@ -122,7 +122,10 @@ fn supervise<O: Observer>(home: Home, answer: &File, observer: fn(bool) -> O) ->
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let job: Job = stream::receive(&input)?;
     match run(home, &job, input, &mut observer(job.quiet)) {
-        Err(why) => stream::send(answer, &Answer::Refused(format!("{why:#}")))?,
+        Err(why) if why.is::<NeverStarted>() || job.slurm.is_some() => {
+            stream::send(answer, &Answer::Refused(format!("{why:#}")))?;
+        }
+        Err(why) => stream::send(answer, &Answer::Failed(format!("{why:#}")))?,
         Ok((report, mut archive)) => {
             let has_archive = archive.metadata()?.len() > 0;
             stream::send(answer, &Answer::Ended { report: report.into(), has_archive })?;
@@ -135,7 +138,10 @@ fn supervise<O: Observer>(home: Home, answer: &File, observer: fn(bool) -> O) ->
 
 fn run(home: Home, job: &Job, input: File, observer: &mut dyn Observer) -> Result<(Report, File)> {
     let &Job { ref requests, quiet, warns, wants_files, .. } = job;
-    let host = Host { secret_values: job.secret_values.clone(), ..Host::load(home)? };
+    let host = Host {
+        secret_values: job.secret_values.clone(),
+        ..Host::load(home).map_err(NeverStarted::mark)?
+    };
     if job.slurm.is_some() {
         let end =
             crate::slurm::run(&host, job.clone(), &scanned(IncomingFile::new(input))?, observer)?;

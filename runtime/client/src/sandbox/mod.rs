@@ -49,7 +49,7 @@ pub struct Row {
     pub name: String,
     /// `None` for this machine.
     pub host: Option<Destination>,
-    /// Or why its machine can't be asked.
+    /// Or why they can't be had.
     pub facts: Result<Listed, String>,
 }
 
@@ -336,11 +336,16 @@ impl Sandboxes {
         }
     }
 
-    fn list_at(&self, at: Option<&Remote>) -> Result<Vec<Listed>> {
-        match checked("", self.open(at, "", Purpose::List)?.0)? {
-            Tell::Listing { sandboxes } => Ok(sandboxes),
-            _ => bail!("the host has answered out of turn"),
-        }
+    /// Each name with [`Row::facts`].
+    fn list_at(&self, at: Option<&Remote>) -> Result<Vec<(String, Result<Listed, String>)>> {
+        let answer = checked("", self.open(at, "", Purpose::List)?.0)?;
+        let Tell::Listing { sandboxes, damaged } = answer else {
+            bail!("the host has answered out of turn")
+        };
+        let why =
+            "its record is damaged; copy out what you need, and end it with `dago sandbox rm`";
+        let damaged = damaged.into_iter().map(|name| (name, Err(why.into())));
+        Ok(sandboxes.into_iter().map(|one| (one.name.clone(), Ok(one))).chain(damaged).collect())
     }
 
     /// Those at the given machine, or else those here and those that were made from here.
@@ -352,7 +357,7 @@ impl Sandboxes {
         };
         let (given, listed) = (self.given.as_ref(), self.list_at(self.given.as_ref())?);
         let mut rows =
-            Vec::from_iter(listed.iter().map(|one| row(given, &one.name, Ok(one.clone()))));
+            Vec::from_iter(listed.into_iter().map(|(name, facts)| row(given, &name, facts)));
         let mut by_place = BTreeMap::<Remote, Vec<String>>::new();
         for name in self.places().names().into_iter().filter(|_| given.is_none()) {
             match self.places().load(&name) {
@@ -367,10 +372,10 @@ impl Sandboxes {
             let facts = |name: &String| match &listed {
                 Err(why) => Some(Err(format!("{why:#}"))),
                 Ok(listed) => {
-                    let found = listed.iter().find(|one| one.name == *name).cloned();
+                    let found = listed.iter().find(|one| one.0 == *name).map(|one| one.1.clone());
                     // That fetches why it has ended, and drops the note.
                     found.is_none().then(|| self.attach_at(Some(at), name));
-                    found.map(Ok)
+                    found
                 }
             };
             Vec::from_iter(names.iter().filter_map(|name| Some(row(Some(at), name, facts(name)?))))

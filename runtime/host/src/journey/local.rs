@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{self, Seek};
 
 use anyhow::{Context, Result, ensure};
-use dago_agent::{Address, Envelope, Id, Report, Requests};
+use dago_agent::{Address, Envelope, Id, NeverStarted, Report, Requests};
 use dago_archive::Contents;
 use dago_common::disk::in_memory;
 use dago_common::text;
 use dago_common::units::Size;
+use dago_jail::Machine;
 use dago_sys::signals;
 
 use super::requests::{self, Exit};
@@ -76,24 +77,34 @@ impl LocalRun<'_> {
         mut envelope: Envelope,
         pack: impl FnOnce(&File, Size) -> Result<Contents>,
     ) -> Result<Ran> {
-        let (host, submitter) =
-            (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
-        dago_jail::lift_own_limits()?;
-        // The reader that our caller has prepared gets ready meanwhile.
-        let (probed, original) = (host.probe(false)?, self.new_archive()?);
-        let contents = pack(&original, submitter.tier(host, &envelope)?.1.room())?;
-        let Received { admission, metadata, .. } =
-            submitter.receive(host, &mut envelope, &original, &contents)?;
-        let machine = host.machine_for(probed, &admission.plan.jail, true)?;
-        host.warning_about(&machine).into_iter().filter(|_| self.warns).for_each(text::say);
+        let (original, Received { admission, metadata, .. }, machine) =
+            self.admit(&mut envelope, pack).map_err(NeverStarted::mark)?;
         signals::catch_interrupts();
         let (id, mut record) = (envelope.id(), Record::new(envelope, metadata, 0));
         record.begin_attempt();
         let output = Output::Direct { quiet: self.quiet };
         let job = Job { record: &record, work: Work::Archive(&original, output), kill_mark: None };
-        let visit = Visit::start(host, &admission, &machine, job)?;
+        let visit =
+            Visit::start(self.host, &admission, &machine, job).map_err(NeverStarted::mark)?;
         let end = self.conduct(visit, record, &original)?;
         Ok(Ran { id, original, is_signed: admission.trust.signer.is_some(), end })
+    }
+
+    fn admit(
+        &self,
+        envelope: &mut Envelope,
+        pack: impl FnOnce(&File, Size) -> Result<Contents>,
+    ) -> Result<(File, Received, Machine)> {
+        let (host, submitter) =
+            (self.host, Submitter::Account { tier: self.tier, flags: self.flags });
+        dago_jail::lift_own_limits()?;
+        // The reader that our caller has prepared gets ready meanwhile.
+        let (probed, original) = (host.probe(false)?, self.new_archive()?);
+        let contents = pack(&original, submitter.tier(host, envelope)?.1.room())?;
+        let received = submitter.receive(host, envelope, &original, &contents)?;
+        let machine = host.machine_for(probed, &received.admission.plan.jail, true)?;
+        host.warning_about(&machine).into_iter().filter(|_| self.warns).for_each(text::say);
+        Ok((original, received, machine))
     }
 
     /// What goes to a disk may not fit in memory.

@@ -3,6 +3,7 @@
 //!
 //! Nothing here is synced: no sandbox outlives the machine's memory.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -13,7 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result, bail};
 use dago_agent::{Id, Key};
-use dago_common::disk::{self, writing};
+use dago_common::disk::{self, Damaged, writing};
 use dago_common::units::Time;
 use dago_wire::sandbox::{Cause, Creation, End, Listed};
 use serde::{Deserialize, Serialize};
@@ -165,7 +166,12 @@ impl Folder {
         let record = serde_json::from_slice::<Record>(&fs::read(&path)?);
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                return Ok(Some(record.with_context(|| format!("can't read {}", path.display()))?));
+                let fix = "the sandbox still runs; copy out what you need, and end it with `dago sandbox rm`";
+                return Ok(Some(record.map_err(|why| Damaged {
+                    path,
+                    why: why.to_string(),
+                    fix,
+                })?));
             }
             Err(TryLockError::Error(error)) => return writing(&path, Err(error)),
             Ok(()) => {}
@@ -217,17 +223,21 @@ impl Folder {
         lines.find(|one: &Ended| one.name == name).map(|one| one.end)
     }
 
-    /// Of those that are alive, the oldest first.
-    pub fn records(&self) -> Result<Vec<Record>> {
+    /// Of those that are alive, the oldest first, and by name those that can't be read.
+    pub fn records(&self) -> Result<(Vec<Record>, BTreeMap<String, Damaged>)> {
+        let (mut records, mut damaged) = (Vec::new(), BTreeMap::new());
         if !self.0.exists() {
-            return Ok(Vec::new());
+            return Ok((records, damaged));
         }
         let (_lock, names) = (disk::lock_folder(&self.0)?, disk::names(&self.0)?);
-        let names = names.iter().filter_map(|file| file.strip_suffix(".json"));
-        let mut records: Vec<Record> =
-            names.filter_map(|name| self.live(name).transpose()).collect::<Result<_>>()?;
+        for name in names.iter().filter_map(|file| file.strip_suffix(".json")) {
+            match self.live(name) {
+                Ok(record) => records.extend(record),
+                Err(error) => drop(damaged.insert(name.to_owned(), error.downcast()?)),
+            }
+        }
         records.sort_by(|one, other| (one.created, &one.name).cmp(&(other.created, &other.name)));
-        Ok(records)
+        Ok((records, damaged))
     }
 
     /// Takes the record's name, unless a live sandbox has it.

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dago_agent::Key;
+use dago_common::disk::Damaged;
 use dago_common::text;
 use dago_wire::sandbox::{
     self as protocol, Ask, Cause, Creation, Decoder, Frame, Opening, Purpose, SANDBOX, Tell,
@@ -96,8 +97,9 @@ pub fn open(home: &Home, owner: Owner, opening: &Opening) -> Answer {
             crate::snapshots::remove_and_list(home, key, remove)
                 .map(|images| Answer::Told(Tell::Images { images }))
         }
-        Purpose::List => folder.records().map(|records| {
-            Answer::Told(Tell::Listing { sandboxes: records.iter().map(Record::listed).collect() })
+        Purpose::List => folder.records().map(|(records, damaged)| {
+            let sandboxes = records.iter().map(Record::listed).collect();
+            Answer::Told(Tell::Listing { sandboxes, damaged: damaged.into_keys().collect() })
         }),
     };
     answer.unwrap_or_else(|error| Answer::Told(refusal(&error)))
@@ -197,7 +199,13 @@ pub fn remember_end(home: &Home, name: &str, end: &protocol::End) -> Result<()> 
 
 /// Those of every owner, for the administrator.
 pub fn all(home: &Home) -> Vec<Record> {
-    Folder::all(home).iter().flat_map(|folder| folder.records().unwrap_or_default()).collect()
+    Folder::all(home).iter().flat_map(|folder| folder.records().unwrap_or_default().0).collect()
+}
+
+/// The records that [`all`] has to leave out.
+pub(crate) fn damaged(home: &Home) -> Vec<Damaged> {
+    let of = |folder: &Folder| folder.records().unwrap_or_default().1.into_values();
+    Folder::all(home).iter().flat_map(of).collect()
 }
 
 /// Ends the one sandbox whose ID starts with `prefix`, for the administrator. Returns whether there

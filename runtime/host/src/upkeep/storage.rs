@@ -89,6 +89,10 @@ fn damage(host: &Host) -> Result<Vec<Error>> {
     checks.extend(files(&home.keys(), "")?.iter().map(|file| keys::check(file)));
     checks.extend(files(&home.certificates(), "")?.iter().map(|file| check_certificate(file)));
     checks.extend(files(&home.mechanisms(), "")?.iter().map(|file| StateFile::check(file)));
+    checks.extend(crate::sandbox::damaged(home).into_iter().map(|found| Err(found.into())));
+    let notes = files(&home.remote_sandboxes(), ".json")?;
+    let forget = Damaged::mended_by("`dago sandbox rm --force` forgets it");
+    checks.extend(notes.iter().map(|file| check_json(file).map_err(&forget)));
     let images = home.images();
     checks.extend(images.names()?.iter().map(|name| images.open(name).map(drop)));
     Ok(checks.into_iter().filter_map(Result::err).collect())

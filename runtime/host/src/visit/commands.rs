@@ -210,7 +210,7 @@ impl Visit<'_> {
 
     pub(super) fn report_command(&mut self, number: Number, outcome: &Outcome) {
         let blank = Report { denied: self.take_denied(), ..self.blank_report() };
-        let report = report::of(outcome, blank, &self.admission.terms);
+        let report = report::of(outcome, blank, self.admission);
         let report = self.unless_withheld(report);
         self.conclude_command(number, &report);
     }

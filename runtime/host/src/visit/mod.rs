@@ -334,7 +334,7 @@ impl<'a> Visit<'a> {
 
     /// The report so far. If the visit has not ended, it is that of one that moves on.
     pub fn report(&self) -> Report {
-        report::of(&self.supervisor.outcome(), self.blank_report(), &self.admission.terms)
+        report::of(&self.supervisor.outcome(), self.blank_report(), self.admission)
     }
 
     fn blank_report(&self) -> Report {
@@ -352,7 +352,7 @@ impl<'a> Visit<'a> {
         self.settle();
         let blank = Report { denied: self.take_denied(), ..self.blank_report() };
         let (outcome, streams) = self.supervisor.finish();
-        let report = report::of(&outcome, blank, &self.admission.terms);
+        let report = report::of(&outcome, blank, self.admission);
         let [sent, received] =
             [0, 1].map(|way| outcome.traffic.values().map(|bytes| bytes[way]).sum::<u64>());
         for (port, [sent, received]) in &outcome.traffic {

@@ -12,10 +12,13 @@ use dago_supervisor::{Ending, Outcome};
 use dago_wire::control::StartFailure;
 use nix::sys::signal::Signal;
 
+use crate::admission::Admission;
+
 const TIMED_OUT: u8 = 124;
 
 /// `blank` says where the visit was. One that has not ended is reported as moving on.
-pub(super) fn of(outcome: &Outcome, blank: Report, terms: &Terms) -> Report {
+pub(super) fn of(outcome: &Outcome, blank: Report, admission: &Admission) -> Report {
+    let (terms, is_sandbox) = (&admission.terms, admission.plan.jail.is_sandbox);
     let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
     let report = Report {
         never_started: !outcome.has_started,
@@ -68,7 +71,9 @@ pub(super) fn of(outcome: &Outcome, blank: Report, terms: &Terms) -> Report {
         Some(Ending::Exited(exit)) => {
             let status = ExitStatus::from_raw(exit.status);
             let met = report.limits_hit.first().filter(|_| !status.success());
-            let met = met.map(|&limit| format!(" after it met {}", explain(limit, terms)));
+            // Another of a sandbox's commands may have got it there.
+            let when = if is_sandbox { "while the sandbox was at" } else { "after it met" };
+            let met = met.map(|&limit| format!(" {when} {}", explain(limit, terms)));
             match (status.signal(), status.code().unwrap_or(0) as u8, exit.failure) {
                 (Some(signal), ..) => by_signal(
                     Reason::Signal,

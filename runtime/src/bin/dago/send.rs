@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use dago::cli::options::Work;
 use dago::cli::printer::Printer;
 use dago::cli::{flags, print, show};
+use dago_agent::NeverStarted;
 use dago_archive::source::Source;
 use dago_client::inventory::Inventory;
 use dago_client::{Job, Observer, Packed, Route, Sender};
@@ -121,12 +122,14 @@ pub fn main(mut arguments: Arguments, mut sender: Sender) -> Result<u8> {
     let host: Destination =
         arguments.host.as_ref().context("name a host, or give --each HOSTS_FILE")?.parse()?;
     arguments.work.complete();
-    let packed = pack(&arguments, &sender)?;
     let work = &arguments.work;
     let is_labelled = work.command.is_empty() && !work.quiet;
     let refused = |why: &anyhow::Error| {
-        drop(work.results.write_report(&work.report_of(why, None, &host.to_string())))
+        let mut report = work.report_of(why, None, &host.to_string());
+        report.never_started |= Fault::kind_of(why) == Some(FaultKind::Refused);
+        drop(work.results.write_report(&report));
     };
+    let packed = pack(&arguments, &sender).map_err(NeverStarted::mark).inspect_err(refused)?;
     if let Some(program) = packed.program() {
         let mut printer = match is_labelled {
             true => Printer::among_many(host.to_string(), false, false),

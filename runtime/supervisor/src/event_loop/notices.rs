@@ -86,7 +86,8 @@ impl Loop {
     }
 
     fn receive_for_sandbox(&mut self, notice: Notice, files: Vec<OwnedFd>) -> Result<()> {
-        if matches!(notice, Notice::Exited(..)) {
+        if let Notice::Exited(_, exit) = &notice {
+            (exit.status != 0).then(|| self.jail.note_failure());
             // A limit that it has met comes first.
             self.measure()?;
         }

@@ -41,8 +41,9 @@ pub struct Command {
     pub window: u64,
     is_copy: bool,
     pub is_copy_out: bool,
-    /// Whether its client is to hear when its standard output ends.
     pub is_connection: bool,
+    /// Whether its client is to hear when its standard output ends.
+    pub tells_end: bool,
     /// Whether its output waits for verdicts.
     pub is_judged: bool,
     pub has_unjudged: bool,
@@ -108,6 +109,7 @@ impl Command {
             is_judged: if is_copy_out { judges_files } else { judges_output },
             is_copy_out,
             is_connection: start.connect.is_some(),
+            tells_end: start.connect.is_some() || start.end_of_output && !judges_output,
             has_unjudged: false,
             has_withheld: false,
             size: start.terminal,

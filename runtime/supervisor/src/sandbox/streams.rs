@@ -124,9 +124,8 @@ impl Sandbox {
         self.output_bytes += bytes.len() as u64;
         command.outcome.output_bytes += bytes.len() as u64;
         let (stream, kind) = STREAMS[index];
-        let has_ended = command.is_connection
-            && stream == Stream::Stdout
-            && command.outputs[index].file.is_none();
+        let has_ended =
+            command.tells_end && stream == Stream::Stdout && command.outputs[index].file.is_none();
         match client.filter(|_| !bytes.is_empty() || has_ended) {
             Some(_) if command.is_judged => {
                 command.has_unjudged = true;

@@ -113,6 +113,9 @@ pub struct Start {
     pub terminal: Option<Size>,
     /// Whether standard error is to be the same pipe as standard output, which keeps their order.
     pub one_output: bool,
+    /// Whether an empty frame is to say that standard output has ended. That holds only where no
+    /// mechanism judges the output.
+    pub end_of_output: bool,
     /// How many bytes of output may be sent before the client grants more.
     pub window: u32,
 }
@@ -192,6 +195,9 @@ pub enum Tell {
     /// The answer to `list`.
     Listing {
         sandboxes: Vec<Listed>,
+        /// The names of those whose records can't be read.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        damaged: Vec<String>,
     },
     /// The answer to `snapshots`: each as `dago image list --json` shows it.
     Images {

@@ -1,5 +1,6 @@
 //! `dago sandbox exec`: joins our streams, signals and terminal to a command's.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dago::cli::flags::variable;
 use dago::cli::options::Results;
+use dago::cli::stdout::is_meant;
 use dago_agent::Report;
 use dago_client::Sender;
 use dago_client::sandbox::{Connection, Control, Piece};
@@ -76,6 +78,9 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
     let results = Results { report, ..Results::default() };
     results.prepare()?;
     let term = tty.then(|| ("TERM".to_owned(), std::env::var("TERM").unwrap_or("xterm".into())));
+    let one_output = Output::Direct { quiet }.is_one_file();
+    // Our own words, or the report, may have to follow the command's.
+    let needs_stdout = one_output || tty || results.report.as_deref().is_some_and(is_meant);
     let start = Start {
         command,
         env: term.into_iter().chain(env).collect(),
@@ -83,14 +88,22 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
         timeout_ms: timeout.map(|timeout| timeout.0.as_millis().try_into().unwrap_or(u64::MAX)),
         input: interactive,
         terminal: tty.then(size),
-        one_output: Output::Direct { quiet }.is_one_file(),
+        one_output,
+        end_of_output: !needs_stdout,
         ..Start::default()
     };
-    let ran = machine
-        .sandboxes(sender)
-        .and_then(|sandboxes| sandboxes.with(&name, |connection| run(connection, start, quiet)));
-    let report =
-        ran.unwrap_or_else(|error| Report::refusal(None, &dago_host::machine_name(), error));
+    let (mut never_started, mut remote) = (true, None);
+    let ran = machine.sandboxes(sender).and_then(|sandboxes| {
+        remote = sandboxes.place_of(&name)?;
+        sandboxes.with(&name, |connection| {
+            never_started = false;
+            run(connection, start, quiet)
+        })
+    });
+    let report = ran.unwrap_or_else(|error| {
+        let host = remote.map_or_else(dago_host::machine_name, |at| at.host.to_string());
+        Report { never_started, ..Report::refusal(None, &host, error) }
+    });
     // A pipeline that has read enough is no news.
     let is_usual = report.signal == Some(libc::SIGPIPE);
     report.message_to_show(quiet || is_usual).into_iter().for_each(say);
@@ -117,6 +130,9 @@ fn run(connection: &mut Connection, start: Start, quiet: bool) -> Result<Report>
     let mut notes = Vec::new();
     let report = loop {
         match running.piece()? {
+            Piece::Output(Stream::Stdout, []) => {
+                rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+            }
             Piece::Output(stream, bytes) => {
                 match write(if stream == Stream::Stdout { stdout() } else { stderr() }, bytes) {
                     // The command then gets SIGPIPE, as it would have here.
