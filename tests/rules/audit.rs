@@ -91,8 +91,11 @@ fn the_owner_hears_what_was_denied_and_what_would_allow_it() {
 #[test]
 fn a_server_in_the_jail_and_those_who_wait_for_it_are_denied_nothing() {
     let lab = Lab::new();
-    let any = "socket.getaddrinfo(None, 8000, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)";
-    lab.python(&[], &format!("import socket; {any}")).ok().never_says("denied");
+    let server = "import socket\n\
+        socket.getaddrinfo(None, 8000, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)\n\
+        socket.create_server(('', 8000))";
+    lab.python(&[], server).ok().never_says("denied");
+    lab.jail(&[], "echo >/dev/tcp/0.0.0.0/8000").says("denied once: a connection to 8000");
 
     let early = "import socket\n\
         for port in 8000, 8000, 8001: socket.socket().connect_ex(('127.0.0.1', port))\n\
@@ -105,6 +108,10 @@ fn a_server_in_the_jail_and_those_who_wait_for_it_are_denied_nothing() {
     // The machine's port of that number is another.
     let outside = format!("{early}\nsocket.socket().connect_ex(('host', 8000))");
     lab.python(&[], &outside).says("denied once: a connection to 8000");
+    let w = lab.sandbox("");
+    w.exec("", "echo >/dev/tcp/127.0.0.1/8000").says("denied once");
+    let bind = "python3 -c 'import socket; socket.create_server((\"\", 8000))'";
+    w.exec("", &format!("(echo >/dev/tcp/host/8000); {bind}")).says("denied once");
 }
 
 #[test]

@@ -152,8 +152,9 @@ fn commits_that_an_old_branch_file_hides_are_told_of() {
     w.exec("--cwd p", "git gc -q").ok();
     w.cp(":p .").ok().never_says("packed-refs");
     w.exec("--cwd p", &format!("{commit} two; git gc -q")).ok();
-    w.cp(":p .").ok().says("1 old file (p/.git/refs/heads/main)");
-    lab.bash("cd p; rm .git/refs/heads/main; git log --format=%s").ok().prints("two\none\n");
+    w.cp(":p .").ok().says("other commits than 1 file (p/.git/refs/heads/main)");
+    w.cp(":p new").ok();
+    lab.bash("cd p; git pull -q ../new main; git log --format=%s").ok().prints("two\none\n");
 }
 
 #[test]

@@ -26,6 +26,13 @@ fn a_judge_sees_the_end_of_the_output_while_the_command_still_runs(place: &Place
         w.name
     );
     place.lab.bash(&judge).ok().prints("answer\n").says("accepted");
+    for file in ["-", "/dev/stdout"] {
+        let line = format!(
+            "dago sandbox exec {} --report {file} -- sh -c 'exec >&-; sleep 0.1' | cat",
+            w.name
+        );
+        place.lab.bash(&line).ok().says("exit_status");
+    }
 }
 
 fn bytes_pass_unchanged_and_apart(place: &Place) {

@@ -44,8 +44,9 @@ fn slurms_refusals_come_in_its_own_words() {
     let lab = Lab::new();
     let cluster = Cluster::start(&lab, 1);
     cluster
-        .bash("dago-run -q --slurm --memory 64G -- true")
+        .bash("dago-run -q --slurm --memory 64G --report r.json -- true")
         .refuses("Memory specification can not be satisfied");
+    assert_eq!(lab.read_json("r.json")["never_started"], true);
     cluster
         .bash("dago sandbox create --slurm --slurm-option=--nonsense")
         .refuses("unrecognized option '--nonsense'");

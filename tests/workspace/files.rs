@@ -23,6 +23,9 @@ fn what_git_ignores_or_a_pattern_names_stays_behind() {
     w.exec("", "ls src").ok().prints("a.c\nbuild\nkept.o\n");
     run(&lab, &format!("{options} --out . --mirror"), "rm -r p/src").ok();
     assert_eq!(sh(&lab, "ls p/src p/docs | xargs"), "p/docs: z p/src: a.o");
+    let named = "--in p/notes.txt --in p/docs --exclude p/notes.txt --exclude p/docs/z";
+    run(&lab, named, "find . -mindepth 1").ok().prints("./docs\n").says("left out p/notes.txt");
+    lab.sandbox(named).exec("", "find . -mindepth 1").ok().prints("./docs\n");
     lab.write("plain/file", "");
     run(&lab, "--in plain --gitignore", "true").refuses("needs a git repository");
 }

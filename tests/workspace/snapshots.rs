@@ -77,7 +77,7 @@ fn its_home_comes_back_from_an_export_also_through_another_tool() {
     snapshot(&second, "second").ok();
     sh(&lab, "dago image export second layout; skopeo copy -q oci:layout docker-archive:saved.tar");
     for source in ["layout", "saved.tar"] {
-        lab.dago(&["image", "import", source, "--name", "back"]).ok();
+        lab.dago(&["image", "import", source, "--name", "back"]).ok().says("in their home");
         let look = "echo 3 >>link; ls; stat -c %a d/note; cat d/note";
         run(&lab, "--image back", look).ok().prints("d\nlink\n600\n1\n2\n3\n");
     }
@@ -97,9 +97,15 @@ fn a_name_finds_its_image_with_and_without_latest() {
     snapshot(&w, "mine").ok();
     run(&lab, "--image mine", "cat note").ok().prints("bare\n");
     run(&lab, "--image mine:latest", "cat note").ok().prints("tagged\n");
-    lab.dago(&["image", "rm", "busybox:latest"]).refuses("in use");
-    w.remove().ok();
-    lab.dago(&["image", "rm", "busybox:latest"]).ok();
+    lab.dago(&["image", "rm", "mine:latest"]).ok();
+    lab.dago(&["image", "rm", "mine:latest"]).refuses("no image");
+
+    let host = lab.host("a", "images = ['*:latest']");
+    busybox(&lab, "a");
+    let send = || lab.dago(&["send", "-n", "a", "--image", "busybox:latest", "--", "true"]);
+    send().refuses("not granted");
+    host.configure("", "images = ['busybox*']");
+    send().ok();
     run(&lab, "--image lab.test/team/mine", "true").refuses("what follows the last /");
 }
 

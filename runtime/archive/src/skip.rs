@@ -22,56 +22,85 @@ pub struct Skip {
 
 /// A [`Skip`] for one folder.
 pub struct Skipper {
-    /// Each with whether it is for the whole path, and whether only for folders.
-    patterns: Vec<(Pattern, bool, bool)>,
-    /// What a whole path may start with: nothing, or the top as it was given, by its last name or in full.
-    starts: [PathBuf; 4],
+    rules: Vec<Rule>,
+    /// The top's last name.
+    name: Option<PathBuf>,
     /// The top, if git is asked.
     repository: Option<PathBuf>,
     /// It grows with each repository that is met inside.
     ignored: Mutex<HashSet<PathBuf>>,
 }
 
+struct Rule {
+    pattern: Pattern,
+    /// For a whole path: what may stand before the part below the top. `None` for a name.
+    starts: Option<Vec<PathBuf>>,
+    is_for_folders: bool,
+}
+
+impl Rule {
+    fn parse(text: &str, top: &Path) -> Result<Self> {
+        ensure!(
+            !text.replace("[,]", "").contains(','),
+            "--exclude {text} is one pattern; give --exclude for each, or write [,] for a comma in a name"
+        );
+        let bare = text.trim_end_matches('/');
+        let pattern = Pattern::new(bare.trim_start_matches("./").trim_start_matches('/'));
+        let pattern = pattern.with_context(|| format!("--exclude {text}"))?;
+        let full = std::path::absolute(top).unwrap_or_default();
+        let tops = match text.starts_with('/') {
+            true => vec![Path::new(""), &full],
+            false => vec![Path::new(""), top, top.file_name().unwrap_or_default().as_ref()],
+        };
+        let plain = |top: &Path| top.iter().filter(|part| *part != "." && *part != "/").collect();
+        // A `*` must not stand for the top's name, which would shift the whole pattern.
+        let starts =
+            tops.into_iter().map(plain).filter(|top| Path::new(pattern.as_str()).starts_with(top));
+        let starts = bare.contains('/').then(|| starts.collect());
+        Ok(Self { pattern, starts, is_for_folders: text.ends_with('/') })
+    }
+
+    /// `path` is below the top, and `name` is its last.
+    fn matches(&self, path: &Path, name: &OsStr, is_folder: bool) -> bool {
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let fits = |part: &OsStr| {
+            !part.is_empty() && self.pattern.matches_with(&part.to_string_lossy(), options)
+        };
+        let fits_from =
+            |start: &PathBuf| fits(PathBuf::from_iter(start.iter().chain(path)).as_os_str());
+        (is_folder || !self.is_for_folders)
+            && self
+                .starts
+                .as_ref()
+                .map_or_else(|| fits(name), |starts| starts.iter().any(fits_from))
+    }
+}
+
 impl Skip {
     pub fn in_folder(&self, top: &Path) -> Result<Skipper> {
-        let parse = |text: &String| {
-            ensure!(
-                !text.replace("[,]", "").contains(','),
-                "--exclude {text} is one pattern; give --exclude for each, or write [,] for a comma in a name"
-            );
-            let bare = text.trim_end_matches('/');
-            let pattern = Pattern::new(bare.trim_start_matches("./").trim_start_matches('/'));
-            let pattern = pattern.with_context(|| format!("--exclude {text}"))?;
-            Ok((pattern, bare.contains('/'), text.ends_with('/')))
-        };
         let repository = (self.gitignore && top.is_dir()).then(|| top.to_owned());
         let ignored = repository.as_deref().map(ignored_by_git).transpose()?.unwrap_or_default();
-        let patterns = self.patterns.iter().map(parse).collect::<Result<_>>()?;
-        let full = std::path::absolute(top).unwrap_or_default();
-        let starts = [Path::new(""), top, top.file_name().unwrap_or_default().as_ref(), &full]
-            .map(|start| start.iter().filter(|part| *part != "." && *part != "/").collect());
-        Ok(Skipper { patterns, starts, repository, ignored: ignored.into() })
+        let rules =
+            self.patterns.iter().map(|text| Rule::parse(text, top)).collect::<Result<_>>()?;
+        let name = dago_wire::tree::name_of(top).map(PathBuf::from);
+        Ok(Skipper { rules, name, repository, ignored: ignored.into() })
     }
 }
 
 impl Skipper {
+    /// Whether the top itself stays behind, as one of the many that a shell's `*` has named.
+    pub fn skips_top(&self, is_folder: bool) -> bool {
+        self.name.as_ref().is_some_and(|name| {
+            self.rules.iter().any(|rule| rule.matches(Path::new(""), name.as_os_str(), is_folder))
+        })
+    }
+
     /// `path` starts at the top.
     pub fn skips(&self, path: &Path, is_folder: bool) -> bool {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let matches = |(pattern, is_whole, for_folders): &(Pattern, bool, bool)| {
-            let fits = |part: &OsStr| pattern.matches_with(&part.to_string_lossy(), options);
-            // A `*` must not stand for the top's name, which would shift the whole pattern.
-            let fits_from = |start: &PathBuf| {
-                Path::new(pattern.as_str()).starts_with(start) && fits(start.join(path).as_os_str())
-            };
-            (is_folder || !for_folders)
-                && match is_whole {
-                    true => self.starts.iter().any(fits_from),
-                    false => fits(path.file_name().unwrap_or_default()),
-                }
-        };
+        let matches =
+            |rule: &Rule| rule.matches(path, path.file_name().unwrap_or_default(), is_folder);
         let mut ignored = self.ignored.lock().unwrap_or_else(PoisonError::into_inner);
-        if ignored.contains(path) || self.patterns.iter().any(matches) {
+        if ignored.contains(path) || self.rules.iter().any(matches) {
             return true;
         }
         let inner = self.repository.as_ref().filter(|_| is_folder).map(|top| top.join(path));
@@ -118,7 +147,12 @@ mod tests {
         for pattern in ["work/app/key", "./work/app/k*", "app/key", full.to_str().unwrap()] {
             assert!(skips(pattern, "work/app") && skips(pattern, "./work/app/."), "{pattern}");
         }
-        assert!(skips("../app/key", "../app"));
+        assert!(skips("../app/key", "../app") && !skips("/app/key", "app"));
+        let skips_top = |pattern: &str, top| skipper(pattern, top).unwrap().skips_top(false);
+        assert!(["app/key", "k*", "./app/key"].iter().all(|pattern| skips_top(pattern, "app/key")));
+        assert!(
+            !skips_top("/*", "app") && !skips_top("app/*", "app") && !skips_top("app", "app/.")
+        );
         assert!(!skips("*/key", "app") && !skips("other/key", "app") && !skips("app", "app"));
         assert!(skipper("*.{o,c}", "app").is_err() && skipper("a[,]b", "app").is_ok());
     }

@@ -166,6 +166,10 @@ pub fn pack_stream(
 /// `.` puts the folder's contents in the home; any other path keeps its last name.
 fn add_input(writer: &mut Writer, input: &Path, skip: &Skip) -> Result<()> {
     let (found, skipper) = (fs::metadata(input)?, skip.in_folder(input)?);
+    if skipper.skips_top(found.is_dir()) {
+        dago_common::text::say(format_args!("left out {}, which --exclude names", input.display()));
+        return Ok(());
+    }
     let stays = &|path: &Path, _: &Path, found: &Metadata| {
         skipper.skips(path.strip_prefix(input).unwrap_or(path), found.is_dir())
     };

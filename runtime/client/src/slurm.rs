@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use dago_agent::Report;
+use anyhow::{Context, Error, Result, ensure};
+use dago_agent::{NeverStarted, Report};
 use dago_common::wait::{Timed, until_interrupted};
 use dago_host::{Host, slurm};
 use dago_rules::DEFAULT_TIER;
 use dago_sys::signals;
+use dago_transport::slurm::{Fate, Job as Srun};
+use dago_transport::{Fault, FaultKind};
 
 use crate::{Finished, Job, Observer, bootstrap};
 
@@ -20,10 +22,38 @@ pub fn run(
     archive: &File,
     observer: &mut dyn Observer,
 ) -> Result<Finished> {
-    let tier = host.config.tier(job.tier.as_deref().unwrap_or(DEFAULT_TIER))?.with(&job.requests);
     let is_command = !job.command.is_empty();
+    let (mut srun, started) = start(host, &mut job, observer).map_err(NeverStarted::mark)?;
+    let blank =
+        Report::refusal(None, if srun.node.is_empty() { host.name() } else { &srun.node }, "");
+    if let Err(fate) = started {
+        return Finished::of_run(fate.ends(blank), None, is_command);
+    }
+    let ((input, output), watch) = (srun.streams()?, &mut until_interrupted);
+    let streams = (srun.watched(input), Timed { file: &output, patience: Duration::MAX, watch });
+    let ending = bootstrap::exchange(streams, &job, archive, observer);
+    drop(output);
+    until_interrupted().context(CANCELLED)?;
+    let (report, archive) =
+        match ending.with_context(|| blank.host.clone()).map_err(mark_refusal)? {
+            Ok((report, archive)) => {
+                let report = Report { host: blank.host, ..report };
+                srun.finish();
+                match slurm::may_be_slurms_doing(&report).then(|| srun.fate()).flatten() {
+                    Some(fate) => (fate.ends(report), archive),
+                    None => (report, archive),
+                }
+            }
+            Err(_) => (srun.loss().ends(blank), None),
+        };
+    Finished::of_run(report, archive, is_command)
+}
+
+/// Returns once the job has its node, or has ended without.
+fn start(host: &Host, job: &mut Job, observer: &dyn Observer) -> Result<(Srun, Result<(), Fate>)> {
+    let tier = host.config.tier(job.tier.as_deref().unwrap_or(DEFAULT_TIER))?.with(&job.requests);
     ensure!(
-        is_command || tier.go.is_empty() && tier.mail.is_empty(),
+        !job.command.is_empty() || tier.go.is_empty() && tier.mail.is_empty(),
         "nothing outlasts a Slurm job, so an agent in one can't move or mail; leave out --allow-go and --allow-mail, or pick a tier without them"
     );
     signals::catch_interrupts();
@@ -36,26 +66,13 @@ pub fn run(
     let started =
         slurm::start(host, &mut srun, (&tier, &mut job.requests), &note, &mut until_interrupted);
     until_interrupted().context(CANCELLED)?;
-    let blank =
-        Report::refusal(None, if srun.node.is_empty() { host.name() } else { &srun.node }, "");
-    if let Err(fate) = started? {
-        return Finished::of_run(fate.ends(blank), None, is_command);
+    Ok((srun, started?))
+}
+
+fn mark_refusal(error: Error) -> Error {
+    if Fault::kind_of(&error) == Some(FaultKind::Refused) {
+        NeverStarted::mark(error)
+    } else {
+        error
     }
-    let ((input, output), watch) = (srun.streams()?, &mut until_interrupted);
-    let streams = (srun.watched(input), Timed { file: &output, patience: Duration::MAX, watch });
-    let ending = bootstrap::exchange(streams, &job, archive, observer);
-    drop(output);
-    until_interrupted().context(CANCELLED)?;
-    let (report, archive) = match ending.with_context(|| blank.host.clone())? {
-        Ok((report, archive)) => {
-            let report = Report { host: blank.host, ..report };
-            srun.finish();
-            match slurm::may_be_slurms_doing(&report).then(|| srun.fate()).flatten() {
-                Some(fate) => (fate.ends(report), archive),
-                None => (report, archive),
-            }
-        }
-        Err(_) => (srun.loss().ends(blank), None),
-    };
-    Finished::of_run(report, archive, is_command)
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use dago_common::grants::ImageName;
 use dago_common::paths::resolve;
 use dago_common::random::random_hex;
+use dago_common::text::say;
 use dago_wire::tree::{OPAQUE_ATTRIBUTE, make_whiteout};
 use rustix::fs::{CWD, RenameFlags, XattrFlags};
 
@@ -95,6 +96,10 @@ impl<'a> Draft<'a> {
         if !home.is_dir() {
             return Ok(());
         }
+        say(format_args!(
+            "it has a snapshot's label, so jails start with the files of its {} in their home",
+            dago_wire::HOME
+        ));
         let folder = self.new_folder();
         Tree::create(folder.clone(), self.tree.limits)?.apply(&home).context("the home")?;
         self.push(&layer_id(top, "home"), Role::Home, Some(folder))

@@ -187,7 +187,7 @@ impl Store {
     }
 
     pub fn remove(&self, name: &ImageName) -> Result<()> {
-        let (name, work) = (&self.stored_name(name), self.start_work()?);
+        let work = self.start_work()?;
         let lock = self
             .lock_unused(name)?
             .with_context(|| format!("there is no image \"{name}\" here; see `dago image list`"))?;

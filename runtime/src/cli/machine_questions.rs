@@ -38,8 +38,10 @@ pub fn note(command: &[String], observes: bool, shared: &[&Path]) -> Option<Stri
         *word == "/" || !is_meant && FOLDERS_OF_THE_JAIL.iter().any(|top| path.starts_with(top))
     };
     let asks = |(program, words): &&Call| {
+        let patterns = usize::from(program.ends_with("grep") || *program == "rg");
+        let mut paths = words.iter().filter(|word| !word.starts_with('-')).skip(patterns);
         is_among(ABOUT_THE_MACHINE, program)
-            || is_among(SEARCHERS, program) && words.iter().any(is_the_jails)
+            || is_among(SEARCHERS, program) && paths.any(is_the_jails)
     };
     let files = command.iter().flat_map(|word| word.split_whitespace());
     let mut files =
@@ -116,7 +118,7 @@ mod tests {
         let asks = |line: &str| !note(line, false).is_empty();
         assert!("du -sh /var|find / -name a|grep -rs Root /etc/ssh|ls /home/".split('|').all(asks));
         assert!(
-            !"ls /home/agent/a|grep a /var/log/b|du /usr /var/tmp|ls /etcetera"
+            !"ls /home/agent/a|grep a /var/log/b|du /usr /var/tmp|ls /etcetera|grep -r /etc/a app"
                 .split('|')
                 .any(asks)
         );

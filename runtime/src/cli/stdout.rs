@@ -18,6 +18,13 @@ pub fn is_meant(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
+/// Whether `path` is `-`, or another name of standard output such as /dev/stdout.
+pub fn is_reached_by(path: &Path) -> bool {
+    let both = rustix::fs::stat(path).ok().zip(rustix::fs::fstat(io::stdout()).ok());
+    is_meant(path)
+        || both.is_some_and(|(one, own)| (one.st_dev, one.st_ino) == (own.st_dev, own.st_ino))
+}
+
 /// Whether standard output is a pipe that nobody reads any more.
 pub fn has_lost_its_reader() -> io::Result<bool> {
     wait::ready(io::stdout(), PollFlags::empty(), Duration::ZERO)

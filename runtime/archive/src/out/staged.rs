@@ -119,11 +119,12 @@ impl Staged {
             )
         }));
         let packed = items.iter().filter(|item| item.change == Change::File && is_kept(&item.path));
-        let stale = packed.flat_map(|item| refs::stale(&from, &to, &item.path)).collect::<Vec<_>>();
-        warnings.extend(listed("old file", "", named(stale.iter().map(|path| &**path).collect())).map(|what| {
+        let hiding = Vec::from_iter(packed.flat_map(|item| refs::hiding(&from, &to, &item.path)));
+        let hiding = listed("file", "", named(hiding.iter().map(|path| &**path).collect()));
+        warnings.extend(hiding.map(|what| {
             format!(
-                "git won't show the copy's commits, since cp has kept {what} of branches or tags that \
-                 the copy has in packed-refs; remove those, or copy to a new folder"
+                "the copy's packed-refs has other commits than {what} here, and git goes by yours; to \
+                 get the copy's, put it in a new folder and `git pull` from there"
             )
         }));
         // One that is there keeps its mode.

@@ -122,7 +122,7 @@ fn supervise<O: Observer>(home: Home, answer: &File, observer: fn(bool) -> O) ->
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let job: Job = stream::receive(&input)?;
     match run(home, &job, input, &mut observer(job.quiet)) {
-        Err(why) if why.is::<NeverStarted>() || job.slurm.is_some() => {
+        Err(why) if why.is::<NeverStarted>() => {
             stream::send(answer, &Answer::Refused(format!("{why:#}")))?;
         }
         Err(why) => stream::send(answer, &Answer::Failed(format!("{why:#}")))?,
@@ -143,8 +143,8 @@ fn run(home: Home, job: &Job, input: File, observer: &mut dyn Observer) -> Resul
         ..Host::load(home).map_err(NeverStarted::mark)?
     };
     if job.slurm.is_some() {
-        let end =
-            crate::slurm::run(&host, job.clone(), &scanned(IncomingFile::new(input))?, observer)?;
+        let archive = scanned(IncomingFile::new(input)).map_err(NeverStarted::mark)?;
+        let end = crate::slurm::run(&host, job.clone(), &archive, observer)?;
         return Ok((end.report.clone(), end.archive().map_or_else(in_memory, File::try_clone)?));
     }
     let tier = job.tier.as_deref().unwrap_or(DEFAULT_TIER);

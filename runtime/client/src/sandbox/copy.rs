@@ -48,6 +48,10 @@ impl Copier<'_> {
             Local::Tar(input) => (Path::new("."), Some(tar::check(input)?)),
         };
         let skipper = self.skip.in_folder(source)?;
+        if skipper.skips_top(source.is_dir()) {
+            self.warnings.push(format!("left out {}, which --exclude names", source.display()));
+            return Ok(());
+        }
         let skips = &|path: &Path, is_folder| skipper.skips(path, is_folder);
         let copy = Copy::In {
             path: or_home(to).as_os_str().into(),

@@ -137,6 +137,12 @@ impl Submitter<'_> {
             }
         };
         let terms = Terms::decide(&host.config, tier, &asked, output)?;
+        let stored = host.home.images().stored_name(&terms.image);
+        if stored != terms.image && tier.image.as_ref() != Some(&terms.image) {
+            // A grant of `*:latest` is none of every image that has no tag.
+            let asked = Requests { image: Some(stored), ..asked };
+            Terms::decide(&host.config, tier, &asked, output)?;
+        }
         let mut admission = Admission::prepare(host, trust, terms, snapshot)?;
         if admission.terms.observe {
             let hidden = private::all_for_observing(host)?;

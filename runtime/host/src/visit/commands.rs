@@ -108,7 +108,11 @@ impl Visit<'_> {
     }
 
     fn refuse_command(&mut self, number: Number, why: &anyhow::Error) {
-        let report = Report { message: Some(format!("{why:#}")), ..self.blank_report() };
+        let report = Report {
+            message: Some(format!("{why:#}")),
+            never_started: true,
+            ..self.blank_report()
+        };
         let reason = if why.is::<Denied>() { Reason::Policy } else { report.reason };
         self.conclude_command(number, &Report { reason, ..report });
     }

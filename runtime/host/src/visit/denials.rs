@@ -1,5 +1,7 @@
 //! What was denied, summed up for the agent's owner.
 
+use std::collections::BTreeMap;
+
 /// More kinds than this are only counted.
 const MAX_KINDS: usize = 20;
 const MAX_DESTINATIONS: usize = 50;
@@ -9,6 +11,8 @@ pub(super) struct Denials {
     /// What, why or what would allow it, and how often.
     kinds: Vec<(String, String, u64)>,
     others: u64,
+    /// How many of the connections were to each port of the jail's own.
+    own: BTreeMap<u16, u64>,
     /// Names that were not found. Many programs try one and do well without, so they are told of only
     /// after a failure.
     names: Option<Box<Denials>>,
@@ -46,14 +50,21 @@ impl Denials {
         }
     }
 
-    /// Takes back `count` connections, as far as they have not been told of yet.
-    pub fn withdraw(&mut self, destination: &str, count: u64) {
-        let what = connection_to(destination);
+    /// The connection that is added next was to the jail's own loopback.
+    pub fn count_own(&mut self, port: u16) {
+        *self.own.entry(port).or_default() += 1;
+    }
+
+    /// Takes those back, as far as they have not been told of yet.
+    pub fn withdraw_own(&mut self, port: u16) {
+        let Some(count) = self.own.remove(&port) else { return };
+        let destination = port.to_string();
+        let what = connection_to(&destination);
         let Some(index) = self.kinds.iter().position(|known| known.0 == what) else { return };
         self.kinds[index].2 = self.kinds[index].2.saturating_sub(count);
         if self.kinds[index].2 == 0 {
             self.kinds.remove(index);
-            self.destinations.retain(|known| known != destination);
+            self.destinations.retain(|known| *known != destination);
         }
     }
 
@@ -63,6 +74,7 @@ impl Denials {
 
     /// A line for each kind since the last call.
     pub fn take_summary(&mut self, has_failed: bool) -> Vec<String> {
+        self.own.clear();
         let (kinds, others) = (std::mem::take(&mut self.kinds), std::mem::take(&mut self.others));
         let names =
             self.names.take().filter(|_| has_failed).map(|mut names| names.take_summary(true));

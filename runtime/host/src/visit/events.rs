@@ -88,9 +88,7 @@ impl Visit<'_> {
         if let Some(denial) = call.denial.take() {
             self.record_denial(denial);
         }
-        if let Some((port, count)) = call.early_tries {
-            self.denials.withdraw(&port.to_string(), count);
-        }
+        call.awaited_port.into_iter().for_each(|port| self.denials.withdraw_own(port));
     }
 
     fn record_denial(&mut self, denial: Denial) {
@@ -155,6 +153,7 @@ impl Visit<'_> {
                     )
                 }
                 Some(port) if !spec.reach.ports.contains(&port) => {
+                    net::is_own(to.ip()).then(|| self.denials.count_own(to.port()));
                     ("connect", port.to_string(), for_port(&port))
                 }
                 // A program that finds no way over IPv6 goes on to IPv4.

@@ -97,7 +97,7 @@ fn endpoints(ports: &[Port]) -> Vec<(SocketAddrV4, &Port)> {
 }
 
 /// Whether `ip` is the jail itself.
-pub(super) fn is_own(ip: IpAddr) -> bool {
+pub fn is_own(ip: IpAddr) -> bool {
     ip.is_loopback() || ip.is_unspecified() || ip == AGENT
 }
 

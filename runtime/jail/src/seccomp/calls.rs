@@ -1,7 +1,7 @@
 //! The system calls that the supervisor hears of: those that are denied, those that it was told to
 //! watch, and `connect` and `bind`, for the record.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::str::FromStr;
@@ -98,9 +98,9 @@ pub struct HeldCall {
     /// Set if it is one of [`Spec::watched`]. It then fails unless it is allowed.
     pub watched: Option<Call>,
     pub denial: Option<Denial>,
-    /// Set if it binds a port of the jail's own that was tried before, with the number of tries. Those
-    /// were told of as [`Denial::Unreachable`], but have only come early.
-    pub early_tries: Option<(u16, u64)>,
+    /// Set if it binds a port of the jail's own that was tried before. Those tries were told of as
+    /// [`Denial::Unreachable`], but have only come early.
+    pub awaited_port: Option<u16>,
 }
 
 impl HeldCall {
@@ -127,8 +127,8 @@ pub struct Calls {
     reach: net::Reach,
     /// The ports that the program has bound, and so may well connect to.
     bound: BTreeSet<u16>,
-    /// How often it has tried each other port of its own.
-    tried: BTreeMap<u16, u64>,
+    /// The other ports of its own that it has tried.
+    tried: BTreeSet<u16>,
 }
 
 impl Calls {
@@ -140,7 +140,7 @@ impl Calls {
             init,
             reach: net::Reach { secrets: Default::default(), ..spec.reach.clone() },
             bound: BTreeSet::new(),
-            tried: BTreeMap::new(),
+            tried: BTreeSet::new(),
         }
     }
 
@@ -159,7 +159,7 @@ impl Calls {
             errno,
             watched: None,
             denial: None,
-            early_tries: None,
+            awaited_port: None,
         };
         match held.number.into() {
             _ if errno.is_some() => {
@@ -167,7 +167,7 @@ impl Calls {
                 taken.denial = Some(Denial::Profile { call, default_allows });
             }
             libc::SYS_bind => {
-                taken.early_tries = address(&held).and_then(|at| self.bind(at.port()))
+                taken.awaited_port = address(&held).and_then(|at| self.bind(at.port()))
             }
             libc::SYS_connect => taken.denial = address(&held).and_then(|to| self.connect(to)),
             _ => {}
@@ -178,27 +178,25 @@ impl Calls {
         // Callers that are killed while they wait leave their calls behind.
         let has_room = Arc::strong_count(&self.listener) <= MAX_HELD;
         let has_news =
-            taken.watched.is_some() || taken.denial.is_some() || taken.early_tries.is_some();
+            taken.watched.is_some() || taken.denial.is_some() || taken.awaited_port.is_some();
         Ok((!is_init && has_room && has_news).then_some(taken))
     }
 
-    fn bind(&mut self, port: u16) -> Option<(u16, u64)> {
+    fn bind(&mut self, port: u16) -> Option<u16> {
         self.bound.insert(port);
-        self.tried.remove_entry(&port)
+        self.tried.take(&port)
     }
 
     fn connect(&mut self, to: SocketAddr) -> Option<Denial> {
         let is_own = net::is_own(to.ip());
         let is_bound = self.bound.contains(&to.port())
             || to.port() >= FIRST_EPHEMERAL && self.bound.contains(&0);
-        // To learn its routes, the C library connects over UDP to each address that it has looked up:
-        // to port 0 if none was named, and for a server to the address that stands for any.
-        let is_probe = to.port() == 0 || to.ip().is_unspecified();
-        if is_probe || is_bound && is_own || self.reach.has_listener(to) {
+        // The C library connects to port 0 to learn its routes.
+        if to.port() == 0 || is_bound && is_own || self.reach.has_listener(to) {
             return None;
         }
         if is_own {
-            *self.tried.entry(to.port()).or_default() += 1;
+            self.tried.insert(to.port());
         }
         Some(Denial::Unreachable(to))
     }

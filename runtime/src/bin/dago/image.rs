@@ -165,6 +165,7 @@ pub fn main(verb: Verb, sender: Sender) -> Result<u8> {
 /// A default name leaves out the registry and the team, so unrelated images can share one.
 fn check_same_source(store: &Store, name: &str, source: &str) -> Result<()> {
     let old = name.parse().ok().and_then(|name| store.open(&name).ok());
+    let old = old.filter(|image| image.name.as_str() == name);
     match old.map(|image| image.record.origin.source) {
         Some(old) if old != source => bail!(
             "the image \"{name}\" here is from {old}; give this one another --name, or replace \

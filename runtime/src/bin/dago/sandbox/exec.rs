@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use dago::cli::flags::variable;
 use dago::cli::options::Results;
-use dago::cli::stdout::is_meant;
+use dago::cli::stdout::is_reached_by;
 use dago_agent::Report;
 use dago_client::Sender;
 use dago_client::sandbox::{Connection, Control, Piece};
@@ -80,7 +80,7 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
     let term = tty.then(|| ("TERM".to_owned(), std::env::var("TERM").unwrap_or("xterm".into())));
     let one_output = Output::Direct { quiet }.is_one_file();
     // Our own words, or the report, may have to follow the command's.
-    let needs_stdout = one_output || tty || results.report.as_deref().is_some_and(is_meant);
+    let needs_stdout = one_output || tty || results.report.as_deref().is_some_and(is_reached_by);
     let start = Start {
         command,
         env: term.into_iter().chain(env).collect(),
