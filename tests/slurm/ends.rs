@@ -4,7 +4,7 @@ use dago_tests::{Cluster, Lab, Run, Running, processes, until};
 use rustix::process::Signal;
 
 /// It exits with 0 on Slurm's SIGTERM, as if all were well.
-const PROGRAM: &str = "sh -c 'trap \"exit 0\" TERM; echo started; sleep 600 & wait'";
+const PROGRAM: &str = "sh -c 'trap \"exit 0\" TERM; touch made; echo started; sleep 600 & wait'";
 
 fn start(cluster: &Cluster, options: &str) -> Running {
     cluster.command(&format!("exec dago-run --slurm {options} -- {PROGRAM}")).start()
@@ -55,14 +55,19 @@ fn a_pending_job_shows_slurms_reason_and_ends_with_its_caller() {
 fn ends(harm: &str, status: i32, reason: &str, words: &str) {
     let lab = Lab::new();
     let cluster = Cluster::start(&lab, 2);
-    let command = start(&cluster, "--report r.json --slurm-option=--nodelist=n1").hear("started");
+    let command =
+        start(&cluster, "--report r.json --out o --slurm-option=--nodelist=n1").hear("started");
     cluster.bash("dago sandbox create --name w --slurm --slurm-option=--nodelist=n1").ok();
-    let exec =
-        cluster.command(&format!("exec dago sandbox exec w -- {PROGRAM}")).start().hear("started");
+    let exec = cluster
+        .command(&format!("exec dago sandbox exec w --report exec.json -- {PROGRAM}"))
+        .start()
+        .hear("started");
     cluster.as_root(&format!("for job in $(squeue -ho %i); do {harm}; done")).ok();
-    command.wait().exits(status).says(words);
+    let ran = command.wait().exits(status).says(words);
+    assert!(lab.path("o/made").exists() || ran.stderr.contains("none come back"), "{}", ran.stderr);
     assert_eq!(lab.read_json("r.json")["reason"], reason);
     exec.wait().refuses(words);
+    assert_eq!(lab.read_json("exec.json")["reason"], reason);
     cluster.bash("dago sandbox exec w -- true").refuses(words);
 }
 

@@ -68,6 +68,20 @@ fn no_option_or_variable_takes_the_jobs_command_or_its_streams() {
     cluster.as_root("scontrol update partition=second MaxTime=60").ok();
     run("").refuses("would never start (PartitionTimeLimit)");
     run("--wall-time 58m").ok();
+    run("--slurm-option=--time-min=5").ok();
+    cluster.as_root("scontrol update partition=second State=DOWN").ok();
+    run("--wall-time 1m --slurm-option=--immediate=2")
+        .refuses("Unable to allocate")
+        .never_says("scancel");
+}
+
+#[test]
+fn a_nodes_copy_that_was_cut_short_is_made_anew() {
+    let lab = Lab::new();
+    let cluster = Cluster::start(&lab, 1);
+    cluster.bash("dago-run --slurm=second -- true").ok();
+    lab.bash("truncate -s 100000 disk/*/n2/programs/*/dago-run").ok();
+    cluster.bash("dago-run --slurm=second -- echo ran").ok().prints("ran\n");
 }
 
 #[test]

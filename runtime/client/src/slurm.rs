@@ -33,6 +33,11 @@ pub fn run(
     let streams = (srun.watched(input), Timed { file: &output, patience: Duration::MAX, watch });
     let ending = bootstrap::exchange(streams, &job, archive, observer);
     drop(output);
+    let has_no_files =
+        ending.as_ref().map_or_else(|error| Fault::kind_of(error).is_none(), Result::is_err);
+    if has_no_files && job.wants_files && !job.quiet {
+        observer.warn("its files have ended with its job, so none come back");
+    }
     until_interrupted().context(CANCELLED)?;
     let (report, archive) =
         match ending.with_context(|| blank.host.clone()).map_err(mark_refusal)? {

@@ -66,7 +66,13 @@ impl Mapping {
         for output in outputs {
             let output = output?;
             let words = String::from_utf8_lossy(&output.stderr);
-            ensure!(output.status.success(), "can't map the agent's UID: {}", words.trim());
+            let fix = match words.contains("not allowed") {
+                true => {
+                    "; each line of /etc/subuid and /etc/subgid has to be NAME:FIRST:COUNT, with no spaces, leading zeros or CR"
+                }
+                false => "",
+            };
+            ensure!(output.status.success(), "can't map the agent's UID: {}{fix}", words.trim());
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ const ENDS: [(&str, &str, Reason, &str); 7] = [
         "TIMEOUT",
         "DUE TO TIME LIMIT",
         Reason::SlurmTimeLimit,
-        "reached its time limit; raise --wall-time, or pick another partition",
+        "reached its time limit; raise --wall-time, or srun's --time if you gave one, or pick another partition",
     ),
     ("DEADLINE", "DEADLINE", Reason::SlurmTimeLimit, "reached its deadline"),
     ("NODE_FAIL", "DUE TO NODE FAILURE", Reason::SlurmNodeLost, "lost its node; run it again"),
@@ -29,6 +29,10 @@ const ENDS: [(&str, &str, Reason, &str); 7] = [
 const SIGNALS: [&str; 6] =
     ["Hangup", "Interrupt", "Quit", "User defined signal", "Alarm clock", "Terminated"];
 const SIGNALLED: &str = "was ended by a signal, as from scancel --signal; send one with `kill` in the jail, since DAGO passes none on";
+
+/// What `srun` says when it cancels a job of its own accord, as with `--immediate`.
+const GIVEN_UP: [&str; 2] =
+    ["resources: Requested nodes are busy", "resources: Immediate execution"];
 
 pub struct Fate {
     pub reason: Reason,
@@ -67,6 +71,9 @@ impl Job {
         loop {
             let (state, words) =
                 (self.ask("%T", patience).unwrap_or_default(), self.words().join("\n"));
+            if self.node.is_empty() && GIVEN_UP.iter().any(|sign| words.contains(sign)) {
+                return None;
+            }
             let by_state = ENDS.iter().find(|end| state.starts_with(end.0));
             if let Some(&(.., reason, meaning)) =
                 by_state.or_else(|| ENDS.iter().find(|end| words.contains(end.1)))

@@ -43,12 +43,14 @@ folder=$top/$SLURMD_NODENAME; file=$folder/programs/$hash/dago-run
 elsewhere="set DAGO_NODE_FOLDER to a folder on the nodes' own disks"
 [ -d "$top" ] || (umask 077; mkdir -p "$top") || stop "$top cannot be made; $elsewhere"
 [ -O "$top" ] && [ ! -L "$top" ] || stop "another user owns $top; $elsewhere"
-[ -s "$file" ] || {
+whole() { [ -f "$file" ] && [ "$(wc -c <"$file")" -eq "$size" ]; }
+whole || {
+    find "${file%/*}" -name 'dago-run.*' -mmin +60 -delete 2>/dev/null
     (umask 077; mkdir -p "${file%/*}") && new=$(mktemp "$file.XXXXXX") || stop "$folder cannot be written; $elsewhere"
     say "copy $(uname -sm)"
     head -c "$size" >"$new" && [ "$(sha256sum <"$new")" = "$hash  -" ] ||
         { rm -f "$new"; stop "the copy in $folder has the wrong hash; is the disk full?"; }
-    chmod 700 "$new"; sync "$new"; ln "$new" "$file" 2>/dev/null; rm -f "$new"
+    chmod 700 "$new"; sync "$new"; ln "$new" "$file" 2>/dev/null || whole || mv -f "$new" "$file"; rm -f "$new"
 }
 [ -x "$file" ] || stop "no program may run from $top (noexec); $elsewhere"
 exec "$file" "$flag" "$node" "$folder" $mode
@@ -58,8 +60,18 @@ exec "$file" "$flag" "$node" "$folder" $mode
 const EXPORTED: &str =
     "HOME,DAGO_NODE_FOLDER,HTTPS_PROXY,https_proxy,NO_PROXY,no_proxy,SSL_CERT_FILE";
 /// Inside another job, the rest of Slurm's variables describe that one, and would make ours a step of it.
-const SETTINGS: [&str; 7] =
-    ["CONF", "CONF_SERVER", "CLUSTERS", "JWT", "ACCOUNT", "PARTITION", "QOS"];
+const SETTINGS: [&str; 10] = [
+    "CONF",
+    "CONF_SERVER",
+    "CLUSTERS",
+    "JWT",
+    "ACCOUNT",
+    "PARTITION",
+    "QOS",
+    "RESERVATION",
+    "CONSTRAINT",
+    "WCKEY",
+];
 /// Between two questions about a pending job. The controller has a whole cluster to answer.
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(60)];
 /// How long `srun` gets to end, by itself and then after SIGTERM.
@@ -86,6 +98,8 @@ pub struct Job {
     words: Arc<Mutex<Vec<String>>>,
     listener: Option<JoinHandle<()>>,
     id: Option<String>,
+    /// Whether Slurm may lower its time limit to fit.
+    has_time_min: bool,
     /// Empty while the job is pending.
     pub node: String,
 }
@@ -97,6 +111,7 @@ impl Job {
         let asks_memory = options
             .iter()
             .any(|option| option.starts_with("--mem") && !option.starts_with("--mem-bind"));
+        let has_time_min = options.iter().any(|option| option.starts_with("--time-m"));
         srun.args((!asks_memory).then(|| format!("--mem={}M", request.memory.0.div_ceil(1 << 20))));
         srun.arg(format!("--cpus-per-task={}", request.cpus));
         srun.arg(format!("--time={}", request.time.as_secs().div_ceil(60)));
@@ -139,6 +154,7 @@ impl Job {
             words,
             listener: Some(listener),
             id: None,
+            has_time_min,
             node: String::new(),
         })
     }
@@ -182,16 +198,21 @@ impl Job {
                 continue;
             }
             (pause, asked) = ((pause * 2).min(PAUSES[1]), Instant::now());
-            let reason = self
-                .ask("%T %r", queue::PATIENCE)
-                .and_then(|both| Some(both.strip_prefix("PENDING ")?.to_owned()));
-            if let Some(reason) = reason.filter(|reason| *reason != told && reason != "None") {
+            let answer = self.ask("%T %P %r", queue::PATIENCE).unwrap_or_default();
+            let facts = answer.strip_prefix("PENDING ").and_then(|rest| rest.split_once(' '));
+            if let Some((partitions, reason)) =
+                facts.filter(|(_, why)| *why != told && *why != "None")
+            {
+                // Of several partitions, the reason is that of one.
+                let is_final = !partitions.contains(',') && !self.has_time_min;
+                let is_too_long =
+                    reason == "PartitionTimeLimit" || reason.contains("MaxWallDuration");
                 ensure!(
-                    reason != "PartitionTimeLimit" && !reason.contains("MaxWallDuration"),
-                    "the job would never start ({reason}); it asks for two minutes more than --wall-time, so lower that"
+                    !(is_final && is_too_long),
+                    "the job would never start ({reason}); it asks for two minutes more than --wall-time, or for srun's --time if you give one, so lower that"
                 );
                 note(&format!("Slurm job {} is pending: {reason}", self.id().unwrap_or_default()));
-                told = reason;
+                told = reason.into();
             }
         }
         Ok(())

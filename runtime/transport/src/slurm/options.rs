@@ -12,6 +12,8 @@ const OURS: [(&str, &str); 7] = [
     ("--pty", ""),
     ("--export", ""),
 ];
+/// The short options that take no value, so that another can follow in the same word.
+const SWITCHES: &str = "EHOsuvXZ";
 /// The variables that do the same.
 pub(super) const VARIABLES: [&str; 4] =
     ["SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE", "SLURM_LABELIO"];
@@ -27,9 +29,11 @@ pub(super) fn as_single_words(given: &[String]) -> Result<Vec<String>> {
         };
         let name = word.split([' ', '=']).next().unwrap_or_default();
         if name.starts_with('-') && !name.trim_matches('-').is_empty() {
+            let short_ones =
+                format!("-{}", name[1..].trim_start_matches(|one| SWITCHES.contains(one)));
             // srun takes the start of a long name for the whole.
             let is_meant = |(long, short): &&(&str, &str)| {
-                long.starts_with(name) || !short.is_empty() && name.starts_with(short)
+                long.starts_with(name) || !short.is_empty() && short_ones.starts_with(short)
             };
             if let Some((long, _)) = OURS.iter().find(is_meant) {
                 bail!(
@@ -64,7 +68,7 @@ mod tests {
         for given in ["id", "--comment=x|/bin/echo", "-Ax|id", "--|id", "-", "--qos|low|id", ""] {
             assert!(words(given).unwrap_err().contains("is no option"), "{given}");
         }
-        for given in ["-l", "-oout.log", "--output=x", "--out x", "--export=NONE", "--pty"] {
+        for given in ["-l", "-vl", "-oout.log", "--output=x", "--out x", "--export=NONE", "--pty"] {
             assert!(words(given).unwrap_err().contains("leave out srun's"), "{given}");
         }
     }

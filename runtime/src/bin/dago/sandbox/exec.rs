@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use dago::cli::flags::variable;
 use dago::cli::options::Results;
 use dago::cli::stdout::is_reached_by;
-use dago_agent::Report;
+use dago_agent::{Reason, Report};
 use dago_client::Sender;
-use dago_client::sandbox::{Connection, Control, Piece};
+use dago_client::sandbox::{Connection, Control, Ended, Piece};
 use dago_common::text::say;
 use dago_common::units::Span;
 use dago_common::wait;
@@ -102,7 +102,13 @@ pub fn main(arguments: Arguments, sender: Sender) -> Result<u8> {
     });
     let report = ran.unwrap_or_else(|error| {
         let host = remote.map_or_else(dago_host::machine_name, |at| at.host.to_string());
-        Report { never_started, ..Report::refusal(None, &host, error) }
+        // Slurm ends a sandbox from outside, with no report for its commands.
+        let ended =
+            error.downcast_ref::<Ended>().filter(|one| one.end.reason.starts_with("slurm_"));
+        let reason =
+            ended.and_then(|one| serde_json::from_value(one.end.reason.clone().into()).ok());
+        let reason = reason.unwrap_or(Reason::Refused);
+        Report { reason, never_started, ..Report::refusal(None, &host, error) }
     });
     // A pipeline that has read enough is no news.
     let is_usual = report.signal == Some(libc::SIGPIPE);
