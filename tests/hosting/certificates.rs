@@ -71,6 +71,27 @@ fn a_revocation_of_a_holder_a_principal_or_the_authority_holds_on_open_connectio
 }
 
 #[test]
+fn a_renewed_certificate_counts_at_once_though_a_warm_connection_has_the_old_one() {
+    let lab = Lab::new();
+    holder(&lab, "ada", "ca", "-n staff");
+    let host = trusting(&lab, "a");
+    host.edit("host.toml", "env.TIER", "sandboxes = 1\nenv.TIER");
+    let dago = |words: &str| lab.bash(&format!("dago --home ada {words}"));
+    for words in ["send -n a -- true", "sandbox ls --host a"] {
+        until("it connected in time", || {
+            lab.bash("for one in ada/ssh/*; do ssh -qS $one -O exit a; done; true");
+            certify(&lab, "ca", "ada/key.pub", "-n staff -V -1m:+3s");
+            dago("info a").status == 0
+        });
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        certify(&lab, "ca", "ada/key.pub", "-n staff");
+        dago(words).ok();
+    }
+    let refusals = lab.bash("grep -rh 'has expired' a/audit | wc -l").line();
+    assert!(refusals.parse::<u32>().unwrap() >= 2, "{refusals}");
+}
+
+#[test]
 fn an_expiry_holds_on_an_open_connection_but_an_accepted_agent_keeps_its_tier() {
     let (lab, gate) = (Lab::new(), Gate::new());
     holder(&lab, "bob", "ca", "-n guest");

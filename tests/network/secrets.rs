@@ -56,6 +56,15 @@ fn curl_requests_and_fetch_send_the_value_to_its_server_and_a_stand_in_to_anothe
 }
 
 #[test]
+fn an_answer_that_comes_before_the_whole_request_is_passed_on() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    let posts = r#"head -c 200K /dev/zero >body
+        for n in $(seq 20); do curl -s -w '%{http_code}\n' --data-binary @body https://api.pkg.test/early; done"#;
+    with_secret(&world, "", posts).prints(&"413\n".repeat(20));
+}
+
+#[test]
 fn no_other_connection_is_opened_up_or_gets_the_value() {
     let lab = Lab::new();
     let world = World::new(&lab);

@@ -77,6 +77,13 @@ class Web(http.server.SimpleHTTPRequestHandler):
             super().send_header(name, value)
 
     def do_POST(self):
+        if self.path == "/early":
+            # In one write, since the reset that follows drops whatever has not been sent.
+            headers = "".join(f"X-{n}: {n}\r\n" for n in range(150))
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.wfile.write(f"HTTP/1.1 413 No\r\n{headers}Content-Length: 0\r\n\r\n".encode())
+            self.close_connection = True
+            return
         body = self.rfile.read(int(self.headers["Content-Length"]))
         log("post", self.headers["Host"], len(body), body[:12].decode())
         self.answer(200, "")

@@ -29,7 +29,10 @@ fn a_name_server_that_does_not_answer_puts_off_no_limit_and_no_other_port() {
         );
         machine.bash(&format!("dago-run --allow-port slow.test:1,{port} {options} agent.sh"))
     };
-    run("--wall-time 1s", "sleep 2").exits(124).never_says("survived");
+    run("--wall-time 1s", "sleep 2")
+        .exits(124)
+        .never_says("survived")
+        .says("its name server has not answered");
     run("--memory 64M", "(head -c 200M /dev/zero; sleep 2) | tail >/dev/null")
         .exits(137)
         .never_says("survived");

@@ -185,7 +185,11 @@ fn unseal_opens_armour_as_mail_and_editors_leave_it_and_fails_if_any_stays_close
         let text = format!("{damaged}\n");
         unseal(&(text.clone() + &armour))
             .exits(1)
-            .says("1 sealed parts stay closed")
+            .says("1 of the sealed parts")
             .prints(&(text + "hush_hush\n"));
     }
+    unseal(armour.split_once('\n').unwrap().1).exits(1);
+    unseal(&String::from_iter(armour.chars().flat_map(|letter| [letter, '\0'])))
+        .exits(1)
+        .says("UTF-16");
 }

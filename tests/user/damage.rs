@@ -139,6 +139,24 @@ fn a_parked_agent_with_a_damaged_file_ends() {
 }
 
 #[test]
+fn a_parked_agent_with_a_file_that_is_closed_to_the_account_waits_for_that_or_for_a_kill() {
+    let lab = Lab::new();
+    let (mut a, mut b) = (lab.host("a", ""), lab.build_host("b").down());
+    let [killed, mended] = [(); 2].map(|()| a.submit("[ $DAGO_HOP = 1 ] || go --wait 1h b"));
+    [&killed, &mended].into_iter().for_each(|id| a.await_state(id, "parked"));
+    a.crash();
+    lab.bash("chmod 0 a/spool/journeys/*/0.out.tar").ok();
+    b.start();
+    a.start();
+    a.dago(&["doctor"]).fails().says("0.out.tar").says("chown and chmod");
+    a.ssh(&format!("kill {killed}")).ok();
+    a.ssh(&format!("wait {killed}")).fails();
+    a.ssh(&format!("rm {killed}")).ok();
+    lab.bash("chmod 600 a/spool/journeys/*/0.out.tar").ok();
+    a.ssh(&format!("wait {mended}")).ok();
+}
+
+#[test]
 fn a_worker_notices_damage_while_it_waits_and_mends_its_own_record() {
     let lab = Lab::new();
     let (a, mut b) = (lab.host("a", ""), lab.build_host("b").down());

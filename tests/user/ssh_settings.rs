@@ -98,6 +98,23 @@ fn the_connect_timeout_spares_a_slow_passphrase_and_a_silent_command() {
 }
 
 #[test]
+fn a_mistake_in_the_settings_is_not_taken_for_a_cut_connection() {
+    let lab = Lab::new();
+    let _host = lab.host("a", "");
+    for line in [
+        "IdentityAgent ${UNSET}",
+        "Compression maybe",
+        "IdentityFile ~/%z",
+        "BindAddress 192.0.2.7",
+    ] {
+        set(&lab, line);
+        lab.dago(&["send", "a", "--unsigned", "--", "true"])
+            .refuses("can't reach a")
+            .never_says("was cut");
+    }
+}
+
+#[test]
 fn a_failing_proxy_is_named_with_its_words_and_not_tried_for_long() {
     let lab = Lab::new();
     let _hosts = ["a", "jump"].map(|name| lab.host(name, ""));

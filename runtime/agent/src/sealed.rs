@@ -102,6 +102,9 @@ pub fn open_all(
             output.write_all(&line[..at])?;
             block = line[at..].to_vec();
         } else if block.is_empty() {
+            // One that has lost its first line, or has been saved as UTF-16.
+            let letters = Vec::from_iter(line.iter().copied().filter(|&byte| byte != 0));
+            closed += usize::from(letters.trim_ascii_end().ends_with(END));
             output.write_all(&line)?;
         } else {
             block.extend(&line);

@@ -104,7 +104,7 @@ pub fn unseal(result: impl Read, home: &Home, observer: &dyn Observer) -> Result
         sealed::open_all(&identity, io::BufReader::new(result), io::BufWriter::new(&opened))?;
     if closed > 0 {
         observer.warn(&format!(
-            "{closed} sealed parts stay closed: they are damaged, or for another key than that in {}",
+            "{closed} of the sealed parts could not be opened: damaged, saved as UTF-16, or for another key than that in {}",
             home.keys().display()
         ));
     }

@@ -76,6 +76,13 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 }
 
 pub fn unreadable(path: &Path, error: io::Error) -> Error {
+    let error = match error.kind() {
+        kind @ ErrorKind::PermissionDenied => io::Error::new(
+            kind,
+            format!("{error}; give it back to the account with chown and chmod"),
+        ),
+        _ => error,
+    };
     Error::new(error).context(format!("can't read {}", path.display()))
 }
 

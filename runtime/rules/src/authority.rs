@@ -53,13 +53,16 @@ impl Authority {
     }
 }
 
+/// Senders know this refusal by its words.
+pub const EXPIRED: &str = "the certificate of this connection has expired";
+
 impl Config {
     /// Checks the certificate that sshd has accepted for `key`. A warm connection outlives both a
     /// revocation and an expiry, so each request comes through here.
     pub fn check_login(&self, key: Key, certificate: &Certificate, now: Time) -> Result<()> {
         ensure!(
             now.since(Time(UNIX_EPOCH)).as_secs() < certificate.valid_before(),
-            "the certificate of this connection has expired; renew it, and connect anew"
+            "{EXPIRED}; renew it, and connect anew"
         );
         self.check_certificate(key, certificate)
     }

@@ -19,7 +19,7 @@ mod trust;
 mod variables;
 
 pub use auditing::Auditing;
-pub use authority::Certificates;
+pub use authority::{Certificates, EXPIRED};
 pub use config::{Bounds, Config};
 pub use offers::{Access, Scope, Service, Variable};
 pub use remedy::Grantor;

@@ -5,6 +5,7 @@
 //! and makes no connection itself.
 
 mod authority;
+mod half_open;
 mod headers;
 pub mod hello;
 pub mod secrets;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use dago_wire::control::Channel;
 use dago_wire::tls::{Server, Setup};
 use http_body_util::{Either, Full};
@@ -24,10 +24,13 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use crate::half_open::HalfOpen;
 use crate::{authority, headers};
 
 /// Of a request's or a response's head.
 const MAX_HEAD: usize = 128 << 10;
+/// Of a response.
+const MAX_HEADERS: usize = 1000;
 
 type Reply = Response<Either<Incoming, Full<Bytes>>>;
 
@@ -124,13 +127,18 @@ async fn greet(
     host: &str,
     connector: TlsConnector,
 ) -> Result<(SendRequest<Incoming>, JoinHandle<()>)> {
-    let stream = match connector.connect(host.to_owned().try_into()?, outer).await {
+    let stream = match connector.connect(host.to_owned().try_into()?, HalfOpen(outer)).await {
         Err(why)
             if matches!(
                 why.get_ref().and_then(|inner| inner.downcast_ref()),
                 Some(rustls::Error::InvalidCertificate(_))
             ) =>
         {
+            ensure!(
+                !why.to_string().contains("CaUsedAsEndEntity"),
+                "{host} does not get the secret: its own certificate is marked as an authority's; make \
+                 that anew with `-addext basicConstraints=CA:FALSE`"
+            );
             bail!(
                 "{host} does not get the secret: {why}; if it has an authority of its own, name that \
              in SSL_CERT_FILE where DAGO runs, or as `ca_file` in host.toml"
@@ -142,6 +150,7 @@ async fn greet(
     let (sender, link) = builder
         .preserve_header_case(true)
         .max_buf_size(MAX_HEAD)
+        .max_headers(MAX_HEADERS)
         .handshake(TokioIo::new(stream))
         .await?;
     Ok((sender, tokio::spawn(async { drop(link.with_upgrades().await) })))

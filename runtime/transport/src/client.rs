@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, Weak};
@@ -110,6 +110,12 @@ impl Client {
         let _ = self.control_path(to).map(|socket| Session::stop_listening(&socket));
     }
 
+    /// The same for every warm connection of the home.
+    pub fn release_all(&self) {
+        let sockets = fs::read_dir(&self.connections).into_iter().flatten().flatten();
+        sockets.for_each(|socket| drop(Session::stop_listening(&socket.path().to_string_lossy())));
+    }
+
     fn ssh(&self, to: &Destination) -> Command {
         let mut ssh = Command::new("ssh");
         match &self.environment {
@@ -179,9 +185,12 @@ impl Client {
 
     /// Starts `command` on `to`.
     pub fn connect(&self, to: &Destination, command: &str) -> Result<Link, Fault> {
-        self.start(to, command).map_err(|error| Fault {
-            kind: FaultKind::Unreachable,
-            why: format!("can't run ssh: {error:#}; install OpenSSH's client"),
+        self.start(to, command).map_err(|error| {
+            let fix = match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+                Some(io::ErrorKind::NotFound) => "; install OpenSSH's client",
+                _ => "",
+            };
+            Fault { kind: FaultKind::Unreachable, why: format!("can't run ssh: {error:#}{fix}") }
         })
     }
 

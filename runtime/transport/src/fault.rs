@@ -121,7 +121,7 @@ const UNINFORMATIVE: [&str; 4] = [
 ];
 
 /// ssh's words for failures that the next moment won't mend.
-const LASTING: [&str; 11] = [
+const LASTING: [&str; 15] = [
     "Permission denied",
     "authentication failures",
     "Host key verification failed",
@@ -131,6 +131,10 @@ const LASTING: [&str; 11] = [
     "No route to host",
     "is unreachable",
     "Bad ",
+    "bad configuration options",
+    "percent_expand",
+    "percent_dollar_expand",
+    "Cannot assign requested address",
     "Can't open user config",
     "Unable to negotiate",
 ];

@@ -20,7 +20,7 @@ use dago_host::journey::handover::briefly;
 use dago_host::prelude::{self, Place};
 use dago_host::sandbox::{self as local, Answer, Owner, Refusal, check_name};
 use dago_transport::bootstrap::Program;
-use dago_transport::{Client, Destination, Fault, Link};
+use dago_transport::{Client, Destination, Fault, FaultKind, Link};
 use dago_wire::sandbox::{
     self as protocol, Ask, Cause, Creation, Listed, Opening, Purpose, SANDBOX, Start, Tell, VERSION,
 };
@@ -159,6 +159,9 @@ impl Sandboxes {
         };
         let mut link = link;
         let error = match connection.receive(on_note) {
+            Ok(Tell::Refused { message, .. }) if message.contains(dago_rules::EXPIRED) => {
+                return Err(Fault { kind: FaultKind::Refused, why: message });
+            }
             Ok(message) => {
                 connection.link = Some(link);
                 return Ok(Ok((message, Some(connection))));

@@ -149,7 +149,9 @@ impl Audit {
         let line = Line { version: VERSION, time: Time::now(), event, host, subject, detail };
         let line = line.to_json()?;
         syslog::send(&self.settings.syslog, event, &line);
-        files::append(folder, &self.settings, &(line + "\n")).context("can't write the audit log")
+        files::append(folder, &self.settings, &(line + "\n")).with_context(|| {
+            format!("can't write the audit log of {}, where `dago doctor` tells why", self.host)
+        })
     }
 
     /// For what has happened already.

@@ -160,12 +160,18 @@ pub fn briefly<T>(
     mut attempt: impl FnMut(Watch) -> Result<T, Fault>,
 ) -> Result<T, Fault> {
     let (start, mut pauses) = (Instant::now(), Backoff::up_to(Duration::from_secs(2)));
-    let mut on_retry = Some(client.on_retry);
+    let (mut on_retry, mut has_reconnected) = (Some(client.on_retry), false);
     loop {
         let fault = match attempt(watch) {
             Err(fault) => fault,
             done => return done,
         };
+        // A warm connection keeps the certificate that it was opened with.
+        if fault.why.contains(dago_rules::EXPIRED) && !std::mem::replace(&mut has_reconnected, true)
+        {
+            client.release_all();
+            continue;
+        }
         let patience = match fault.kind {
             FaultKind::Dropped => client.connect_timeout.unwrap_or(RETRY_DROPPED),
             FaultKind::Closed => RETRY_CLOSED,

@@ -131,7 +131,17 @@ impl Journey {
         let path = self.path(record.envelope.hop, part);
         let damaged = |why: String| Damaged { path: path.clone(), why, fix: FIX };
         ensure!(path.try_exists()?, damaged("it is missing".into()));
-        let mut file = self.open(record.envelope.hop, part)?;
+        // One that is closed to us may be opened again, so only a `kill` gives it up.
+        let mut file = self.open(record.envelope.hop, part).map_err(|error| {
+            let is_closed = error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
+            if is_closed && self.kill_mark().exists() {
+                damaged("the account may not read it".into()).into()
+            } else {
+                error
+            }
+        })?;
         check(&file, record, part).map_err(|why| damaged(format!("{why:.200}")))?;
         file.rewind()?;
         Ok(file)

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use dago_common::disk::{self, Damaged, ignore_absence, load, names, remove, store, sync};
 use dago_common::units::Time;
 use serde::de::DeserializeOwned;
@@ -101,7 +101,7 @@ impl Journey {
 
     pub fn open(&self, hop: u32, part: Part) -> Result<File> {
         let path = self.path(hop, part);
-        File::open(&path).with_context(|| format!("can't read {}", path.display()))
+        File::open(&path).map_err(|error| disk::unreadable(&path, error))
     }
 
     /// Makes the file if it is absent.

@@ -64,6 +64,10 @@ impl Dial {
         }
     }
 
+    pub fn is_asking(&self) -> bool {
+        matches!(self.stage, Stage::Asking(_))
+    }
+
     /// Goes as far as it can. `answers` are those that `lookups` has just given.
     pub fn advance(
         &mut self,

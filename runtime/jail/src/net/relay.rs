@@ -161,6 +161,14 @@ impl Relay {
             || self.connections.iter().any(|connection| !connection.flows[0].ended)
     }
 
+    /// Resets the connections that still wait for the host's name server.
+    pub fn give_up_lookups(&mut self) {
+        for dial in Vec::from_iter(self.dials.extract_if(.., |dial| dial.is_asking())) {
+            reset(&dial.inner);
+            self.note_failure(dial.target.port, "its name server has not answered");
+        }
+    }
+
     pub fn take_failures(&mut self) -> Vec<String> {
         std::mem::take(&mut self.failures)
     }

@@ -29,6 +29,8 @@ const FREEZER_PATIENCE: Duration = Duration::from_secs(10);
 const SIGNAL_PATIENCE: Duration = Duration::from_millis(200);
 /// How long we go on relaying what the program sent just before its end.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How much of that a name server gets, if it was we who ended the program.
+const LAST_LOOKUP: Duration = Duration::from_millis(200);
 /// A state that should pass is looked at this soon, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_micros(200);
 const RAREST_LOOK: Duration = Duration::from_millis(100);
@@ -316,6 +318,14 @@ impl Loop {
         {
             self.drain();
             self.enter(State::Flushing);
+        }
+        let is_by_itself =
+            matches!(self.outcome.ending, Some(Ending::Exited(_) | Ending::Finished) | None);
+        if self.state == State::Flushing
+            && self.since.elapsed() > if is_by_itself { LAST_WORDS } else { LAST_LOOKUP }
+        {
+            self.jail.relay.give_up_lookups();
+            self.announce_network();
         }
         if self.state == State::Flushing
             && !self.sandbox.as_ref().is_some_and(Sandbox::has_commands)

@@ -36,6 +36,8 @@ pub fn main(
     Arguments { name, ports: (local, port), machine }: Arguments,
     sender: Sender,
 ) -> Result<u8> {
+    // Each connection to another machine takes nine descriptors.
+    dago_jail::lift_own_limits()?;
     let sandboxes = Arc::new(machine.sandboxes(sender)?);
     let listen = |number| TcpListener::bind((Ipv4Addr::LOCALHOST, number));
     let listener = local.map_or_else(|| listen(port).or_else(|_| listen(0)), listen);
