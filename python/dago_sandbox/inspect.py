@@ -169,7 +169,7 @@ class DagoSandboxEnvironment(SandboxEnvironment):
             and "permission" in stderr.lower()
         ):
             raise PermissionError(errno.EACCES, stderr.strip())
-        if done.exit_status and not done.report["never_started"]:
+        if done.exit_status and not (done.report["never_started"] and stderr):
             stderr = with_notes(stderr, done)
         return ExecResult(done.exit_status == 0, done.exit_status, stdout, stderr)
 

@@ -61,7 +61,28 @@ fn an_answer_that_comes_before_the_whole_request_is_passed_on() {
     let world = World::new(&lab);
     let posts = r#"head -c 200K /dev/zero >body
         for n in $(seq 20); do curl -s -w '%{http_code}\n' --data-binary @body https://api.pkg.test/early; done"#;
-    with_secret(&world, "", posts).prints(&"413\n".repeat(20));
+    // As with no DAGO between them, curl may meet the reset first, and then has no status at all.
+    with_secret(&world, "", posts).says("413").never_says("502");
+}
+
+#[test]
+fn an_upgraded_connection_carries_both_ways_and_ends_with_its_server() {
+    let lab = Lab::new();
+    let world = World::new(&lab);
+    let client = r#"python3 - <<'END'
+import socket, ssl, time
+name = "api.pkg.test"
+link = ssl.create_default_context().wrap_socket(socket.create_connection((name, 443)), server_hostname=name)
+link.sendall(b"GET /upgrade HTTP/1.1\r\nHost: api.pkg.test\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n")
+lines = link.makefile("rb")
+while lines.readline().strip(): pass
+link.sendall(b"echo\n")
+print(lines.readline().decode(), end="")
+try:
+    for _ in range(600): link.sendall(b"unheard"); time.sleep(0.05)
+except OSError: print("ended")
+END"#;
+    with_secret(&world, "", client).ok().prints("echo\nended\n");
 }
 
 #[test]
@@ -104,7 +125,10 @@ fn a_reply_that_is_streamed_arrives_in_pieces() {
 fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
     let lab = Lab::new();
     let world = World::new(&lab);
-    lab.write("keys/api", format!("{VALUE}\r\n"));
+    // The other tests' value is in the environment of their own callers, which `ps` lists too.
+    let digits = fastrand::u64(..);
+    let value = format!("hush-{digits}");
+    lab.write("keys/api", format!("{value}\r\n"));
     let settings = format!("ca_file = '{}'", lab.at("ca.crt"));
     let tier = format!(
         "sandboxes = 1\nsecrets.KEY = {{ host = 'api.pkg.test', file = '{}' }}",
@@ -112,7 +136,7 @@ fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
     );
     let _host = world.host("a").settings(&settings).tier(&tier).start();
     world
-        .bash(&format!("KEY={VALUE} SSL_CERT_FILE=ca.crt dago sandbox create --name w {SECRET}"))
+        .bash(&format!("KEY={value} SSL_CERT_FILE=ca.crt dago sandbox create --name w {SECRET}"))
         .ok();
     world.bash("dago sandbox create --host a --name far").ok();
     let look = r#"curl -sSfo /dev/null -H "Authorization: $KEY" https://api.pkg.test || exit
@@ -122,13 +146,15 @@ fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
         let seen = dago_tests::Run::run(exec.arg(look)).ok().stdout;
         assert!(
             seen.contains("KEY=dago-secret-")
-                && !seen.contains(VALUE)
+                && !seen.contains(&value)
                 && !seen.contains("PRIVATE KEY-")
         );
-        assert_eq!(world.asked("get"), [format!("api.pkg.test / {VALUE}")]);
+        assert_eq!(world.asked("get"), [format!("api.pkg.test / {value}")]);
         world.bash(&format!("dago sandbox snapshot {w} s")).ok();
     }
-    world.bash("grep -rl 'hush[-]7c' sender a; ps axeww | grep -o '.\\{60\\}hush[-]7c'").prints("");
+    world
+        .bash(&format!("grep -rl 'hush[-]{digits}' sender a; ps axeww | grep 'hush[-]{digits}'"))
+        .prints("");
     world.bash("dago send a --secret KEY=other.pkg.test -- true").refuses("not granted");
     world.bash("dago sandbox rm --host a far").ok();
 }

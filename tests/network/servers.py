@@ -66,6 +66,13 @@ class Web(http.server.SimpleHTTPRequestHandler):
             self.answer(200, "6\r\nfirst\n\r\n", **{"Transfer-Encoding": "chunked"})
             released.wait()
             self.wfile.write(b"7\r\nsecond\n\r\n0\r\n\r\n")
+        elif self.path == "/upgrade":
+            self.wfile.write(
+                b"HTTP/1.1 101 Go\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n"
+            )
+            self.wfile.write(self.rfile.readline())
+            self.close_connection = True
+            self.connection.unwrap()
         elif self.path == "/release":
             released.set()
             self.answer(200, "")

@@ -148,8 +148,13 @@ impl Report {
 
     /// The message, unless the program's standard error has it already, or is to be all that shows.
     pub fn message_to_show(&self, quiet: bool) -> Option<&str> {
-        let is_dagos =
-            matches!(self.reason, Reason::Refused | Reason::SlurmCancelled | Reason::SlurmNodeLost);
+        let is_dagos = matches!(
+            self.reason,
+            Reason::Refused
+                | Reason::SlurmCancelled
+                | Reason::SlurmTimeLimit
+                | Reason::SlurmNodeLost
+        );
         let is_shown = self.reason == Reason::Exit && self.never_started;
         self.message.as_deref().filter(|_| is_dagos || !quiet && !is_shown)
     }

@@ -23,8 +23,8 @@ pub struct Skip {
 /// A [`Skip`] for one folder.
 pub struct Skipper {
     rules: Vec<Rule>,
-    /// The top's last name.
-    name: Option<PathBuf>,
+    /// The top as it was given and in full, unless it stands for what it holds.
+    top: Option<[PathBuf; 2]>,
     /// The top, if git is asked.
     repository: Option<PathBuf>,
     /// It grows with each repository that is met inside.
@@ -35,7 +35,13 @@ struct Rule {
     pattern: Pattern,
     /// For a whole path: what may stand before the part below the top. `None` for a name.
     starts: Option<Vec<PathBuf>>,
+    is_anchored: bool,
     is_for_folders: bool,
+}
+
+/// As a pattern has it, with no `/` or `./` in front.
+fn plain(path: &Path) -> PathBuf {
+    path.iter().filter(|part| *part != "." && *part != "/").collect()
 }
 
 impl Rule {
@@ -52,27 +58,38 @@ impl Rule {
             true => vec![Path::new(""), &full],
             false => vec![Path::new(""), top, top.file_name().unwrap_or_default().as_ref()],
         };
-        let plain = |top: &Path| top.iter().filter(|part| *part != "." && *part != "/").collect();
         // A `*` must not stand for the top's name, which would shift the whole pattern.
         let starts =
             tops.into_iter().map(plain).filter(|top| Path::new(pattern.as_str()).starts_with(top));
         let starts = bare.contains('/').then(|| starts.collect());
-        Ok(Self { pattern, starts, is_for_folders: text.ends_with('/') })
+        Ok(Self {
+            pattern,
+            starts,
+            is_anchored: text.starts_with('/'),
+            is_for_folders: text.ends_with('/'),
+        })
     }
 
-    /// `path` is below the top, and `name` is its last.
-    fn matches(&self, path: &Path, name: &OsStr, is_folder: bool) -> bool {
+    fn fits(&self, part: &Path, is_folder: bool) -> bool {
         let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let fits = |part: &OsStr| {
-            !part.is_empty() && self.pattern.matches_with(&part.to_string_lossy(), options)
-        };
-        let fits_from =
-            |start: &PathBuf| fits(PathBuf::from_iter(start.iter().chain(path)).as_os_str());
         (is_folder || !self.is_for_folders)
-            && self
-                .starts
-                .as_ref()
-                .map_or_else(|| fits(name), |starts| starts.iter().any(fits_from))
+            && self.pattern.matches_with(&part.to_string_lossy(), options)
+    }
+
+    /// `path` is below the top.
+    fn matches(&self, path: &Path, is_folder: bool) -> bool {
+        match &self.starts {
+            None => self.fits(path.file_name().unwrap_or_default().as_ref(), is_folder),
+            Some(starts) => starts.iter().any(|start| self.fits(&start.join(path), is_folder)),
+        }
+    }
+
+    fn matches_top(&self, [given, full]: &[PathBuf; 2], is_folder: bool) -> bool {
+        match (&self.starts, self.is_anchored) {
+            (None, _) => self.matches(given, is_folder),
+            (_, true) => self.fits(full, is_folder),
+            (_, false) => self.fits(given, is_folder),
+        }
     }
 }
 
@@ -82,23 +99,21 @@ impl Skip {
         let ignored = repository.as_deref().map(ignored_by_git).transpose()?.unwrap_or_default();
         let rules =
             self.patterns.iter().map(|text| Rule::parse(text, top)).collect::<Result<_>>()?;
-        let name = dago_wire::tree::name_of(top).map(PathBuf::from);
-        Ok(Skipper { rules, name, repository, ignored: ignored.into() })
+        let full = std::path::absolute(top).unwrap_or_default();
+        let top = dago_wire::tree::name_of(top).map(|_| [top, &full].map(plain));
+        Ok(Skipper { rules, top, repository, ignored: ignored.into() })
     }
 }
 
 impl Skipper {
     /// Whether the top itself stays behind, as one of the many that a shell's `*` has named.
     pub fn skips_top(&self, is_folder: bool) -> bool {
-        self.name.as_ref().is_some_and(|name| {
-            self.rules.iter().any(|rule| rule.matches(Path::new(""), name.as_os_str(), is_folder))
-        })
+        self.top.iter().any(|top| self.rules.iter().any(|rule| rule.matches_top(top, is_folder)))
     }
 
     /// `path` starts at the top.
     pub fn skips(&self, path: &Path, is_folder: bool) -> bool {
-        let matches =
-            |rule: &Rule| rule.matches(path, path.file_name().unwrap_or_default(), is_folder);
+        let matches = |rule: &Rule| rule.matches(path, is_folder);
         let mut ignored = self.ignored.lock().unwrap_or_else(PoisonError::into_inner);
         if ignored.contains(path) || self.rules.iter().any(matches) {
             return true;
@@ -149,7 +164,11 @@ mod tests {
         }
         assert!(skips("../app/key", "../app") && !skips("/app/key", "app"));
         let skips_top = |pattern: &str, top| skipper(pattern, top).unwrap().skips_top(false);
-        assert!(["app/key", "k*", "./app/key"].iter().all(|pattern| skips_top(pattern, "app/key")));
+        assert!(
+            ["app/key", "k*", "./app/key", "app/k*", "**/key"]
+                .iter()
+                .all(|pattern| skips_top(pattern, "app/key"))
+        );
         assert!(
             !skips_top("/*", "app") && !skips_top("app/*", "app") && !skips_top("app", "app/.")
         );

@@ -18,7 +18,7 @@ use hyper::header::CONNECTION;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
@@ -185,6 +185,17 @@ async fn answer(
 
 /// What follows a WebSocket's opening passes as it is.
 async fn join(inner: OnUpgrade, outer: OnUpgrade) -> Result<()> {
-    let (mut inner, mut outer) = (TokioIo::new(inner.await?), TokioIo::new(outer.await?));
-    Ok(tokio::io::copy_bidirectional(&mut inner, &mut outer).await.map(drop)?)
+    let [(mut from_jail, mut to_jail), (mut from_server, mut to_server)] =
+        [inner.await?, outer.await?].map(|end| tokio::io::split(TokioIo::new(end)));
+    let outward = async {
+        tokio::io::copy(&mut from_jail, &mut to_server).await?;
+        to_server.shutdown().await?;
+        std::future::pending::<io::Result<u64>>().await
+    };
+    // No write tells that the server has gone, so its end is the end of both directions.
+    tokio::select! {
+        failed = outward => failed?,
+        passed = tokio::io::copy(&mut from_server, &mut to_jail) => passed?,
+    };
+    Ok(to_jail.shutdown().await?)
 }

@@ -141,7 +141,13 @@ impl Worker<'_> {
         let outgoing = Outgoing { envelope: &envelope, archive, output, rest, committed };
         let client = self.host.home.client().with_variables(&self.record.ssh_variables);
         let link = client.join(to, protocol::COMMAND, &mut self.watch());
-        Ok(link.and_then(|link| handover::offer_on(link, &outgoing, &mut self.watch(), || ())))
+        let offered =
+            link.and_then(|link| handover::offer_on(link, &outgoing, &mut self.watch(), || ()));
+        // Each try would keep that connection warm, with its old certificate.
+        if offered.as_ref().is_err_and(|fault| fault.why.contains(dago_rules::EXPIRED)) {
+            client.release(to);
+        }
+        Ok(offered)
     }
 
     fn act(&mut self, to: &Destination, heard: Result<Offered<Link>, Fault>) -> Result<()> {

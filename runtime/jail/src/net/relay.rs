@@ -347,7 +347,14 @@ impl Connection {
         // What the destination said comes first: it may have said why it takes no more.
         self.carried[1] += self.flows[1].carry(outer, inner, pipe, held)? as u64;
         match &mut self.opening {
-            None => self.carried[0] += self.flows[0].carry(inner, outer, pipe, held)? as u64,
+            None => {
+                let sent = self.flows[0].carry(inner, outer, pipe, held);
+                if sent.is_err() {
+                    // Or it has said so only just now.
+                    self.carried[1] += self.flows[1].carry(outer, inner, pipe, held)? as u64;
+                }
+                self.carried[0] += sent? as u64;
+            }
             Some(opening) if opening.state == State::Reading => {
                 if opening.read(inner)? {
                     self.open();
