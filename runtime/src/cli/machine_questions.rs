@@ -8,7 +8,7 @@ const ABOUT_THE_MACHINE: &str = "ps top pstree pgrep pidof lsof fuser ss netstat
 const FILES_OF_THE_JAIL: [&str; 5] =
     ["/etc/passwd", "/etc/group", "/etc/hosts", "/proc/mounts", "/proc/net/"];
 /// To these, a folder that the jail lacks most of is no error.
-const SEARCHERS: &str = "du find ls grep egrep fgrep rg tree";
+const SEARCHERS: &str = "du find grep egrep fgrep rg tree";
 const FOLDERS_OF_THE_JAIL: [&str; 3] = ["/etc", "/home", "/var"];
 const OWNER_TESTS: &str = "-user -group -uid -gid -nouser -nogroup -ls";
 /// They run the command that follows their own options.
@@ -63,9 +63,11 @@ fn note_for_observer((program, words): &Call) -> Option<String> {
         "mount" | "findmnt" => Some(format!(
             "`{program}` showed the jail's read-only view of the mounts; /proc/mounts has the machine's own"
         )),
-        _ if is_among(SEARCHERS, program) && words.iter().any(is_home) => Some(format!(
-            "to `{program}`, ~ and $HOME were the jail's own home; for the login's, write its path"
-        )),
+        _ if (*program == "ls" || is_among(SEARCHERS, program)) && words.iter().any(is_home) => {
+            Some(format!(
+                "to `{program}`, ~ and $HOME were the jail's own home; for the login's, write its path"
+            ))
+        }
         "find" | "ls" | "stat" if *program == "stat" || words.iter().any(asks_owners) => {
             Some(format!(
                 "to `{program}`, files of others belong to nobody and nogroup, unless the login is root; the kernel hides their owners from a jail"
@@ -116,9 +118,9 @@ mod tests {
     #[test]
     fn a_search_counts_in_the_folders_that_the_jail_has_of_its_own() {
         let asks = |line: &str| !note(line, false).is_empty();
-        assert!("du -sh /var|find / -name a|grep -rs Root /etc/ssh|ls /home/".split('|').all(asks));
+        assert!("du -sh /var|find / -name a|grep -rs Root /etc/ssh|du /home/".split('|').all(asks));
         assert!(
-            !"ls /home/agent/a|grep a /var/log/b|du /usr /var/tmp|ls /etcetera|grep -r /etc/a app"
+            !"du /home/agent/a|grep a /var/log/b|du /usr /var/tmp|du /etcetera|grep -r /etc/a app"
                 .split('|')
                 .any(asks)
         );
