@@ -1,4 +1,4 @@
-//! Each kind of file that a home stores, zeroed, cut short and emptied.
+//! Each kind of file that a home stores, zeroed, cut short and emptied, and a journey's files deleted.
 
 use std::fs;
 
@@ -139,6 +139,43 @@ fn a_parked_agent_with_a_damaged_file_ends() {
 }
 
 #[test]
+fn a_journey_whose_record_is_deleted_is_named_and_goes_on_once_that_is_restored() {
+    let (lab, gate) = (Lab::new(), Gate::new());
+    let mut a = lab.build_host("a").settings("max_agents = 1").tier(&gate.tier()).start();
+    let mut b = lab.build_host("b").down();
+    let pair = |code: &str| [(); 2].map(|()| a.submit(code));
+    let (ended, parked) =
+        (pair("result made"), pair("[ $DAGO_HOP = 1 ] || go --wait 1h b; result made"));
+    parked.iter().for_each(|id| a.await_state(id, "parked"));
+    a.submit(&gate.wait());
+    let queued = pair("result made");
+    a.crash();
+    gate.open();
+    let path = |id: &str| format!("/spool/journeys/{id}/0.json");
+    let all = [ended, parked, queued];
+    for id in all.iter().flatten() {
+        lab.bash(&format!("mv a{} {id}", path(id))).ok();
+    }
+    b.start();
+    a.start();
+    a.dago(&["host", "recover"]).exits(1).says("it is missing");
+    assert_eq!(
+        found_by_doctor(&lab, "a"),
+        sorted(all.iter().flatten().map(|id| path(id)).collect())
+    );
+    for [restored, _] in &all {
+        a.ssh("ls").ok().says(&path(restored));
+        lab.bash(&format!("mv {restored} a{}", path(restored))).ok();
+        a.ssh(&format!("wait {restored}")).ok().prints("made\n");
+    }
+    each_fails_by_name_and_can_be_removed(
+        &lab,
+        &a,
+        &all.map(|[_, lost]| (lost.clone(), path(&lost))),
+    );
+}
+
+#[test]
 fn a_parked_agent_with_a_file_that_is_closed_to_the_account_waits_for_that_or_for_a_kill() {
     let lab = Lab::new();
     let (mut a, mut b) = (lab.host("a", ""), lab.build_host("b").down());
@@ -149,23 +186,30 @@ fn a_parked_agent_with_a_file_that_is_closed_to_the_account_waits_for_that_or_fo
     b.start();
     a.start();
     a.dago(&["doctor"]).fails().says("0.out.tar").says("chown and chmod");
+    a.ssh(&format!("status {mended}")).ok().says("0.out.tar").says("chown and chmod");
+    let waiting = lab.client("ssh", "sender").args(["a", "wait", &mended]).start();
+    let waiting = waiting.hear("chown and chmod");
     a.ssh(&format!("kill {killed}")).ok();
     a.ssh(&format!("wait {killed}")).fails();
     a.ssh(&format!("rm {killed}")).ok();
     lab.bash("chmod 600 a/spool/journeys/*/0.out.tar").ok();
-    a.ssh(&format!("wait {mended}")).ok();
+    waiting.wait().ok();
 }
 
 #[test]
 fn a_worker_notices_damage_while_it_waits_and_mends_its_own_record() {
     let lab = Lab::new();
     let (a, mut b) = (lab.host("a", ""), lab.build_host("b").down());
-    let [lost, mended] = [(); 2].map(|()| a.submit("[ $DAGO_HOP = 1 ] || go --wait 1h b"));
-    [&lost, &mended].into_iter().for_each(|id| a.await_state(id, "parked"));
+    let [lost, mended, deleted] = [(); 3].map(|()| a.submit("[ $DAGO_HOP = 1 ] || go --wait 1h b"));
+    [&lost, &mended, &deleted].into_iter().for_each(|id| a.await_state(id, "parked"));
     let path = Harm::Zero.do_to(&lab, &format!("a/spool/journeys/{lost}/0.out.tar"));
     Harm::Cut.do_to(&lab, &format!("a/spool/journeys/{mended}/0.json"));
+    fs::remove_file(lab.path(&format!("a/spool/journeys/{deleted}/0.json"))).unwrap();
     a.ssh(&format!("wait {lost}")).refuses(&path);
     a.await_state(&mended, "parked");
+    until("it was written anew", || {
+        lab.path(&format!("a/spool/journeys/{deleted}/0.json")).exists()
+    });
     b.start();
     a.ssh(&format!("wait {mended}")).ok();
 }

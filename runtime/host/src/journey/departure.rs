@@ -179,8 +179,8 @@ impl Worker<'_> {
             State::Departing { why, .. } => *why = Some(cause),
             _ => {}
         }
-        // Ours is the only whole copy of a record that has been damaged.
-        let is_stored = self.journey.load(self.record.envelope.hop).is_ok();
+        // Ours is the only whole copy of a record that has been damaged or deleted.
+        let is_stored = matches!(self.journey.load(self.record.envelope.hop), Ok(Some(_)));
         if self.record.state == before && is_stored { Ok(()) } else { self.save() }
     }
 

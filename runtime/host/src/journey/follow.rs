@@ -306,13 +306,14 @@ fn read(host: &Host, id: &Id, journey: &Journey) -> Result<Record> {
 fn hindrance(host: &Host, record: &Record) -> Option<String> {
     let usage = || host.spool.usage(&host.spool.lock()?);
     let sender = Sender::of(&record.envelope.owner);
+    let closed = || host.spool.journey(&record.envelope.id()).closed_file(record);
+    let since = |why: anyhow::Error| format!("it waits, since {why:#}");
     match record.state {
         State::Queued if usage().is_ok_and(|usage| !dispatch::has_room(host, &usage, &sender)) => {
             Some("it waits for room in the spool; remove finished journeys with `rm ID`".into())
         }
-        State::Queued | State::Running => {
-            HostKey::of(&host.home).err().map(|why| format!("it waits, since {why:#}"))
-        }
+        State::Queued | State::Running => HostKey::of(&host.home).err().or_else(closed).map(since),
+        State::Parked { .. } | State::Departing { .. } => closed().map(since),
         _ => None,
     }
 }
@@ -330,11 +331,13 @@ fn status(host: &Host, record: Record) -> Status {
             (Phase::Running, hindrance(host, &record).or(repeat))
         }
         State::Parked { to, until, why } => {
-            (Phase::Parked, Some(format!("waits for {to} until {until}: {why}")))
+            let waits = format!("waits for {to} until {until}: {why}");
+            (Phase::Parked, hindrance(host, &record).or(Some(waits)))
         }
         State::Departing { to, why, .. } => {
             let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
-            (Phase::Departing, Some(format!("waits for {to} to confirm{why}")))
+            let waits = format!("waits for {to} to confirm{why}");
+            (Phase::Departing, hindrance(host, &record).or(Some(waits)))
         }
         State::Held { .. } => (Phase::Held, Some(super::review::HELD.to_owned())),
         State::Moved(pointer) => (Phase::Unreachable, Some(format!("moved to {}", pointer.to))),

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use dago_agent::inventory::Inventory;
 use dago_common::disk::Damaged;
 use dago_wire::frames::Log;
@@ -133,10 +133,7 @@ impl Journey {
         ensure!(path.try_exists()?, damaged("it is missing".into()));
         // One that is closed to us may be opened again, so only a `kill` gives it up.
         let mut file = self.open(record.envelope.hop, part).map_err(|error| {
-            let is_closed = error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
-            if is_closed && self.kill_mark().exists() {
+            if is_closed(&error) && self.kill_mark().exists() {
                 damaged("the account may not read it".into()).into()
             } else {
                 error
@@ -145,6 +142,13 @@ impl Journey {
         check(&file, record, part).map_err(|why| damaged(format!("{why:.200}")))?;
         file.rewind()?;
         Ok(file)
+    }
+
+    /// The error of a file that the visit waits for, since the account may not read it.
+    pub fn closed_file(&self, record: &Record) -> Option<Error> {
+        let parts = record.parts().into_iter();
+        let mut errors = parts.filter_map(|part| self.open(record.envelope.hop, part).err());
+        errors.find(is_closed).filter(|_| !self.kill_mark().exists())
     }
 
     /// Checks all of [`Record::parts`], and the trail. A visit that has gone on meanwhile may have dropped some.
@@ -157,6 +161,11 @@ impl Journey {
             _ => Ok(()),
         })
     }
+}
+
+fn is_closed(error: &Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    kind == Some(io::ErrorKind::PermissionDenied)
 }
 
 fn check(file: &File, record: &Record, part: Part) -> Result<()> {

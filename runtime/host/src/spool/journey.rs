@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use dago_common::disk::{self, Damaged, ignore_absence, load, names, remove, store, sync};
 use dago_common::units::Time;
 use serde::de::DeserializeOwned;
@@ -167,7 +167,23 @@ impl Journey {
                 return Ok(Some(record));
             }
         }
-        Ok(None)
+        self.check_not_deleted().map(|()| None)
+    }
+
+    /// Fails if it has had a record and has none. The note of its owner tells, since that comes after
+    /// the first record and goes before the last.
+    pub fn check_not_deleted(&self) -> Result<()> {
+        let has_none = || self.hops().is_ok_and(|hops| hops.is_empty());
+        // The first record may come at any moment, so it is looked for again.
+        if !(has_none() && self.noted_owner().is_some() && has_none()) {
+            return Ok(());
+        }
+        let hops = Part::ALL.map(|part| self.numbered(&format!(".{}", part.suffix())));
+        let (path, why) = match hops.into_iter().flatten().flatten().max() {
+            Some(hop) => (self.record_path(hop), "it is missing"),
+            None => (self.folder.clone(), "its record is missing"),
+        };
+        bail!(Damaged { path, why: why.into(), fix: checksum::FIX })
     }
 
     /// Differs whenever [`Self::latest`] does, as long as the file that comes with it is kept open.
@@ -257,8 +273,10 @@ impl Journey {
         sizes.reduce(|sum, size| sum + size).map_or(0, |sum| sum + BLOCK)
     }
 
-    /// The records go first, so that none is ever left without its archive.
+    /// The records go before the archives, so that none is ever left without its own.
     pub(super) fn remove(&self) -> Result<()> {
+        let mut owners = names(&self.folder)?.into_iter().filter(|name| name.starts_with(OWNER));
+        self.writing(owners.try_for_each(|name| remove(&self.folder.join(name))))?;
         self.writing(self.hops()?.into_iter().try_for_each(|hop| remove(&self.record_path(hop))))?;
         self.writing(fs::remove_dir_all(&self.folder).or_else(ignore_absence))
     }
