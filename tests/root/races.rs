@@ -40,6 +40,19 @@ fn a_name_server_that_does_not_answer_puts_off_no_limit_and_no_other_port() {
 }
 
 #[test]
+fn a_look_up_that_times_out_blames_the_name_server() {
+    let lab = Lab::new();
+    let (machine, silent) = with_silent_name_server(&lab);
+    let address = silent.local_addr().unwrap().ip();
+    let settings = format!("nameserver {address}\noptions timeout:4 attempts:1\n");
+    std::fs::write(lab.path("resolv.conf"), settings).unwrap();
+    machine
+        .bash("dago-run --allow-port slow.test:1 -- bash -c 'cat </dev/tcp/slow.test/1'")
+        .fails()
+        .says("see whether the host's name server answers");
+}
+
+#[test]
 fn a_name_that_was_not_found_is_looked_up_again() {
     let (lab, port) = (Lab::new(), echo_server("127.0.0.1"));
     let (machine, _silent) = with_silent_name_server(&lab);

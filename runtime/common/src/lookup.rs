@@ -10,8 +10,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use nix::unistd::{Gid, User, geteuid};
+
+/// `getent` fails alike for an unknown name and a silent name server. Only the second takes this long.
+const SLOW: Duration = Duration::from_secs(3);
 
 fn system_program(name: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(name);
@@ -100,6 +104,7 @@ pub struct Lookup {
     getent: Child,
     output: ChildStdout,
     lines: Vec<u8>,
+    started: Instant,
 }
 
 impl Lookup {
@@ -113,7 +118,7 @@ impl Lookup {
             started.map_err(|error| io::Error::other(format!("can't run getent: {error}")))?;
         let output = getent.stdout.take().ok_or(ErrorKind::NotFound)?;
         rustix::io::ioctl_fionbio(&output, true)?;
-        Ok(Self { getent, output, lines: Vec::new() })
+        Ok(Self { getent, output, lines: Vec::new(), started: Instant::now() })
     }
 
     /// Call it when this polls as readable; it never blocks. The best address comes first.
@@ -127,8 +132,12 @@ impl Lookup {
         let mut found: Vec<IpAddr> =
             lines.lines().filter_map(|line| line.split_whitespace().next()?.parse().ok()).collect();
         found.dedup();
+        let why = match self.started.elapsed() < SLOW {
+            true => "no address is known for that name",
+            false => "no address came for that name; see whether the host's name server answers",
+        };
         Some(match found.is_empty() {
-            true => Err(io::Error::new(ErrorKind::NotFound, "no address is known for that name")),
+            true => Err(io::Error::new(ErrorKind::NotFound, why)),
             false => Ok(found),
         })
     }

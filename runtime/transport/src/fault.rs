@@ -75,11 +75,16 @@ impl Fault {
     /// For an ssh whose proxy has hung up, and that has written `log` at the level DEBUG1. `None`
     /// if the proxy did reach the host.
     pub(crate) fn of_proxy(to: &Destination, proxy: &Proxy, log: &str) -> Option<Self> {
-        if ["banner line", "Remote protocol version"].iter().any(|sign| log.contains(sign)) {
+        let has_banner = matches!(proxy, Proxy::Jump(_)) && log.contains(BANNER);
+        if has_banner || FROM_SSHD.iter().any(|sign| log.contains(sign)) {
             return None;
         }
-        let lines: Vec<&str> = log.lines().filter(|line| !line.starts_with("debug1:")).collect();
-        let log = lines.join("\n");
+        // What a command prints on its standard output, ssh takes for a banner.
+        let lines = log.lines().filter_map(|line| match line.split_once(BANNER) {
+            Some((_, numbered)) => Some(numbered.split_once(": ")?.1),
+            None => Some(line).filter(|line| !line.starts_with("debug1:")),
+        });
+        let log = Vec::from_iter(lines).join("\n");
         let (fault, words) = (Self::of_ssh(to, None, &log), last_words(&log));
         // So does a jump host turn away a crowd.
         let is_crowded =
@@ -111,6 +116,10 @@ fn last_words(log: &str) -> String {
     format!("{:.1000}", lines[lines.len().saturating_sub(2)..].join("; "))
 }
 
+const BANNER: &str = "banner line ";
+/// Signs that sshd has spoken: its version, or its words to a connection that it turns away.
+const FROM_SSHD: [&str; 3] =
+    ["Remote protocol version", "Exceeded MaxStartups", "Not allowed at this time"];
 const PROXY_CLOSED: &str = "closed by UNKNOWN port";
 /// ssh's lines that add nothing to those around them.
 const UNINFORMATIVE: [&str; 4] = [

@@ -90,7 +90,12 @@ fn attend(
 ) -> io::Result<()> {
     let is_ready = |socket, flags| wait::ready(socket, flags, Duration::ZERO).unwrap_or(true);
     if wait::ready(listener, PollFlags::IN, Duration::ZERO)? {
-        waiting.push(listener.accept()?.0);
+        let client = listener.accept()?.0;
+        if !wait::ready(&client, PollFlags::IN, Duration::from_millis(100))? {
+            let text = "the sandbox waits for its Slurm job, and so does this command".into();
+            let _ = tell(&client, &Tell::Note { text });
+        }
+        waiting.push(client);
     }
     let has_spoken =
         |client: &UnixStream| rustix::io::ioctl_fionread(client).is_ok_and(|bytes| bytes > 0);
