@@ -92,6 +92,34 @@ fn a_renewed_certificate_counts_at_once_though_a_warm_connection_has_the_old_one
 }
 
 #[test]
+fn a_parked_agent_goes_on_with_its_hosts_renewed_certificate() {
+    let lab = Lab::new();
+    let [mut a, mut b] = ["a", "b"].map(|name| Made::init(&lab, name));
+    certify(&lab, "logins", "a/keys/host.pub", "-n hosts");
+    certify(&lab, "servers", "b/keys/sshd.pub", &format!("-h -n {}", b.address));
+    a.verb(&["link", "127.*", "--host-ca", "servers.pub", "--port", PORT]).ok();
+    b.verb(&["allow", "--ca", "logins.pub", "--name", "fleet", "--principal", "hosts", "--peer"])
+        .ok();
+    a.welcome("ada", &[]);
+    a.serve();
+    b.serve();
+    b.verb(&["drain"]).ok();
+    let code = format!("[ $DAGO_HOP = 1 ] || go --wait 1h {}; result $DAGO_HOST", b.address);
+    let (agent, mut id) = (lab.agent("agent", &code), String::new());
+    until("it was turned away for the drain, before its certificate expired", || {
+        certify(&lab, "logins", "a/keys/host.pub", "-n hosts -V -1m:+4s");
+        id = lab.client("ssh", "ada").args(["a", "submit"]).feed(&agent).line();
+        let status = || a.ssh("ada", &format!("status {id}")).stdout;
+        until("it had tried", || status().contains("parked") || status().contains("ended"));
+        status().contains("drain")
+    });
+    certify(&lab, "logins", "a/keys/host.pub", "-n hosts");
+    until("the old one was refused", || lab.bash("grep -rq 'has expired' b/audit").status == 0);
+    b.verb(&["undrain"]).ok();
+    a.ssh("ada", &format!("wait {id}")).ok().prints("b\n");
+}
+
+#[test]
 fn an_expiry_holds_on_an_open_connection_but_an_accepted_agent_keeps_its_tier() {
     let (lab, gate) = (Lab::new(), Gate::new());
     holder(&lab, "bob", "ca", "-n guest");

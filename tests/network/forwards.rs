@@ -19,7 +19,8 @@ while True:
 
 /// Returns the address too.
 fn forward(w: &Sandbox, host: &str, ports: &str) -> (Running, String) {
-    let line = format!("exec dago sandbox forward {host} {} {ports}", w.name);
+    // Twenty connections to a host take more descriptors than this.
+    let line = format!("ulimit -Sn 32; exec dago sandbox forward {host} {} {ports}", w.name);
     let running = w.lab.command("bash").args(["-c", &line]).start().hear("\n");
     let address = running.output().trim().to_owned();
     assert!(address.starts_with("127.0.0.1:"), "{address}");

@@ -26,12 +26,17 @@ struct World<'a> {
 impl<'a> World<'a> {
     /// The lab gets `ca.crt`, which has signed the web server's certificate for `*.pkg.test`.
     fn new(lab: &'a Lab) -> Self {
+        Self::with_constraints(lab, "CA:false")
+    }
+
+    /// `constraints` are the basic ones of the web server's certificate.
+    fn with_constraints(lab: &'a Lab, constraints: &str) -> Self {
         let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
         lab.bash(&format!(
             "set -e; mkdir -p site; touch asked.log; echo '{ZONE}' >zone; echo nameserver 203.0.113.2 >resolv.conf
              {new} -subj /CN=authority -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt
              {new} -subj /CN=web -CA ca.crt -CAkey ca.key -keyout web.key -out web.crt \
-                 -addext basicConstraints=CA:false -addext 'subjectAltName=DNS:*.pkg.test'"
+                 -addext basicConstraints={constraints} -addext 'subjectAltName=DNS:*.pkg.test'"
         ))
         .ok();
         let start = |script: &str| {

@@ -21,6 +21,7 @@ fn the_host_goes_through_the_proxy_of_its_environment_or_its_settings() {
     assert_eq!(world.asked("connect"), ["api.pkg.test:443 Basic bWU6cHc="]);
     fetch(proxy, "unknown").ok().prints(proxied);
     fetch(proxy, "barred").fails().says("the proxy fails").says("403").never_says(":pw");
+    fetch(proxy, "guarded").fails().says("407").says("check the USER:PASSWORD@");
     world.asked("connect");
     fetch(proxy, "inner").fails().says("no public address");
     fetch(&format!("{proxy} NO_PROXY=a.test,.pkg.test"), "api").ok().prints("203.0.113.2\n");

@@ -158,3 +158,13 @@ fn the_value_is_in_no_jail_log_snapshot_or_list_of_processes() {
     world.bash("dago send a --secret KEY=other.pkg.test -- true").refuses("not granted");
     world.bash("dago sandbox rm --host a far").ok();
 }
+
+#[test]
+fn a_server_whose_certificate_is_an_authoritys_gets_no_secret_and_the_fix_is_named() {
+    let lab = Lab::new();
+    let world = World::with_constraints(&lab, "CA:true");
+    with_secret(&world, "", "curl -sS --fail-with-body -H Authorization:$KEY https://api.pkg.test")
+        .fails()
+        .says("basicConstraints=CA:FALSE");
+    assert_eq!(world.asked("get"), [""; 0]);
+}

@@ -98,6 +98,9 @@ class Web(http.server.SimpleHTTPRequestHandler):
     def do_CONNECT(self):
         log("connect", self.path, self.headers["Proxy-Authorization"])
         name, port = self.path.split(":")
+        if name.startswith("guarded."):
+            self.answer(407, "")
+            return
         if name.startswith("barred."):
             self.answer(403, "")
             return

@@ -31,6 +31,13 @@ fn the_accounts_own_uid_in_a_range_before_the_real_one_is_passed_over() {
 }
 
 #[test]
+fn a_range_that_newuidmap_reads_otherwise_is_refused_with_the_form_that_it_takes() {
+    let lab = Lab::new();
+    let machine = with_ranges(&lab, &format!("{ACCOUNT}:{}:1\r\n", unused()), "true");
+    machine.bash(MAP).refuses("NAME:FIRST:COUNT");
+}
+
+#[test]
 fn a_second_range_is_used_when_the_first_is_taken() {
     let (lab, first) = (Lab::new(), unused());
     let ranges = format!("{ACCOUNT}:{first}:1\n{}:{}:1\n", account().uid, first + 50);
