@@ -128,7 +128,7 @@ class BaseSandbox:
             printed, notes = _program.call(create)
             name = printed.decode().strip()
             _log(notes)
-        return Connection(_program.open_link(["hand-over", *self._place, "--", str(name)]))
+        return Connection(_program.open_link(["hand-over", *self._place, "--", str(name)], _log))
 
     def _adopt(self, connection: Connection) -> None:
         self._opened, link = connection, connection.link

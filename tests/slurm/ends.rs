@@ -36,7 +36,7 @@ fn a_pending_job_shows_slurms_reason_and_ends_with_its_caller() {
         assert_eq!([&listed[0]["name"], &listed[0]["state"]], ["w", "pending"]);
         let exec =
             cluster.command("dago sandbox exec w -- true").start().hear("waits for its Slurm job");
-        cluster.bash("dago sandbox rm w").ok();
+        cluster.bash("dago sandbox rm w").ok().never_says("waits");
         exec.wait().refuses("was removed");
         pending.wait().refuses("was removed");
         assert_eq!(cluster.bash("dago sandbox ls --json").json(), serde_json::json!([]));

@@ -62,6 +62,13 @@ fn a_python_program_that_is_killed_leaves_no_job_running_or_pending() {
     );
     let program = python(&cluster, "python three.py").start().hear("is pending: Resources");
     assert_eq!(cluster.queue().len(), 3);
+    let listed = cluster.bash("dago sandbox ls --json").json();
+    let pending = listed.as_array().unwrap().iter().find(|one| one["state"] == "pending").unwrap();
+    lab.write(
+        "attach.py",
+        format!("from dago_sandbox import Sandbox\nSandbox.attach({})", pending["name"]),
+    );
+    let _waiting = python(&cluster, "python attach.py").start().hear("waits for its Slurm job");
     program.signal(Signal::KILL).wait();
     cluster.await_empty_queue();
 }

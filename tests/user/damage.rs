@@ -119,6 +119,8 @@ fn a_queued_agent_with_a_damaged_file_never_runs() {
     let harmed = damage(&lab, journeys(&host, &["0.in.tar", "0.json"], &gate.wait()));
     let last = host.submit("echo ran");
     gate.open();
+    // With nobody waiting, since that would start it too.
+    until("it had its turn", || lab.path(&format!("a/spool/journeys/{last}/0.out.tar")).exists());
     host.ssh(&format!("wait {last}")).ok().prints("ran\n");
     each_fails_by_name_and_can_be_removed(&lab, &host, &harmed);
     assert_eq!(gate.heard().len(), 1);
@@ -173,6 +175,25 @@ fn a_journey_whose_record_is_deleted_is_named_and_goes_on_once_that_is_restored(
         &a,
         &all.map(|[_, lost]| (lost.clone(), path(&lost))),
     );
+}
+
+#[test]
+fn the_deleted_record_of_a_second_visit_is_not_made_up_for_by_the_first() {
+    let lab = Lab::new();
+    let (mut a, _b, mut c) = (lab.host("a", ""), lab.host("b", ""), lab.build_host("c").down());
+    let id = a.submit(
+        "case $DAGO_HOP in 0) go b;; 1) go a;; 2) go --wait 1h c;; esac; result $DAGO_HOST",
+    );
+    a.await_state(&id, "parked");
+    a.crash();
+    let path = format!("/spool/journeys/{id}/2.json");
+    lab.bash(&format!("mv a{path} backup")).ok();
+    c.start();
+    a.start();
+    a.ssh(&format!("wait {id}")).refuses(&path);
+    a.dago(&["host", "recover"]).exits(1).says(&path);
+    lab.bash(&format!("mv backup a{path}")).ok();
+    a.ssh(&format!("wait {id}")).ok().prints("c\n");
 }
 
 #[test]

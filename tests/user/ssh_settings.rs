@@ -120,7 +120,7 @@ fn a_failing_proxy_is_named_with_its_words_and_not_tried_for_long() {
     let _hosts = ["a", "jump"].map(|name| lab.host(name, ""));
     for (script, words) in [
         ("echo the token has expired >&2", "its ProxyCommand says: the token has expired"),
-        ("echo log in first", "its ProxyCommand says: log in first"),
+        ("echo log in first; head -n1 >/dev/null", "its ProxyCommand says: log in first"),
         ("true", "its ProxyCommand ends without a word"),
     ] {
         set(&lab, &proxy(&lab, &format!("echo >>tries; {script}; exit 1")));

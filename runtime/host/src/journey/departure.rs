@@ -180,7 +180,7 @@ impl Worker<'_> {
             _ => {}
         }
         // Ours is the only whole copy of a record that has been damaged or deleted.
-        let is_stored = matches!(self.journey.load(self.record.envelope.hop), Ok(Some(_)));
+        let is_stored = self.journey.load(self.record.envelope.hop).is_ok();
         if self.record.state == before && is_stored { Ok(()) } else { self.save() }
     }
 

@@ -128,12 +128,7 @@ fn take_up(
 
 /// The visit that a ticket may work on. A ticket of an offer that was never accepted has none.
 pub(super) fn record_of(host: &Host, label: &Label) -> Result<Option<Record>> {
-    let journey = host.spool.journey(&label.id);
-    let record = journey.load(label.hop)?;
-    if record.is_none() && label.stage != Stage::Incoming {
-        journey.check_not_deleted()?;
-    }
-    Ok(record.filter(|record| record.ticket == label.stamp))
+    Ok(host.spool.journey(&label.id).load(label.hop)?.filter(|record| record.ticket == label.stamp))
 }
 
 /// Removes the ticket of a visit that never got a record, and what it left.

@@ -53,13 +53,18 @@ pub fn main(arguments: &[OsString]) -> Result<()> {
         let probed = is_first.then(|| host.probe(true).ok()).flatten();
         // Whoever has started us holds this until the record is written.
         drop(host.spool.lock()?);
-        match dispatch::record_of(&host, &ticket.label)? {
-            Some(record) => {
+        match dispatch::record_of(&host, &ticket.label) {
+            Ok(Some(record)) => {
                 Worker { probed, ..Worker::new(&host, ticket, record) }.work(is_first)?
             }
-            None => {
+            Ok(None) => {
                 dispatch::withdraw(&host, &host.spool.lock()?, ticket)?;
                 dispatch::resume(&host)?;
+            }
+            // Its place goes to the next in the queue.
+            Err(error) => {
+                drop(ticket);
+                return dispatch::resume(&host).and(Err(error));
             }
         }
         removal::sweep_if_due(&host, true)

@@ -89,12 +89,9 @@ fn attend(
     waiting: &mut Vec<UnixStream>,
 ) -> io::Result<()> {
     let is_ready = |socket, flags| wait::ready(socket, flags, Duration::ZERO).unwrap_or(true);
-    if wait::ready(listener, PollFlags::IN, Duration::ZERO)? {
+    while wait::ready(listener, PollFlags::IN, Duration::ZERO)? {
         let client = listener.accept()?.0;
-        if !wait::ready(&client, PollFlags::IN, Duration::from_millis(100))? {
-            let text = "the sandbox waits for its Slurm job, and so does this command".into();
-            let _ = tell(&client, &Tell::Note { text });
-        }
+        let _ = tell(&client, &Tell::Note { text: "the sandbox waits for its Slurm job".into() });
         waiting.push(client);
     }
     let has_spoken =

@@ -17,6 +17,9 @@ use super::{BLOCK, Record, Sender, checksum, promise};
 /// Empty files whose names say who owns a journey and who else may ask about it.
 const OWNER: &str = "owner.";
 const KEY: &str = "key.";
+/// An empty file that is made after a visit's record and removed before it. It tells a record that
+/// has been deleted from one that was never written.
+const SAVED: &str = ".saved";
 const FRESH: Duration = Duration::from_secs(60);
 
 /// A visit's files besides its record.
@@ -120,9 +123,18 @@ impl Journey {
         self.folder.join(format!("{hop}.json"))
     }
 
+    fn saved_mark(&self, hop: u32) -> PathBuf {
+        self.folder.join(format!("{hop}{SAVED}"))
+    }
+
     pub fn load(&self, hop: u32) -> Result<Option<Record>> {
-        let path = self.record_path(hop);
+        let (path, is_saved) = (self.record_path(hop), || self.saved_mark(hop).exists());
+        let was_saved = is_saved();
         let record: Option<Record> = load(&path).map_err(Damaged::mended_by(checksum::FIX))?;
+        // The visit may be stored or removed at any moment, so the mark must be there at both times.
+        if record.is_none() && was_saved && is_saved() {
+            bail!(Damaged { path, why: "it is missing".into(), fix: checksum::FIX });
+        }
         ensure!(
             record.as_ref().is_none_or(|record| record.envelope.is_consistent()),
             Damaged {
@@ -143,19 +155,22 @@ impl Journey {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
-        store(&self.record_path(record.envelope.hop), record)
+        store(&self.record_path(record.envelope.hop), record)?;
+        let _ = File::create_new(self.saved_mark(record.envelope.hop));
+        Ok(())
     }
 
-    /// The visits that have a record, in order.
+    /// The visits that have a record, or should have, in order.
     pub fn hops(&self) -> io::Result<Vec<u32>> {
-        self.numbered(".json")
+        self.numbered(&[".json", SAVED])
     }
 
-    pub(super) fn numbered(&self, suffix: &str) -> io::Result<Vec<u32>> {
-        let names = names(&self.folder)?;
-        let mut hops: Vec<u32> =
-            names.iter().filter_map(|name| name.strip_suffix(suffix)?.parse().ok()).collect();
+    pub(super) fn numbered(&self, suffixes: &[&str]) -> io::Result<Vec<u32>> {
+        let number =
+            |name: &String| suffixes.iter().find_map(|end| name.strip_suffix(end)?.parse().ok());
+        let mut hops: Vec<u32> = names(&self.folder)?.iter().filter_map(number).collect();
         hops.sort();
+        hops.dedup();
         Ok(hops)
     }
 
@@ -167,23 +182,7 @@ impl Journey {
                 return Ok(Some(record));
             }
         }
-        self.check_not_deleted().map(|()| None)
-    }
-
-    /// Fails if it has had a record and has none. The note of its owner tells, since that comes after
-    /// the first record and goes before the last.
-    pub fn check_not_deleted(&self) -> Result<()> {
-        let has_none = || self.hops().is_ok_and(|hops| hops.is_empty());
-        // The first record may come at any moment, so it is looked for again.
-        if !(has_none() && self.noted_owner().is_some() && has_none()) {
-            return Ok(());
-        }
-        let hops = Part::ALL.map(|part| self.numbered(&format!(".{}", part.suffix())));
-        let (path, why) = match hops.into_iter().flatten().flatten().max() {
-            Some(hop) => (self.record_path(hop), "it is missing"),
-            None => (self.folder.clone(), "its record is missing"),
-        };
-        bail!(Damaged { path, why: why.into(), fix: checksum::FIX })
+        Ok(None)
     }
 
     /// Differs whenever [`Self::latest`] does, as long as the file that comes with it is kept open.
@@ -194,7 +193,11 @@ impl Journey {
 
     pub fn remove_visit(&self, hop: u32) -> Result<()> {
         self.discard(hop, &Part::ALL)?;
-        self.writing(remove(&self.record_path(hop)))
+        self.remove_record(hop)
+    }
+
+    fn remove_record(&self, hop: u32) -> Result<()> {
+        self.writing(remove(&self.saved_mark(hop)).and_then(|()| remove(&self.record_path(hop))))
     }
 
     pub fn remove_if_empty(&self) {
@@ -273,11 +276,9 @@ impl Journey {
         sizes.reduce(|sum, size| sum + size).map_or(0, |sum| sum + BLOCK)
     }
 
-    /// The records go before the archives, so that none is ever left without its own.
+    /// The records go first, so that none is ever left without its archive.
     pub(super) fn remove(&self) -> Result<()> {
-        let mut owners = names(&self.folder)?.into_iter().filter(|name| name.starts_with(OWNER));
-        self.writing(owners.try_for_each(|name| remove(&self.folder.join(name))))?;
-        self.writing(self.hops()?.into_iter().try_for_each(|hop| remove(&self.record_path(hop))))?;
+        self.hops()?.into_iter().try_for_each(|hop| self.remove_record(hop))?;
         self.writing(fs::remove_dir_all(&self.folder).or_else(ignore_absence))
     }
 }

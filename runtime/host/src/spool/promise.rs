@@ -54,7 +54,10 @@ impl Journey {
     }
 
     pub fn promises(&self) -> Result<Vec<Promise>> {
-        self.numbered(SUFFIX)?.into_iter().filter_map(|hop| self.promise(hop).transpose()).collect()
+        self.numbered(&[SUFFIX])?
+            .into_iter()
+            .filter_map(|hop| self.promise(hop).transpose())
+            .collect()
     }
 }
 

@@ -74,7 +74,6 @@ fn damage(host: &Host) -> Result<Vec<Error>> {
     let mut checks = vec![spool.check_identity()];
     for id in spool.ids()? {
         let journey = spool.journey(&id);
-        checks.push(journey.check_not_deleted());
         for hop in journey.hops()? {
             let record = journey.load(hop);
             checks.push(record.and_then(|one| one.iter().try_for_each(|one| journey.check(one))));
