@@ -197,7 +197,7 @@ impl<'a> Worker<'a> {
             return self.kill();
         }
         if is_counted {
-            retry_while_full(|| self.journey.sync())?;
+            retry_while_full(|| self.journey.sync_arrival(self.record.envelope.hop))?;
         } else if self.has_attempts_left() {
             self.record.begin_attempt();
             self.save()?;

@@ -17,8 +17,8 @@ use super::{BLOCK, Record, Sender, checksum, promise};
 /// Empty files whose names say who owns a journey and who else may ask about it.
 const OWNER: &str = "owner.";
 const KEY: &str = "key.";
-/// An empty file that is made after a visit's record and removed before it. It tells a record that
-/// has been deleted from one that was never written.
+/// An empty file that is made once a visit's record is on disk, and removed before it. It tells a
+/// record that has been deleted from one that was never written.
 const SAVED: &str = ".saved";
 const FRESH: Duration = Duration::from_secs(60);
 
@@ -75,6 +75,11 @@ impl Journey {
     /// Makes sure of what a process that crashed may have written and not synced.
     pub fn sync(&self) -> Result<()> {
         self.writing(sync(&self.folder))
+    }
+
+    /// [`Self::sync`] for a visit's first record, unless its mark shows that this is done.
+    pub fn sync_arrival(&self, hop: u32) -> Result<()> {
+        if self.saved_mark(hop).exists() { Ok(()) } else { self.sync() }
     }
 
     /// Notes whose it is where damage to its record can't hide that. Without these notes, only the
