@@ -18,7 +18,9 @@ from pathlib import Path
 
 from ._results import SandboxError
 
-PENDING = re.compile(rb"^dago: (?:Slurm job \S+ is pending: .*|.* waits for its Slurm job)\n", re.MULTILINE)
+PENDING = re.compile(
+    rb"^dago: (?:Slurm job \S+ is pending: .*|.* waits for its Slurm job)\n", re.MULTILINE
+)
 #: How `dago sandbox cp` ends a sentence about a path.
 CAUSES = {
     "is not there": errno.ENOENT,
