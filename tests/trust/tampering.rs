@@ -100,7 +100,7 @@ fn a_dropped_visit_is_caught() {
     let shorten =
         "trail[1]['previous'] = trail[0]['previous']; del trail[0]; envelope['hop'] = 0; save(0)
 ticket, = glob.glob('b/spool/tickets/*'); os.rename(ticket, ticket.replace('.1.', '.0.'))
-for part in ['json', 'out.tar', 'log']: os.rename(f'{folder}/1.{part}', f'{folder}/0.{part}')";
+for part in ['json', 'saved', 'out.tar', 'log']: os.rename(f'{folder}/1.{part}', f'{folder}/0.{part}')";
     let (wait, verify) = after(shorten);
     wait.refuses("whose entry is missing");
     verify.exits(1).says("the agent was sent to a, whose entry is missing");
