@@ -26,6 +26,27 @@ fn trusting<'a>(lab: &'a Lab, name: &'a str) -> Made<'a> {
     host
 }
 
+/// Two hosts that know each other by the authorities `logins` and `servers` alone. The first lets Ada
+/// in, and logs in to the second as `principal`: `hosts` may hand agents over, and `guest` may not.
+fn fleet<'a>(lab: &'a Lab, names: [&'a str; 2], principal: &str) -> [Made<'a>; 2] {
+    let [mut a, mut b] = names.map(|name| Made::init(lab, name));
+    certify(lab, "logins", &format!("{}/keys/host.pub", names[0]), &format!("-n {principal}"));
+    certify(
+        lab,
+        "servers",
+        &format!("{}/keys/sshd.pub", names[1]),
+        &format!("-h -n {}", b.address),
+    );
+    a.verb(&["link", "127.*", "--host-ca", "servers.pub", "--port", PORT]).ok();
+    let allow = ["allow", "--ca", "logins.pub", "--name"];
+    b.verb(&[&allow[..], &["fleet", "--principal", "hosts", "--peer"]].concat()).ok();
+    b.verb(&[&allow[..], &["people", "--principal", "guest"]].concat()).ok();
+    a.welcome("ada", &[]);
+    a.serve();
+    b.serve();
+    [a, b]
+}
+
 #[test]
 fn a_certificates_principal_picks_the_tier_and_others_stay_out() {
     let lab = Lab::new();
@@ -94,15 +115,7 @@ fn a_renewed_certificate_counts_at_once_though_a_warm_connection_has_the_old_one
 #[test]
 fn a_parked_agent_goes_on_with_its_hosts_renewed_certificate() {
     let lab = Lab::new();
-    let [mut a, mut b] = ["a", "b"].map(|name| Made::init(&lab, name));
-    certify(&lab, "logins", "a/keys/host.pub", "-n hosts");
-    certify(&lab, "servers", "b/keys/sshd.pub", &format!("-h -n {}", b.address));
-    a.verb(&["link", "127.*", "--host-ca", "servers.pub", "--port", PORT]).ok();
-    b.verb(&["allow", "--ca", "logins.pub", "--name", "fleet", "--principal", "hosts", "--peer"])
-        .ok();
-    a.welcome("ada", &[]);
-    a.serve();
-    b.serve();
+    let [a, b] = fleet(&lab, ["a", "b"], "hosts");
     b.verb(&["drain"]).ok();
     let code = format!("[ $DAGO_HOP = 1 ] || go --wait 1h {}; result $DAGO_HOST", b.address);
     let (agent, mut id) = (lab.agent("agent", &code), String::new());
@@ -147,16 +160,7 @@ fn an_expiry_holds_on_an_open_connection_but_an_accepted_agent_keeps_its_tier() 
 #[test]
 fn a_fleet_knows_its_hosts_by_certificates_alone() {
     let lab = Lab::new();
-    let [mut a, mut b] = ["a.lab", "b.lab"].map(|name| Made::init(&lab, name));
-    certify(&lab, "logins", "a.lab/keys/host.pub", "-n guest");
-    certify(&lab, "servers", "b.lab/keys/sshd.pub", &format!("-h -n {}", b.address));
-    a.verb(&["link", "127.*", "--host-ca", "servers.pub", "--port", PORT]).ok();
-    let allow = ["allow", "--ca", "logins.pub", "--name"];
-    b.verb(&[&allow[..], &["fleet", "--principal", "hosts", "--peer"]].concat()).ok();
-    b.verb(&[&allow[..], &["people", "--principal", "guest"]].concat()).ok();
-    a.welcome("ada", &[]);
-    a.serve();
-    b.serve();
+    let [a, b] = fleet(&lab, ["a.lab", "b.lab"], "guest");
     let code = format!("[ $DAGO_HOP = 1 ] || go {}; result $DAGO_HOST", b.address);
     a.run("ada", &code).prints("a.lab\n").says("may not hand over agents");
 
